@@ -1,0 +1,67 @@
+# Settings and helpers for the project's own programs. Nothing here reaches a consumer.
+
+option(CUPOOL_WERROR "Treat warnings in the project's own programs as errors" OFF)
+set(CUPOOL_SANITIZE "" CACHE STRING "Value of -fsanitize for host code, such as address,undefined or thread")
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+
+foreach(language CXX CUDA)
+  if(NOT CMAKE_${language}_STANDARD)
+    set(CMAKE_${language}_STANDARD 17)
+  endif()
+  set(CMAKE_${language}_EXTENSIONS OFF)
+endforeach()
+
+find_program(CUPOOL_CCACHE ccache)
+if(CUPOOL_CCACHE AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CUPOOL_CCACHE})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CUPOOL_CCACHE})
+endif()
+
+if(CUPOOL_BUILD_TESTS OR CUPOOL_BUILD_EXAMPLES OR CUPOOL_BUILD_BENCHMARKS)
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    execute_process(COMMAND nvidia-smi -L RESULT_VARIABLE no_gpu OUTPUT_QUIET ERROR_QUIET)
+    if(no_gpu)
+      set(CMAKE_CUDA_ARCHITECTURES 90 CACHE STRING "CUDA architectures")
+    else()
+      set(CMAKE_CUDA_ARCHITECTURES native CACHE STRING "CUDA architectures")
+    endif()
+  endif()
+  if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+    set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
+  endif()
+  enable_language(CUDA)
+endif()
+
+# Where ci/setup puts what the system lacks.
+if(DEFINED ENV{CUPOOL_DEPS})
+  set(cupool_deps $ENV{CUPOOL_DEPS})
+else()
+  set(cupool_deps ${PROJECT_SOURCE_DIR}/.deps)
+endif()
+
+# Warnings and sanitizers: every target of the project links this.
+add_library(cupool_options INTERFACE)
+target_compile_options(cupool_options INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra;--extended-lambda>")
+if(CUPOOL_WERROR)
+  target_compile_options(cupool_options INTERFACE
+    "$<$<COMPILE_LANGUAGE:CXX>:-Werror>"
+    "$<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings>")
+endif()
+if(CUPOOL_SANITIZE)
+  set(flags -fsanitize=${CUPOOL_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  target_compile_options(cupool_options INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${flags}>")
+  target_link_options(cupool_options INTERFACE -fsanitize=${CUPOOL_SANITIZE})
+endif()
+
+# cupool_add_executable(<name> SOURCES <file>... [LIBRARIES <target>...]): a program in <build>/bin.
+function(cupool_add_executable name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
+  add_executable(${name} ${arg_SOURCES})
+  target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} cupool::cupool cupool_options)
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+endfunction()

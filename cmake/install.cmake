@@ -1,0 +1,22 @@
+include(CMakePackageConfigHelpers)
+
+set(package_dir ${CMAKE_INSTALL_DATADIR}/cmake/cupool)
+write_basic_package_version_file(cupool-config-version.cmake COMPATIBILITY SameMajorVersion ARCH_INDEPENDENT)
+
+install(TARGETS cupool EXPORT cupool-targets)
+install(EXPORT cupool-targets NAMESPACE cupool:: DESTINATION ${package_dir})
+install(DIRECTORY include/cupool TYPE INCLUDE)
+install(FILES cmake/cupool-config.cmake cmake/cupool-dependencies.cmake
+              ${PROJECT_BINARY_DIR}/cupool-config-version.cmake DESTINATION ${package_dir})
+install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DATADIR}/doc/cupool)
+
+if(PROJECT_IS_TOP_LEVEL)
+  set(CPACK_GENERATOR TGZ)
+  set(CPACK_PACKAGE_VENDOR cupool)
+  set(CPACK_PACKAGE_FILE_NAME cupool-${PROJECT_VERSION})
+  set(CPACK_RESOURCE_FILE_LICENSE ${PROJECT_SOURCE_DIR}/LICENSE)
+  set(CPACK_SOURCE_GENERATOR TGZ)
+  set(CPACK_SOURCE_IGNORE_FILES /[.]git/ /[.]deps/ ^${PROJECT_SOURCE_DIR}/build/)
+  set(CPACK_VERBATIM_VARIABLES ON)
+  include(CPack)
+endif()
