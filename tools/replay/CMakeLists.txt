@@ -1,0 +1,4 @@
+add_library(cupool_trace_reader STATIC trace_reader.cpp)
+target_include_directories(cupool_trace_reader PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_features(cupool_trace_reader PUBLIC cxx_std_17)
+target_link_libraries(cupool_trace_reader PRIVATE cupool_options)

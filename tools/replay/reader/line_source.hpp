@@ -1,0 +1,109 @@
+// Lines of bounded length from text with any line ending, in UTF-8 or UTF-16.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <limits>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "reader/byte_source.hpp"
+#include "trace_reader.hpp"
+
+namespace cupool::replay {
+
+class line_source {
+ public:
+  explicit line_source(byte_source& bytes) : bytes_(bytes) {}
+
+  /// The next line without its ending, valid until the next call.
+  std::optional<std::string_view> next() {
+    if (!available(1)) return std::nullopt;
+    if (number_ == std::numeric_limits<std::uint32_t>::max()) throw bad_input("the file has too many lines");
+    ++number_;
+    available(max_line_bytes + 2);
+    const std::string_view rest = std::string_view{text_}.substr(position_, max_line_bytes + 2);
+    const auto ends_line = [](char c) { return c <= '\r' && (c == '\n' || c == '\r' || c == '\0'); };
+    const auto length =
+        static_cast<std::size_t>(std::find_if(rest.begin(), rest.end(), ends_line) - rest.begin());
+    if (length > max_line_bytes) {
+      throw bad_input("the line is longer than " + std::to_string(max_line_bytes) + " bytes");
+    }
+    position_ += length;
+    terminated_ = length < rest.size() && rest[length] != '\0';
+    if (terminated_) {
+      position_ += rest.substr(length, 2) == "\r\n" ? 2U : 1U;
+    } else if (length < rest.size()) {
+      last_line_ = rest.substr(0, length);
+      skip_zeros();
+      return last_line_;
+    }
+    return rest.substr(0, length);
+  }
+
+  [[nodiscard]] std::uint32_t number() const { return number_; }
+
+  /// False for a last line with no ending, which is what a crash leaves.
+  [[nodiscard]] bool terminated() const { return terminated_; }
+
+ private:
+  enum class encoding : std::uint8_t { unknown, narrow, utf16_little, utf16_big };
+
+  /// A machine that loses power can leave zeros in place of a file's last pages.
+  void skip_zeros() {
+    if (number_ == 1) throw bad_input("this is not a text file: it holds a zero byte");
+    while (available(1)) {
+      if (text_.find_first_not_of('\0', position_) != std::string::npos) {
+        throw bad_input("the line holds a zero byte: the file is damaged, or is not text");
+      }
+      position_ = text_.size();
+    }
+  }
+
+  bool available(std::size_t count) {
+    while (text_.size() - position_ < count && !ended_) refill();
+    return text_.size() - position_ >= count;
+  }
+
+  void refill() {
+    text_.erase(0, position_);
+    position_ = 0;
+    std::string_view fresh{chunk_.data(), bytes_.read(chunk_.data(), chunk_.size())};
+    ended_ = fresh.size() < chunk_.size();
+    if (encoding_ == encoding::unknown) detect_encoding(fresh);
+    if (encoding_ == encoding::narrow) {
+      text_ += fresh;
+      return;
+    }
+    // Everything that the reader interprets is ASCII.
+    const std::size_t low = encoding_ == encoding::utf16_little ? 0 : 1;
+    for (std::size_t i = 0; i + 1 < fresh.size(); i += 2) {
+      const bool ascii = fresh[i + 1 - low] == 0 && static_cast<unsigned char>(fresh[i + low]) < 0x80;
+      text_ += ascii ? fresh[i + low] : '?';
+    }
+  }
+
+  void detect_encoding(std::string_view& head) {
+    if (const char* program = unpacker_for(head)) {
+      throw bad_input(std::string{"the input is compressed: name the file, or pipe it through `"} + program +
+                      " -dc`");
+    }
+    encoding_ = encoding::narrow;
+    if (head.substr(0, 2) == "\xFF\xFE") encoding_ = encoding::utf16_little;
+    if (head.substr(0, 2) == "\xFE\xFF") encoding_ = encoding::utf16_big;
+    if (encoding_ != encoding::narrow) head.remove_prefix(2);
+  }
+
+  byte_source& bytes_;
+  std::string chunk_ = std::string(std::size_t{1} << 16, '\0');
+  std::string text_;
+  std::string last_line_;
+  std::size_t position_ = 0;
+  std::uint32_t number_ = 0;
+  encoding encoding_ = encoding::unknown;
+  bool terminated_ = true;
+  bool ended_ = false;
+};
+
+}  // namespace cupool::replay
