@@ -36,13 +36,13 @@ pip_program() {
   hash -r
 }
 
-# conda_install <folder> <spec>: unpacks one conda-forge package into $CUPOOL_DEPS/<folder>, once.
+# conda_install <folder> <spec>...: unpacks conda-forge packages into $CUPOOL_DEPS/<folder>, once.
 conda_install() {
   local target=$CUPOOL_DEPS/$1 client
   compgen -G "$target/conda-meta/*.json" > /dev/null && return
   for client in micromamba mamba conda; do
     have $client || continue
-    $client create --quiet --yes --prefix "$target" --override-channels -c conda-forge --no-deps "$2" \
+    $client create --quiet --yes --prefix "$target" --override-channels -c conda-forge --no-deps "${@:2}" \
       > /dev/null && return
   done
   return 1

@@ -1,0 +1,26 @@
+# The target cupool_headers compiles each header on its own: with the host compiler, unless it needs nvcc.
+file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/include
+     ${PROJECT_SOURCE_DIR}/include/*.hpp)
+
+add_library(cupool_headers OBJECT EXCLUDE_FROM_ALL)
+target_link_libraries(cupool_headers PRIVATE cupool::cupool cupool_options)
+
+foreach(header IN LISTS headers)
+  string(MAKE_C_IDENTIFIER ${header} source)
+  if(header MATCHES "/(thrust|cub)[^/]*$")
+    string(APPEND source .cu)
+  else()
+    string(APPEND source .cpp)
+  endif()
+  file(CONFIGURE OUTPUT ${source} CONTENT "#include <${header}>\n")
+  target_sources(cupool_headers PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${source})
+endforeach()
+
+# ci/versions sets this. A toolkit's own CCCL easily shadows the one that was asked for.
+if(CUPOOL_EXPECTED_CCCL MATCHES "([0-9]+)[.]([0-9]+)")
+  foreach(source version.cpp version.cu)
+    file(CONFIGURE OUTPUT ${source} CONTENT "#include <cuda/version>
+static_assert(CCCL_MAJOR_VERSION == ${CMAKE_MATCH_1} && CCCL_MINOR_VERSION == ${CMAKE_MATCH_2});\n")
+    target_sources(cupool_headers PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${source})
+  endforeach()
+endif()
