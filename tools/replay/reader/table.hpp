@@ -43,8 +43,10 @@ class table {
 
   std::optional<row> next() {
     while (auto line = lines_.next()) {
-      if (starts_with(trim(*line), "#")) continue;
+      // A row can begin with a spreadsheet's "#N/A", and must not vanish as a comment.
+      const bool remark = starts_with(trim(*line), "#") || starts_with(*line, "```");
       if (!split(*line, separator_, fields_)) {
+        if (remark) continue;
         cut_short_ = !lines_.terminated();
         if (cut_short_) break;
         line = split_across_lines(*line);
@@ -53,6 +55,7 @@ class table {
       try {
         return parse_row();
       } catch (const bad_input&) {
+        if (remark && !starts_with(field(pointer_column), "0x")) continue;
         if (take_header(*line)) continue;  // Joined files repeat it.
         if (lines_.terminated()) throw;
         cut_short_ = true;
