@@ -1,3 +1,4 @@
+# shellcheck shell=bash disable=SC2034
 # Sourced by the scripts in this folder. Each need_* function uses what is installed and brings what is missing
 # into $CUPOOL_DEPS (default: .deps in the checkout).
 set -euo pipefail
@@ -23,7 +24,7 @@ pip_install() {
   shift
   [[ -f $target/.installed && $(< "$target/.installed") == "$*" ]] && return
   rm -rf "$target"
-  python3 -m pip install --quiet --disable-pip-version-check --root-user-action=ignore --no-deps \
+  PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --disable-pip-version-check --no-deps \
     --target "$target" "$@" || return
   echo "$*" > "$target/.installed"
 }
@@ -44,6 +45,7 @@ conda_install() {
     have $client || continue
     $client create --quiet --yes --prefix "$target" --override-channels -c conda-forge --no-deps "${@:2}" \
       > /dev/null && return
+    rm -rf "$target"
   done
   return 1
 }
@@ -71,8 +73,8 @@ need_toolchain() {
   have ninja || have make || pip_program ninja 1.13.0
 }
 
-# If neither the system nor conda-forge has one of these two, CMake fetches its source. The conda-forge
-# versions are the newest that link with g++ 12's standard library.
+# If neither the system nor conda-forge has one of these two, CMake fetches its source. They are pinned, since
+# conda-forge's newer builds can need a newer standard library than the system's.
 need_catch2() {
   [[ -d $CUPOOL_DEPS/catch2/lib ]] || system_has Catch2 3.5 || conda_install catch2 catch2=3.6.0 || true
 }

@@ -9,21 +9,25 @@ endif()
 include(Catch)
 
 add_custom_target(cupool_sanitized_tests)
+add_custom_target(cupool_version_tests)
 
-# cupool_add_test(<name> [GPU | SANITIZE] SOURCES <file>... [LIBRARIES <target>...])
-# A Catch2 program whose cases each become a CTest test, labelled gpu, host-sanitize or host. SANITIZE marks
-# the host tests that the sanitizer presets build and run.
+# cupool_add_test(<name> [GPU | SANITIZE] [VERSIONS] SOURCES <file>... [LIBRARIES <target>...])
+# A Catch2 program whose cases each become a CTest test. SANITIZE marks the host tests that ci/sanitize runs, and
+# VERSIONS the tests that ci/versions runs on every CCCL. The label spells these out, as in host-sanitize-versions.
 function(cupool_add_test name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "GPU;SANITIZE" "" "SOURCES;LIBRARIES")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "GPU;SANITIZE;VERSIONS" "" "SOURCES;LIBRARIES")
   cupool_add_executable(${name} SOURCES ${arg_SOURCES} LIBRARIES ${arg_LIBRARIES} Catch2::Catch2WithMain)
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/test)
+  set(label host)
   if(arg_GPU)
     set(label gpu)
   elseif(arg_SANITIZE)
-    set(label host-sanitize)
+    string(APPEND label -sanitize)
     add_dependencies(cupool_sanitized_tests ${name})
-  else()
-    set(label host)
+  endif()
+  if(arg_VERSIONS)
+    string(APPEND label -versions)
+    add_dependencies(cupool_version_tests ${name})
   endif()
   catch_discover_tests(${name} TEST_PREFIX "${name}: " DISCOVERY_MODE PRE_TEST
                        PROPERTIES LABELS ${label} SKIP_RETURN_CODE 4 TIMEOUT 300)
