@@ -1,0 +1,8 @@
+// Pools, resources and everything else that a plain host compiler can build, apart from sharing.
+#pragma once
+
+#include <cupool/errors.hpp>
+#include <cupool/pools.hpp>
+#include <cupool/properties.hpp>
+#include <cupool/resources.hpp>
+#include <cupool/snapshot.hpp>

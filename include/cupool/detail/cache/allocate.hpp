@@ -1,0 +1,126 @@
+// Allocation: the hit, and the steps from a miss to `out_of_memory`.
+#pragma once
+
+#include <cupool/detail/cache/inspect.hpp>
+#include <cupool/detail/cache/supply.hpp>
+#include <cupool/detail/cache/wait.hpp>
+
+namespace cupool::detail {
+
+/// Other processes and the driver's graph thread release memory at their own pace. In pauses.
+inline constexpr int patience_with_importers = 10000;
+inline constexpr int patience_with_graphs = 100;
+
+inline bool could_ever_fit(cache_state& cache, const request& wanted) {
+  const std::size_t capacity = cache.store.rules.capacity;
+  return capacity == SIZE_MAX || read_statistics(cache).live_bytes + wanted.size() <= capacity;
+}
+
+/// Waits for the streams that hold freed memory, and for the whole device only if nothing else helps.
+inline void* wait_for_memory(cache_state& cache, const request& wanted) {
+  const bool may_wait_for_all = !wanted.stream || wanted.stream->ordinary();
+  bool waited_for_all = false;
+  // Other threads may take what this one waited for and free it again, so one round is not always enough.
+  for (int round = 0; round < 16; ++round) {
+    pending_work work = find_pending_work(cache, wanted_memory::any_free_block);
+    // Others may have frees pending in a wrapped pool.
+    const bool unseen_work = work.unfenced || (!cache.owns_native && !waited_for_all);
+    if (work.fenced.empty()) {
+      if (!unseen_work || !may_wait_for_all) break;
+      wait_for_everything(cache);
+      waited_for_all = true;
+    }
+    do {
+      if (!work.fenced.empty()) wait_for_progress(cache, work.fenced);
+      if (void* found = supply{cache, wanted}.pressed()) return found;
+    } while (!work.fenced.empty());
+  }
+  cache.reclaim_elsewhere(may_wait_for_all);
+  return supply{cache, wanted}.pressed();
+}
+
+inline void* allocate_under_pressure(cache_state& cache, const request& wanted) {
+  const profiler_range range{"reclaim"};
+  run_reclaimers(cache, true);
+  cache.reclaim_elsewhere(false);
+  if (void* found = supply{cache, wanted}.pressed()) return found;
+  if (!could_ever_fit(cache, wanted)) return nullptr;
+  if (void* found = wait_for_memory(cache, wanted)) return found;
+
+  for (int pauses = 0; pauses < patience_with_importers; ++pauses) {
+    const bool more = run_reclaimers(cache, true);
+    if (pauses % 16 == 0 || !more) {
+      if (void* found = supply{cache, wanted}.pressed()) return found;
+    }
+    if (!more) {
+      const std::lock_guard lock{cache.mutex};
+      if (cache.graphs.empty() || pauses >= patience_with_graphs) break;
+    }
+    driver().pause();
+  }
+  return wait_for_memory(cache, wanted);
+}
+
+/// A null `stream` asks for memory that is usable at once.
+inline void* try_allocate(cache_state& cache, CUstream stream, std::size_t bytes, std::size_t alignment) {
+  if (bytes > largest_request || alignment > largest_request) return nullptr;
+  const driver_scope scope{cache.home};
+  request wanted{bytes, alignment, std::nullopt};
+  if (stream != nullptr && !(scope.borrowed_context() && is_default_stream(stream))) {
+    wanted.stream = identify(stream);
+  }
+  run_reclaimers(cache, false);
+  if (void* found = supply{cache, wanted}.ordinary()) return found;
+  return allocate_under_pressure(cache, wanted);
+}
+
+/// Whether the user's handler wants another try. Its own allocations fail without calling it again.
+inline bool ask_for_room(cache_state& cache, const out_of_memory& error) {
+  thread_local bool asking = false;
+  std::unique_lock lock{cache.mutex};
+  const auto handler = cache.out_of_memory_handler;
+  lock.unlock();
+  if (asking || handler == nullptr) return false;
+  struct guard {
+    guard() noexcept { asking = true; }
+    ~guard() { asking = false; }
+  } const while_asking;
+  return (*handler)(error);
+}
+
+CUPOOL_NOINLINE inline void* allocate_on_miss(cache_state& cache, CUstream stream, std::size_t bytes,
+                                              std::size_t alignment) {
+  for (;;) {
+    if (void* found = try_allocate(cache, stream, bytes, alignment)) return found;
+    const pool_statistics now = read_statistics(cache);
+    const std::size_t capacity = cache.store.rules.capacity;
+    const out_of_memory error{bytes, now.live_bytes, now.cached_bytes, now.reserved_bytes,
+                              capacity == SIZE_MAX ? 0 : capacity};
+    if (!ask_for_room(cache, error)) throw out_of_memory{error};
+  }
+}
+
+/// Needs the heap's lock. Null on a miss.
+CUPOOL_INLINE void* take_cached(stream_heap& from, std::size_t bytes, std::size_t alignment) {
+  const std::size_t size = round_up(bytes, granule);
+  const block* const found =
+      CUPOOL_LIKELY(alignment <= granule) ? from.take(size) : from.take(size, alignment);
+  return found != nullptr ? reinterpret_cast<void*>(found->address) : nullptr;
+}
+
+/// The hit, or null. Size and alignment are at most `largest_request`; a null `stream` means synchronous.
+CUPOOL_INLINE void* allocate_cached(cache_state& cache, CUstream stream, std::size_t bytes,
+                                    std::size_t alignment) {
+  stream_heap* from = &cache.heaps.host();
+  unsigned long long id = stream_heap::nobody;
+  if (stream != nullptr) {
+    if (CUPOOL_UNLIKELY(!surely_not_capturing(stream))) return nullptr;
+    if (CUPOOL_UNLIKELY(driver().stream_id(stream, &id) != CUDA_SUCCESS)) return nullptr;
+    from = cache.heaps.directory().find(heap_directory::key_of(stream, id));
+    if (CUPOOL_UNLIKELY(from == nullptr)) return nullptr;
+  }
+  const std::lock_guard lock{from->lock};
+  return CUPOOL_LIKELY(from->stream_id == id) ? take_cached(*from, bytes, alignment) : nullptr;
+}
+
+}  // namespace cupool::detail

@@ -1,0 +1,70 @@
+// Statistics and snapshots. Call these with no lock held.
+#pragma once
+
+#include <cupool/detail/cache/collect.hpp>
+#include <cupool/properties.hpp>
+#include <cupool/snapshot.hpp>
+
+namespace cupool::detail {
+
+/// Brings the cache up to date for a reader, who still gets an answer if the driver is failing.
+inline void try_collect(cache_state& cache) {
+  try {
+    const driver_scope scope{cache.home};
+    const std::lock_guard lock{cache.mutex};
+    collect(cache);
+  } catch (const cuda_error&) {  // NOLINT(bugprone-empty-catch)
+  }
+}
+
+inline pool_statistics read_statistics(cache_state& cache) {
+  pool_statistics result;
+  {
+    const std::lock_guard pool_lock{cache.mutex};
+    for (stream_heap& item : cache.heaps.all()) {
+      const std::lock_guard lock{item.lock};
+      result.live_bytes += item.live_bytes();
+      result.allocations += item.allocations();
+    }
+    result.cached_bytes = cache.store.bytes() - result.live_bytes;
+    result.driver_calls = cache.store.driver_calls;
+    result.reserved_bytes = cache.store.bytes();
+    result.peak_reserved_bytes = cache.store.peak_bytes();
+  }
+  const relaxed_capture relaxed;
+  cuuint64_t current = 0;
+  cuuint64_t peak = 0;
+  if (driver().pool_attribute(cache.native, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &current) == CUDA_SUCCESS &&
+      driver().pool_attribute(cache.native, CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH, &peak) == CUDA_SUCCESS) {
+    result.reserved_bytes = current;
+    result.peak_reserved_bytes = std::max(peak, current);
+  }
+  return result;
+}
+
+inline segment_info describe(const segment& item) {
+  stream_heap& owner = owner_of(item);
+  segment_info info{reinterpret_cast<void*>(item.base), item.size, segment_owner::none, nullptr, {}};
+  if (owner.role == heap_role::host) info.owner = segment_owner::synchronous;
+  if (owner.role == heap_role::lane) info.owner = segment_owner::graph;
+  if (owner.role == heap_role::stream) info.owner = segment_owner::stream;
+  if (owner.role == heap_role::stream || owner.role == heap_role::lane) info.stream = owner.stream;
+
+  const heap_lock lock{owner};
+  item.for_each_block([&](const block& piece) {
+    const block_state state = piece.state == block::status::live   ? block_state::live
+                              : piece.state == block::status::free ? block_state::free
+                                                                   : block_state::pending;
+    info.blocks.push_back({reinterpret_cast<void*>(piece.address), piece.size, state, info.stream});
+  });
+  return info;
+}
+
+inline pool_snapshot take_snapshot(cache_state& cache) {
+  pool_snapshot result;
+  const std::lock_guard lock{cache.mutex};
+  for (const auto& [base, item] : cache.store.all()) result.segments.push_back(describe(item));
+  return result;
+}
+
+}  // namespace cupool::detail

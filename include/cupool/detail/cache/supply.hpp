@@ -1,0 +1,235 @@
+// A miss: find memory in the heap, in other heaps or at the driver, without waiting for anybody's work.
+#pragma once
+
+#include <cupool/detail/cache/collect.hpp>
+#include <cupool/detail/driver/profiler.hpp>
+#include <optional>
+
+namespace cupool::detail {
+
+struct request {
+  std::size_t bytes;
+  std::size_t alignment;
+  /// Empty for memory that is usable at once, and so on any stream.
+  std::optional<stream_identity> stream;
+
+  [[nodiscard]] std::size_t size() const noexcept { return round_up(bytes, granule); }
+  [[nodiscard]] std::size_t padded() const noexcept { return padded_size(size(), alignment); }
+};
+
+/// One attempt at a request. Holds the pool's mutex, except while the driver allocates.
+class supply {
+ public:
+  supply(cache_state& cache, const request& wanted)
+      : cache_{cache}, wanted_{wanted}, lock_{cache.mutex}, heap_{&find_heap()} {}
+
+  /// Null if the pool or the machine is full.
+  void* ordinary() {
+    heap_->missed_after_robbery = heap_->robbed;
+    if (void* found = take()) return found;
+    const std::vector<stream_heap*> donors = collect(cache_, heaps_per_miss);
+    if (heap_->role == heap_role::lane) graph_set::accept_handovers(*heap_, *wanted_.stream);
+    if (void* found = take()) return found;
+
+    const std::size_t size = cache_.store.rules.segment_size(wanted_.padded(), owned_bytes());
+    if (cache_.store.rules.cache_limit != 0) {
+      for (stream_heap* donor : donors) {
+        if (void* found = adopt_from(*donor, size)) return found;
+      }
+      make_way(donors, size);
+    }
+    return grow(size);
+  }
+
+  /// Gives up speed for room: any free block will do, and everything idle goes back to the driver.
+  void* pressed() {
+    if (stream_heap* own = ordered_heap()) cache_.heaps.fence(*own, own->stream);
+    for (stream_heap& item : cache_.heaps.all()) {
+      cache_.heaps.poll(item);
+      heap_set::request_fence(item);
+    }
+    const std::vector<stream_heap*> donors = collect(cache_);
+    if (void* found = scavenge(*heap_)) return found;
+    for (stream_heap* donor : donors) {
+      if (void* found = donor != heap_ ? scavenge(*donor) : nullptr) return found;
+    }
+
+    give_back_finished(cache_);
+    give_back(cache_, *heap_, ordered_heap(), [](segment&) { return true; });
+    fence_driver_frees();
+    lock_.unlock();
+    driver().stream_synchronize.checked(cache_.home.service_stream());
+    lock_.lock();
+    heap_ = &find_heap();
+    return grow(wanted_.padded());
+  }
+
+ private:
+  static constexpr std::size_t heaps_per_miss = 64;
+
+  static void* pointer_to(const block& item) noexcept { return reinterpret_cast<void*>(item.address); }
+
+  stream_heap& find_heap() {
+    if (wanted_.stream && wanted_.stream->ordinary()) return cache_.heaps.of(*wanted_.stream);
+    if (wanted_.stream && wanted_.stream->capturing()) return cache_.graphs.lane_of(*wanted_.stream);
+    return cache_.heaps.host();
+  }
+
+  /// The request's heap if the driver may be given its stream.
+  [[nodiscard]] stream_heap* ordered_heap() const noexcept {
+    return heap_->role == heap_role::stream ? heap_ : nullptr;
+  }
+
+  [[nodiscard]] std::size_t owned_bytes() const noexcept {
+    return heap_->owned_bytes(kind_for(wanted_.padded()));
+  }
+
+  void* take() {
+    const heap_lock lock{*heap_};
+    const block* const found = heap_->take(wanted_.size(), wanted_.alignment);
+    return found != nullptr ? pointer_to(*found) : nullptr;
+  }
+
+  /// Needs the lock of the heap that has `source`.
+  void* move_and_take(block& source) {
+    stream_heap& donor = owner_of(*source.home);
+    std::optional<heap_lock> lock;
+    if (&donor != heap_) {
+      lock.emplace(*heap_);
+      heap_->adopt(*source.home);
+      cache_.heaps.activate(*heap_);
+      donor.robbed = true;
+    }
+    return pointer_to(heap_->take_from(source, wanted_.size(), wanted_.alignment));
+  }
+
+  /// A heap that is in use keeps its last small segment: passing that to and fro would save next to nothing.
+  static bool can_spare(const stream_heap& donor, const segment& idle) noexcept {
+    return !donor.missed_after_robbery || idle.kind != segment_kind::small ||
+           donor.owned_bytes(segment_kind::small) > idle.size;
+  }
+
+  /// Takes over an idle segment of about `size`, or one with a gap from a heap whose stream seems to be gone.
+  void* adopt_from(stream_heap& donor, std::size_t size) {
+    if (&donor == heap_ || donor.segments().empty()) return nullptr;
+    const bool abandoned =
+        donor.role != heap_role::host && donor.allowance == 0 && !donor.missed_after_robbery;
+    if (abandoned || has_idle_segments(donor)) cache_.heaps.poll(donor);
+
+    const heap_lock lock{donor};
+    for (segment& idle : donor.idle_segments()) {
+      if (idle.kind == kind_for(wanted_.padded()) && idle.size <= 2 * size && donor.has_finished_with(idle) &&
+          can_spare(donor, idle) && idle.first().has_room(wanted_.size(), wanted_.alignment)) {
+        return move_and_take(idle.first());
+      }
+    }
+    if (!abandoned || heap_->role == heap_role::lane) return nullptr;
+    block* const gap = donor.best_fit(wanted_.size(), wanted_.alignment);
+    const bool usable = gap != nullptr && gap->home->used != 0 && donor.has_finished_with(*gap->home);
+    return usable ? move_and_take(*gap) : nullptr;
+  }
+
+  /// Walks every block of `donor` that this request may have.
+  void* scavenge(stream_heap& donor) {
+    const heap_lock lock{donor};
+    for (segment& item : donor.segments()) {
+      if (item.kind == segment_kind::dedicated) continue;
+      if (&donor != heap_ && !donor.has_finished_with(item)) continue;
+      // The driver can put an idle segment to better use, and a graph would keep all of it.
+      if (item.used == 0 && item.keeps == 0 && donor.role != heap_role::lane &&
+          item.size > wanted_.padded()) {
+        continue;
+      }
+      // A graph takes whole segments only, so that each of its blocks comes from its capture.
+      if (&donor != heap_ && heap_->role == heap_role::lane && item.used != 0) continue;
+      block* const gap =
+          item.find_block([&](block& b) { return b.has_room(wanted_.size(), wanted_.alignment); });
+      if (gap != nullptr) return move_and_take(*gap);
+    }
+    return nullptr;
+  }
+
+  /// Returns idle segments that are of no use to the request. The driver can remap them into the new one.
+  void make_way(const std::vector<stream_heap*>& donors, std::size_t size) {
+    std::size_t returned = 0;
+    const auto give_back_from = [&](stream_heap& donor) {
+      give_back(cache_, donor, ordered_heap(), [&](segment& idle) {
+        if (returned >= size || (&donor != heap_ && !can_spare(donor, idle))) return false;
+        returned += idle.size;
+        return true;
+      });
+    };
+    give_back_from(*heap_);
+    for (stream_heap* donor : donors) {
+      if (donor != heap_) give_back_from(*donor);
+    }
+    fence_driver_frees();
+  }
+
+  /// Lets a trim or an exhausted pool tell when the driver really has the memory.
+  void fence_driver_frees() noexcept {
+    if (heap_->last_driver_free == heap_->epoch()) cache_.heaps.fence(*heap_, heap_->stream);
+  }
+
+  void* grow(std::size_t size) {
+    const profiler_range range{"grow"};
+    segment_store& store = cache_.store;
+    if (size > std::min(store.room(), store.room_in_cache())) size = wanted_.padded();
+    if (size > store.room()) return nullptr;
+    // A capture reuses its memory whatever the limit, or a long one would need the sum of its allocations.
+    const bool dedicated = size > store.rules.largest_segment ||
+                           (size > store.room_in_cache() && heap_->role != heap_role::lane);
+
+    segment_store::map::node_type record = segment_store::blank();
+    segment& fresh = record.mapped();
+    fresh.size = size;
+    fresh.kind = dedicated ? segment_kind::dedicated : kind_for(wanted_.padded());
+    CUstream stream = ordered_heap() != nullptr ? heap_->stream : cache_.home.service_stream();
+    // The exact size lets compute-sanitizer see an overrun of a single byte.
+    if (!order(fresh, dedicated ? padded_size(wanted_.bytes, wanted_.alignment) : size, stream))
+      return nullptr;
+
+    void* result = nullptr;
+    try {
+      heap_ = &find_heap();
+      const heap_lock lock{*heap_};
+      heap_->prepare_to_add();
+      // The driver's memory may still be in use by work that is queued on the stream.
+      if (ordered_heap() != nullptr) fresh.stamp = heap_->epoch();
+      result = pointer_to(heap_->add(store.insert(std::move(record)), wanted_.size(), wanted_.alignment));
+    } catch (...) {
+      driver().pool_free(fresh.base, stream);
+      throw;
+    }
+    cache_.heaps.activate(*heap_);
+    if (ordered_heap() != nullptr) cache_.heaps.fence(*heap_, stream);
+    return result;
+  }
+
+  /// Asks the driver with the mutex released: a gibibyte of pinned memory takes a quarter of a second.
+  bool order(segment& fresh, std::size_t bytes, CUstream stream) {
+    const bool needed_at_once = ordered_heap() == nullptr;
+    cache_.store.begin_order(fresh.size);
+    lock_.unlock();
+    CUdeviceptr base = 0;
+    const CUresult allocated = driver().pool_allocate(&base, bytes, cache_.native, stream);
+    CUresult synchronized = CUDA_SUCCESS;
+    if (allocated == CUDA_SUCCESS && needed_at_once) synchronized = driver().stream_synchronize(stream);
+    if (synchronized != CUDA_SUCCESS) driver().pool_free(base, stream);
+    lock_.lock();
+    cache_.store.end_order(fresh.size);
+
+    if (allocated == CUDA_ERROR_OUT_OF_MEMORY) return false;
+    if (allocated != CUDA_SUCCESS) throw_cuda_error(allocated, driver().pool_allocate.symbol);
+    if (synchronized != CUDA_SUCCESS) throw_cuda_error(synchronized, driver().stream_synchronize.symbol);
+    fresh.base = base;
+    return true;
+  }
+
+  cache_state& cache_;
+  const request& wanted_;
+  std::unique_lock<std::mutex> lock_;
+  stream_heap* heap_;  ///< May change hands while the mutex is released.
+};
+
+}  // namespace cupool::detail

@@ -1,0 +1,60 @@
+// Giving memory back on request, and at the end of a pool's life. Call these with no lock held.
+#pragma once
+
+#include <cupool/detail/cache/allocate.hpp>
+#include <cupool/detail/cache/wait.hpp>
+
+namespace cupool::detail {
+
+/// Returns the bytes that are left in segments.
+inline std::size_t shrink(cache_state& cache, std::size_t keep) {
+  const std::lock_guard lock{cache.mutex};
+  give_back_finished(cache, keep);
+  return cache.store.bytes();
+}
+
+/// The driver releases only memory whose free the host has seen complete.
+inline void trim_native(cache_state& cache, std::size_t keep) {
+  driver().stream_synchronize.checked(cache.home.service_stream());
+  driver().pool_trim.checked(cache.native, keep);
+}
+
+inline void trim(cache_state& cache, std::size_t keep) {
+  const profiler_range range{"trim"};
+  const driver_scope scope{cache.home};
+  for (int pauses = 0; run_reclaimers(cache, true) && pauses < patience_with_importers; ++pauses)
+    driver().pause();
+
+  // Ending a hold can leave a segment idle with a stamp that is still pending, hence a second round.
+  for (int round = 0; round < 2 && (shrink(cache, keep) > keep || keep == 0); ++round) {
+    pending_work work = find_pending_work(cache, wanted_memory::idle_segments);
+    if (work.unfenced) wait_for_everything(cache);
+    while (!work.fenced.empty()) wait_for_progress(cache, work.fenced);
+  }
+  shrink(cache, keep);
+  trim_native(cache, keep);
+  cache.reclaim_elsewhere(true);
+}
+
+/// Queues the frees of fenced segments behind their fences. Epochs then count as completed that are so only
+/// for the service stream, so the pool must never allocate again.
+inline void give_back_behind_fences(cache_state& cache) {
+  const std::lock_guard lock{cache.mutex};
+  for (stream_heap& item : cache.heaps.all()) {
+    if (item.fences.pending() && item.fences.precede(cache.home.service_stream())) {
+      cache.heaps.complete_through(item, item.fences.fenced());
+    }
+  }
+  give_back_finished(cache);
+}
+
+/// Whether a pool that nobody can free to any more has segments that may still go back to the driver.
+inline bool has_leftovers(cache_state& cache) {
+  const std::lock_guard pool_lock{cache.mutex};
+  for (stream_heap& item : cache.heaps.all()) {
+    if (!item.holds.empty() || has_idle_segments(item)) return true;
+  }
+  return !cache.graphs.empty();
+}
+
+}  // namespace cupool::detail

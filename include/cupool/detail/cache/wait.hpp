@@ -1,0 +1,115 @@
+// The waits behind exhaustion and trim. Call these with no lock held; none holds one while it waits.
+#pragma once
+
+#include <algorithm>
+#include <cupool/detail/cache/collect.hpp>
+#include <cupool/detail/driver/profiler.hpp>
+#include <vector>
+
+namespace cupool::detail {
+
+struct heap_epoch {
+  stream_heap* heap;
+  std::uint64_t epoch;
+};
+
+/// The work that stands between a pool and the memory that was freed in it.
+struct pending_work {
+  std::vector<heap_epoch> fenced;
+  bool unfenced = false;
+
+  [[nodiscard]] bool any() const noexcept { return unfenced || !fenced.empty(); }
+};
+
+enum class wanted_memory { idle_segments, any_free_block };
+
+inline pending_work find_pending_work(cache_state& cache, wanted_memory wanted) {
+  const std::lock_guard pool_lock{cache.mutex};
+  pending_work work;
+  for (stream_heap& item : cache.heaps.all()) {
+    std::uint64_t epoch = std::max(item.last_driver_free, item.holds.empty() ? 0 : item.holds.back().epoch);
+    const heap_lock lock{item};
+    for (segment& owned : item.segments()) {
+      if (owned.stamp <= std::max(epoch, item.fences.completed())) continue;
+      const auto is_free = [](block& b) { return b.state == block::status::free; };
+      if (wanted == wanted_memory::idle_segments ? owned.used == 0 : owned.find_block(is_free) != nullptr) {
+        epoch = owned.stamp;
+      }
+    }
+    work.unfenced = work.unfenced || epoch > item.fences.fenced();
+    epoch = std::min(epoch, item.fences.fenced());
+    if (epoch > item.fences.completed()) work.fenced.push_back({&item, epoch});
+  }
+  return work;
+}
+
+/// Polls until any of `fences` has got further, and drops the ones that are done. Blocking on one event could
+/// wait for a long kernel when a short one would have freed enough.
+inline void wait_for_progress(cache_state& cache, std::vector<heap_epoch>& fences) {
+  const profiler_range range{"wait for streams"};
+  for (;; driver().pause()) {
+    require_driver_usable();
+    const std::lock_guard lock{cache.mutex};
+    bool progress = false;
+    for (const heap_epoch& fence : fences) {
+      const std::uint64_t before = fence.heap->fences.completed();
+      if (const CUresult result = cache.heaps.poll(*fence.heap)) {
+        throw_cuda_error(result, driver().event_query.symbol);
+      }
+      progress = progress || fence.heap->fences.completed() != before || before >= fence.epoch;
+    }
+    const auto done = [](const heap_epoch& fence) { return fence.heap->fences.completed() >= fence.epoch; };
+    fences.erase(std::remove_if(fences.begin(), fences.end(), done), fences.end());
+    if (progress) return;
+  }
+}
+
+/// Waits for all work in every context, which covers destroyed streams too. Invalidates any open capture.
+inline void wait_for_everything(cache_state& cache) {
+  const profiler_range range{"wait for the device"};
+  std::vector<heap_epoch> ended;
+  std::vector<context_ref> known{current_context()};
+  {
+    const std::lock_guard pool_lock{cache.mutex};
+    for (stream_heap& item : cache.heaps.all()) {
+      const heap_lock lock{item};
+      ended.push_back({&item, item.end_epoch()});
+    }
+    for (const event_pool& events : cache.heaps.contexts()) known.push_back(events.context());
+  }
+
+  // An unfenced free may have come from a stream of any device that has inherited a handle.
+  std::vector<CUcontext> contexts = active_primary_contexts();
+  for (const context_ref& context : known) {
+    if (std::count(contexts.begin(), contexts.end(), context.handle) == 0 && !context.destroyed()) {
+      contexts.push_back(context.handle);
+    }
+  }
+  for (CUcontext context : contexts) {
+    const context_guard guard{context};
+    driver().context_synchronize.checked();
+  }
+
+  const std::lock_guard pool_lock{cache.mutex};
+  for (const heap_epoch& item : ended) {
+    cache.heaps.complete_through(*item.heap, item.epoch);
+    cache.heaps.revoke_allowance(*item.heap);  // Frees the places of streams that are gone.
+  }
+}
+
+/// Says whether more may come back soon.
+inline bool run_reclaimers(cache_state& cache, bool urgent) {
+  if (!cache.has_reclaimers.load(std::memory_order_acquire)) return false;
+  std::vector<std::weak_ptr<reclaimer>> reclaimers;
+  {
+    const std::lock_guard lock{cache.mutex};
+    reclaimers = cache.reclaimers;
+  }
+  bool more = false;
+  for (const std::weak_ptr<reclaimer>& entry : reclaimers) {
+    if (const std::shared_ptr<reclaimer> target = entry.lock()) more = target->reclaim(urgent) || more;
+  }
+  return more;
+}
+
+}  // namespace cupool::detail

@@ -1,0 +1,88 @@
+// What the whole process shares with the fast path: whether CUDA may be called, and who watches.
+#pragma once
+
+#include <cuda.h>
+#include <dlfcn.h>
+#include <pthread.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdint>
+#include <cstdlib>
+#include <cupool/detail/compiler.hpp>
+#include <cupool/errors.hpp>
+
+namespace cupool::detail {
+
+/// Hears of a free before it and of an allocation after it, so that an address never seems to be live twice.
+/// Synchronous calls give a null stream. Calls may still arrive after an observer was replaced.
+struct allocation_observer {
+  virtual void allocated(std::uint64_t pool, void* pointer, std::size_t bytes, CUstream stream) noexcept = 0;
+  virtual void freed(std::uint64_t pool, void* pointer, std::size_t bytes, CUstream stream) noexcept = 0;
+  virtual void failed(std::uint64_t pool, std::size_t bytes, CUstream stream) noexcept = 0;
+
+ protected:
+  ~allocation_observer() = default;
+};
+
+struct process_state {
+  static constexpr unsigned exiting = 1, forked = 2, observed = 4;
+
+  std::atomic<unsigned> mode{0};  ///< One word, so that a hit tests it once.
+  std::atomic<allocation_observer*> observer{nullptr};
+  std::atomic<std::uint64_t> pools{0};
+};
+
+CUPOOL_PROCESS_WIDE inline process_state process;
+
+/// False once exit has begun, when even an event query can crash, and in a forked child.
+inline bool driver_usable() noexcept {
+  return (process.mode.load(std::memory_order_relaxed) & ~process_state::observed) == 0;
+}
+
+inline void require_driver_usable() {
+  if (driver_usable()) return;
+  if ((process.mode & process_state::forked) != 0) {
+    throw cuda_error{cudaErrorInitializationError,
+                     "cupool: CUDA cannot be used in a child forked after it started: fork earlier, or exec"};
+  }
+  throw cuda_error{cudaErrorCudartUnloading, "cupool: CUDA cannot be used after exit has begun"};
+}
+
+inline void set_observer(allocation_observer* observer) noexcept {
+  process.observer = observer;
+  if (observer != nullptr) {
+    process.mode |= process_state::observed;
+  } else {
+    process.mode &= ~process_state::observed;
+  }
+}
+
+/// Call after the driver has started: exit handlers run in reverse, so this one precedes the driver's.
+CUPOOL_PROCESS_WIDE inline void watch_exit_and_fork() {
+  [[maybe_unused]] static const bool registered = [] {
+    std::atexit([] { process.mode |= process_state::exiting; });
+    pthread_atfork(nullptr, nullptr, [] { process.mode |= process_state::forked; });
+    return true;
+  }();
+
+  // The main thread's thread-locals die before any global, so this also precedes a runtime that starts later.
+  struct exit_sentinel {
+    ~exit_sentinel() { process.mode |= process_state::exiting; }
+  };
+  thread_local const bool on_main_thread = syscall(SYS_gettid) == getpid();
+  if (on_main_thread) {
+    [[maybe_unused]] thread_local const exit_sentinel sentinel;
+  }
+}
+
+/// Stops `dlclose` from unloading the library that holds `code`, which is about to be kept as a callback.
+template <class Function>
+void keep_loaded(Function* code) noexcept {
+  Dl_info library{};
+  if (dladdr(reinterpret_cast<void*>(code), &library) == 0) return;
+  if (void* handle = dlopen(library.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE)) dlclose(handle);
+}
+
+}  // namespace cupool::detail

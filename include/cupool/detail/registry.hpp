@@ -1,0 +1,136 @@
+// The birth and end of pools. A pool's last handle may go while work, or a graph, still uses its freed
+// memory. Waiting then could break a capture, so the remains stay here until a later call can return them.
+#pragma once
+
+#include <cupool/detail/pool_state.hpp>
+#include <list>
+#include <map>
+#include <memory>
+#include <mutex>
+
+namespace cupool::detail {
+
+struct pool_registry {
+  struct remains {
+    std::unique_ptr<pool_state> pool;
+    bool trimmed = false;
+  };
+
+  /// All resources over one foreign pool share a state, so that each can free the others' blocks.
+  struct view {
+    std::unique_ptr<pool_state> pool;
+    std::size_t users = 0;
+  };
+
+  std::mutex mutex;
+  std::list<remains> ended;
+  std::map<CUmemoryPool, view> views;
+};
+
+/// Never destroyed, so that it outlives every global.
+CUPOOL_PROCESS_WIDE inline pool_registry& registry() {
+  static auto* const instance = new pool_registry;
+  return *instance;
+}
+
+/// Returns what it can of an ended pool, and says whether that was all. Blocks that were never freed stay
+/// allocated, as they do when a driver pool is destroyed.
+inline bool wind_down(pool_registry::remains& ended, bool may_wait) {
+  pool_state& pool = *ended.pool;
+  const driver_scope scope{pool.home};
+  if (may_wait && find_pending_work(pool, wanted_memory::idle_segments).unfenced) wait_for_everything(pool);
+  if (shrink(pool, 0) != 0 && pool.owns_native && !ended.trimmed) {
+    write_attribute(pool.native, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, 0);
+    trim_native(pool, 0);
+  }
+  ended.trimmed = true;
+
+  // The next pool at this address would inherit the peers, but they cannot be revoked under running work.
+  const std::vector<int> peers = pool.peers();
+  if (peers.empty()) give_back_behind_fences(pool);
+  if (has_leftovers(pool) ||
+      (!peers.empty() && find_pending_work(pool, wanted_memory::idle_segments).any())) {
+    return false;
+  }
+  if (pool.store.bytes() == 0) {
+    for (const int peer : peers) set_access(pool.native, peer, false);
+  }
+  ended.pool.reset();
+  return true;
+}
+
+inline void sweep_ended_pools(bool may_wait) noexcept {
+  std::list<pool_registry::remains> ended;
+  std::unique_lock lock{registry().mutex};
+  ended.swap(registry().ended);
+  lock.unlock();
+  ended.remove_if([&](pool_registry::remains& item) {
+    try {
+      return wind_down(item, may_wait);
+    } catch (...) {
+      return false;
+    }
+  });
+  lock.lock();
+  registry().ended.splice(registry().ended.begin(), ended);
+}
+
+/// Each uncapped pool keeps twice the GPU's memory in address space, so only so many can be left waiting.
+inline constexpr std::size_t most_ended_pools = 64;
+
+inline void end_pool(pool_state* pool) noexcept {
+  // After exit has begun, or in a forked child, even destroying the state would call the driver.
+  if (!driver_usable()) return;
+  std::unique_lock lock{registry().mutex};
+  registry().ended.emplace_back().pool.reset(pool);
+  const bool crowded = registry().ended.size() > most_ended_pools;
+  lock.unlock();
+  sweep_ended_pools(crowded);
+}
+
+inline std::unique_ptr<pool_state> new_state(pool_kind kind, int device) {
+  [[maybe_unused]] static const bool kept = (keep_loaded(&sweep_ended_pools), true);
+  auto pool = std::make_unique<pool_state>(kind, device);
+  pool->reclaim_elsewhere = &sweep_ended_pools;
+  return pool;
+}
+
+/// A pool is for the device of its `place` if that names one, and otherwise for the current one.
+inline std::shared_ptr<pool_state> make_pool(pool_kind kind, location place,
+                                             const memory_pool_properties& properties) {
+  load_driver();
+  const bool on_device = place.type == location::kind::device;
+  if (on_device) require_device(place.id, creation_of(kind, place));
+  sweep_ended_pools(false);
+  std::unique_ptr<pool_state> pool = new_state(kind, on_device ? place.id : current_device());
+  pool->create(place, properties);
+  return {pool.release(), &end_pool};
+}
+
+/// A view outlives its last resource while it has blocks, for the next resource over the same pool to free.
+inline void end_view(pool_state* pool) noexcept {
+  if (!driver_usable()) return;
+  std::unique_lock lock{registry().mutex};
+  const auto entry = registry().views.find(pool->native);
+  if (--entry->second.users != 0 || read_statistics(*pool).live_bytes != 0) return;
+  pool_state* const last = entry->second.pool.release();
+  registry().views.erase(entry);
+  lock.unlock();
+  end_pool(last);
+}
+
+inline std::shared_ptr<pool_state> make_view(pool_kind kind, CUmemoryPool native) {
+  if (native == nullptr) refuse("wrap a null cudaMemPool_t", "pass no argument for the default pool");
+  load_driver();
+  std::unique_lock lock{registry().mutex};
+  pool_registry::view& view = registry().views[native];
+  if (view.pool == nullptr) {
+    view.pool = new_state(kind, current_device());
+    view.pool->wrap(native);
+  }
+  ++view.users;
+  lock.unlock();
+  return {view.pool.get(), &end_view};
+}
+
+}  // namespace cupool::detail

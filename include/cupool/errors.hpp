@@ -1,0 +1,81 @@
+// What cupool throws, and where it reports a free that it must refuse.
+#pragma once
+
+#include <driver_types.h>
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdio>
+#include <cupool/detail/compiler.hpp>
+#include <new>
+#include <stdexcept>
+#include <string>
+
+namespace cupool {
+
+/// A CUDA call failed, or CUDA cannot be used in this process.
+class cuda_error : public std::runtime_error {
+ public:
+  cuda_error(cudaError_t code, const std::string& message) : std::runtime_error{message}, code_{code} {}
+
+  /// The driver's and the runtime's codes share their numbers.
+  [[nodiscard]] cudaError_t code() const noexcept { return code_; }
+
+ private:
+  cudaError_t code_;
+};
+
+/// A pool could not serve a request even after reclaiming everything idle. It stays usable.
+class out_of_memory : public std::bad_alloc {
+ public:
+  out_of_memory(std::size_t requested, std::size_t live, std::size_t cached, std::size_t reserved,
+                std::size_t limit = 0) noexcept
+      : requested_{requested}, live_{live}, cached_{cached}, reserved_{reserved} {
+    const auto length = static_cast<std::size_t>(
+        std::snprintf(message_.data(), message_.size(),
+                      "cupool: out of memory: requested %zu bytes with %zu live, %zu cached and %zu reserved",
+                      requested, live, cached, reserved));
+    if (limit != 0)
+      std::snprintf(&message_[length], message_.size() - length, "; max_pool_size is %zu", limit);
+  }
+
+  [[nodiscard]] const char* what() const noexcept override { return message_.data(); }
+  [[nodiscard]] std::size_t requested_bytes() const noexcept { return requested_; }
+  [[nodiscard]] std::size_t live_bytes() const noexcept { return live_; }
+  [[nodiscard]] std::size_t cached_bytes() const noexcept { return cached_; }
+  [[nodiscard]] std::size_t reserved_bytes() const noexcept { return reserved_; }
+
+ private:
+  std::size_t requested_, live_, cached_, reserved_;
+  std::array<char, 224> message_{};
+};
+
+/// A free of something that is not a live block of the pool. The pool ignores it.
+struct invalid_free {
+  void* pointer;
+  std::size_t bytes;
+  const char* reason;
+};
+
+/// Must not throw. Runs with no lock held.
+using invalid_free_handler = void (*)(const invalid_free&);
+
+namespace detail {
+
+CUPOOL_PROCESS_WIDE inline std::atomic<invalid_free_handler> user_invalid_free_handler{nullptr};
+
+inline void report(const invalid_free& error) noexcept {
+  if (const invalid_free_handler handler = user_invalid_free_handler.load()) return handler(error);
+  std::fprintf(stderr, "cupool: ignored the free of %p (%zu bytes): %s\n", error.pointer, error.bytes,
+               error.reason);
+}
+
+}  // namespace detail
+
+/// Replaces the handler of every pool and returns the previous one. Null is the default, which prints a line.
+inline invalid_free_handler set_invalid_free_handler(invalid_free_handler handler) noexcept {
+  return detail::user_invalid_free_handler.exchange(handler);
+}
+
+}  // namespace cupool

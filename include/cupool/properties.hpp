@@ -1,0 +1,84 @@
+// The plain values that describe a pool: its properties, place, attributes and statistics.
+#pragma once
+
+#include <driver_types.h>
+
+#include <cstddef>
+#include <cstdint>
+
+namespace cupool {
+
+/// Every block is aligned to at least this, and its size is rounded up to a multiple of it.
+inline constexpr std::size_t default_alignment = 256;
+
+struct memory_pool_properties {
+  /// Reserved when the pool is created.
+  std::size_t initial_pool_size = 0;
+  /// The most that the cache and the driver keep for reuse.
+  std::size_t release_threshold = SIZE_MAX;
+  /// Anything but `cudaMemHandleTypeNone` lets other processes import the pool.
+  cudaMemAllocationHandleType allocation_handle_type = cudaMemHandleTypeNone;
+  /// The limit on live plus cached bytes; 0 is none.
+  std::size_t max_pool_size = 0;
+  /// If false, every block is its own driver allocation.
+  bool cache = true;
+};
+
+struct numa_node {
+  int id;
+};
+
+/// Where managed memory prefers to be.
+struct location {
+  enum class kind { none, device, host, numa };
+
+  kind type = kind::none;
+  int id = 0;
+
+  static constexpr location none() noexcept { return {}; }
+  static constexpr location device(int id) noexcept { return {kind::device, id}; }
+  static constexpr location host() noexcept { return {kind::host, 0}; }
+  static constexpr location numa(int node) noexcept { return {kind::numa, node}; }
+
+  friend constexpr bool operator==(location a, location b) noexcept {
+    return a.type == b.type && a.id == b.id;
+  }
+  friend constexpr bool operator!=(location a, location b) noexcept { return !(a == b); }
+};
+
+struct pool_statistics {
+  std::size_t live_bytes = 0;           ///< Allocated and not freed.
+  std::size_t cached_bytes = 0;         ///< Taken from the driver pool but not live.
+  std::size_t reserved_bytes = 0;       ///< What the driver pool holds of the machine's memory.
+  std::size_t peak_reserved_bytes = 0;  ///< Reset by setting `attributes::reserved_mem_high` to 0.
+  std::uint64_t allocations = 0;        ///< Since the pool was created.
+  std::uint64_t driver_calls = 0;       ///< Allocations and frees that reached the driver pool.
+};
+
+namespace detail {
+
+template <cudaMemPoolAttr Id, class Value, bool Settable>
+struct pool_attribute {
+  using type = Value;
+};
+
+}  // namespace detail
+
+/// The driver pool's attributes. To the driver, cached bytes are in use.
+namespace attributes {
+
+inline constexpr detail::pool_attribute<cudaMemPoolReuseFollowEventDependencies, bool, true>
+    reuse_follow_event_dependencies;
+inline constexpr detail::pool_attribute<cudaMemPoolReuseAllowOpportunistic, bool, true>
+    reuse_allow_opportunistic;
+inline constexpr detail::pool_attribute<cudaMemPoolReuseAllowInternalDependencies, bool, true>
+    reuse_allow_internal_dependencies;
+inline constexpr detail::pool_attribute<cudaMemPoolAttrReleaseThreshold, std::size_t, true> release_threshold;
+inline constexpr detail::pool_attribute<cudaMemPoolAttrReservedMemCurrent, std::size_t, false>
+    reserved_mem_current;
+inline constexpr detail::pool_attribute<cudaMemPoolAttrReservedMemHigh, std::size_t, true> reserved_mem_high;
+inline constexpr detail::pool_attribute<cudaMemPoolAttrUsedMemCurrent, std::size_t, false> used_mem_current;
+inline constexpr detail::pool_attribute<cudaMemPoolAttrUsedMemHigh, std::size_t, true> used_mem_high;
+
+}  // namespace attributes
+}  // namespace cupool
