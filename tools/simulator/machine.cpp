@@ -1,0 +1,303 @@
+// The program's side of the simulation: streams, kernels, graphs and injected failures.
+#include <cupool/pools.hpp>
+#include <simulator/world.hpp>
+#include <stdexcept>
+#include <unordered_set>
+
+namespace cupool::simulator {
+namespace {
+
+stream& stream_of(world& w, CUstream handle) {
+  stream* found = nullptr;
+  if (w.find(handle, found) != CUDA_SUCCESS)
+    throw std::logic_error{"the simulated program used a bad stream"};
+  return *found;
+}
+
+graph& graph_of(CUgraph handle) { return *reinterpret_cast<graph*>(handle); }
+
+bool comes_before(CUgraphNode earlier, std::vector<CUgraphNode> frontier) {
+  std::unordered_set<CUgraphNode> seen;
+  while (!frontier.empty()) {
+    CUgraphNode next = frontier.back();
+    frontier.pop_back();
+    if (next == earlier) return true;
+    const std::vector<CUgraphNode>& parents = reinterpret_cast<node*>(next)->parents;
+    if (seen.insert(next).second) frontier.insert(frontier.end(), parents.begin(), parents.end());
+  }
+  return false;
+}
+
+void check_allocated(world& w, range where) {
+  auto found = w.allocations.upper_bound(where.begin);
+  if (found == w.allocations.begin() || (--found)->second.end < where.end) {
+    w.violate("memory was used that the driver had not allocated");
+  }
+}
+
+/// `on` is null for the CPU.
+void perform(world& w, stream* on, const access& what) {
+  check_allocated(w, what.where);
+  if (!w.is_ordered(what.where, on != nullptr ? on->before : clock{}, what.is_write)) {
+    w.violate("two accesses raced");
+  }
+  const work done = on != nullptr ? w.enqueue(*on) : work{};
+  if (what.is_write) return w.memory.assign(what.where, {done, {}, what.value});
+  w.memory.update(what.where, [&](history& past) {
+    if (past.value != what.value) w.violate("a read found other data");
+    const auto replaced = [&](const work& read) { return read.on == done.on || read.observed(); };
+    past.reads.erase(std::remove_if(past.reads.begin(), past.reads.end(), replaced), past.reads.end());
+    past.reads.push_back(done);
+  });
+}
+
+void capture(world& w, stream& on, const access& what) {
+  auto* const added = reinterpret_cast<CUgraphNode>(&on.capture->nodes.emplace_back(node{on.frontier, what}));
+  on.frontier = {added};
+  w.graph_memory.update(what.where, [&](std::vector<graph_use>& uses) {
+    uses.erase(
+        std::remove_if(uses.begin(), uses.end(), [](const graph_use& use) { return use.by.expired(); }),
+        uses.end());
+    uses.push_back({on.capture, added});
+  });
+}
+
+void submit(world& w, CUstream handle, const access& what) {
+  const std::lock_guard lock{w.mutex};
+  stream* const on = handle != nullptr ? &stream_of(w, handle) : nullptr;
+  on != nullptr && on->capture ? capture(w, *on, what) : perform(w, on, what);
+}
+
+}  // namespace
+
+machine::machine(const machine_description& description) : world_{std::make_unique<world>()} {
+  if (the_world != nullptr) throw std::logic_error{"only one simulated machine can live at a time"};
+  world_->description = description;
+  for (const gpu_description& described : description.gpus) {
+    world_->gpus.push_back({described, static_cast<int>(world_->gpus.size())});
+  }
+  the_world = world_.get();
+  install_driver();
+  if (!description.gpus.empty()) set_device(0);
+}
+
+machine::~machine() {
+  fail_randomly(0, 0, 0);
+  end_pools();
+  detail::registry().ended.clear();
+  detail::registry().views.clear();
+  for (const auto& [handle, object] : world_->user_objects) object.destroy(object.data);
+  detail::the_driver.ready = false;
+  the_world = nullptr;
+}
+
+void machine::end_pools() {
+  detail::default_pool_table& defaults = detail::default_pools();
+  defaults.device.clear();
+  defaults.pinned.clear();
+  defaults.managed.clear();
+  {
+    const std::lock_guard lock{world_->mutex};
+    for (gpu& device : world_->gpus) world_->wait_for(device);
+  }
+  detail::sweep_ended_pools(true);
+}
+
+void machine::set_device(int device) {
+  const std::lock_guard lock{world_->mutex};
+  world_->this_thread().contexts.clear();
+  if (device < 0) return;
+  world_->activate(world_->gpus.at(device));
+  world_->this_thread().contexts.push_back(&world_->gpus[device]);
+}
+
+int machine::device() {
+  const std::lock_guard lock{world_->mutex};
+  return world_->current() != nullptr ? world_->current()->index : -1;
+}
+
+void machine::reset_device(int device) {
+  world& w = *world_;
+  const std::lock_guard lock{w.mutex};
+  gpu& reset = w.gpus.at(device);
+  w.wait_for(reset);
+  reset.active = w.sticky_error = false;
+  const auto drop = [&](auto& objects) {
+    for (auto it = objects.begin(); it != objects.end();)
+      it = it->second.device == &reset ? objects.erase(it) : std::next(it);
+  };
+  for (const auto& [handle, item] : w.streams) {
+    if (item.device == &reset) w.dead_stream_handles.push_back(handle);
+  }
+  drop(w.streams);
+  drop(w.default_streams);
+  drop(w.events);
+}
+
+CUstream machine::create_stream(bool blocking) {
+  const std::lock_guard lock{world_->mutex};
+  return world_->create_stream(blocking);
+}
+
+void machine::destroy_stream(CUstream stream) {
+  const std::lock_guard lock{world_->mutex};
+  world_->destroy_stream(stream);
+}
+
+void machine::synchronize(CUstream stream) {
+  const std::lock_guard lock{world_->mutex};
+  world_->wait_for(stream_of(*world_, stream).before);
+}
+
+void machine::wait(CUstream stream, CUstream other) {
+  const std::lock_guard lock{world_->mutex};
+  auto& waiting = stream_of(*world_, stream);
+  const auto& awaited = stream_of(*world_, other);
+  if (!awaited.capture) return waiting.before.join(awaited.before);
+  waiting.capture = awaited.capture;
+  for (CUgraphNode added : std::vector<CUgraphNode>{awaited.frontier}) {
+    if (std::count(waiting.frontier.begin(), waiting.frontier.end(), added) == 0)
+      waiting.frontier.push_back(added);
+  }
+}
+
+void machine::keep_busy(CUstream stream, std::uint64_t steps) {
+  const std::lock_guard lock{world_->mutex};
+  world_->enqueue(stream_of(*world_, stream), steps);
+}
+
+bool machine::is_busy(CUstream stream) {
+  const std::lock_guard lock{world_->mutex};
+  return stream_of(*world_, stream).before.ends_at > world_->now;
+}
+
+void machine::advance(std::uint64_t steps) {
+  const std::lock_guard lock{world_->mutex};
+  world_->pass_time_to(world_->now + steps);
+}
+
+void machine::write(CUstream stream, void* pointer, std::size_t bytes, std::uint32_t value) {
+  submit(*world_, stream, {range::of(pointer, bytes), true, value});
+}
+
+void machine::expect(CUstream stream, const void* pointer, std::size_t bytes, std::uint32_t value) {
+  submit(*world_, stream, {range::of(pointer, bytes), false, value});
+}
+
+void machine::expect_unused(CUstream stream, const void* pointer, std::size_t bytes) {
+  world& w = *world_;
+  const std::lock_guard lock{w.mutex};
+  const range where = range::of(pointer, bytes);
+  const auto* const on = stream != nullptr ? &stream_of(w, stream) : nullptr;
+  check_allocated(w, where);
+  // A graph can be launched on any stream, so to a capture only what the host has seen end is over.
+  const clock host;
+  if (!w.is_ordered(where, on != nullptr && !on->capture ? on->before : host)) {
+    w.violate("memory was handed out while earlier work on it was unordered");
+  }
+  w.graph_memory.inspect(where, [&](const std::vector<graph_use>& uses) {
+    for (const graph_use& use : uses) {
+      const std::shared_ptr<graph> by = use.by.lock();
+      if (by && (on == nullptr || on->capture != by || !comes_before(use.at, on->frontier))) {
+        w.violate("memory was handed out while a graph could still use it");
+      }
+    }
+  });
+}
+
+void machine::begin_capture(CUstream stream) {
+  const std::lock_guard lock{world_->mutex};
+  auto& origin = stream_of(*world_, stream);
+  origin.capture = world_->graphs.emplace_back(std::make_shared<graph>());
+  origin.capture->capture_id = ++world_->serial;
+}
+
+CUgraph machine::end_capture(CUstream stream) {
+  const std::lock_guard lock{world_->mutex};
+  graph* const ended = stream_of(*world_, stream).capture.get();
+  world_->for_each_stream([&](auto& member) {
+    if (member.capture.get() != ended) return;
+    member.capture.reset();
+    member.frontier.clear();
+  });
+  ended->capturing = false;
+  if (!ended->invalidated) return reinterpret_cast<CUgraph>(ended);
+  ended->references = 0;
+  world_->pass_time_to(0);
+  return nullptr;
+}
+
+void machine::clear_capture_dependencies(CUstream stream) {
+  const std::lock_guard lock{world_->mutex};
+  stream_of(*world_, stream).frontier.clear();
+}
+
+void machine::launch(CUgraph graph, CUstream stream) {
+  const std::lock_guard lock{world_->mutex};
+  auto& on = stream_of(*world_, stream);
+  on.before.join(graph_of(graph).launches);
+  for (const node& item : graph_of(graph).nodes) perform(*world_, &on, item.does);
+  world_->enqueue(on);
+  graph_of(graph).launches = on.before;
+}
+
+void machine::retain_graph(CUgraph graph) {
+  const std::lock_guard lock{world_->mutex};
+  ++graph_of(graph).references;
+}
+
+void machine::destroy_graph(CUgraph graph) {
+  const std::lock_guard lock{world_->mutex};
+  --graph_of(graph).references;
+  world_->pass_time_to(0);
+}
+
+void machine::fail(const std::string& symbol, CUresult error, int count) {
+  const std::lock_guard lock{world_->mutex};
+  world_->symbols.at(symbol).error = error;
+  world_->symbols.at(symbol).failures_left = count;
+}
+
+void machine::fail_randomly(std::uint64_t seed, unsigned one_in, unsigned spacing) {
+  const std::lock_guard lock{world_->mutex};
+  world_->random.seed(seed);
+  world_->fail_one_in = one_in;
+  world_->fail_spacing = spacing;
+}
+
+void machine::raise_sticky_error() {
+  const std::lock_guard lock{world_->mutex};
+  world_->sticky_error = true;
+}
+
+std::uint64_t machine::calls(const std::string& symbol) {
+  const std::lock_guard lock{world_->mutex};
+  return world_->symbols.at(symbol).calls;
+}
+
+std::uint64_t machine::calls() {
+  const std::lock_guard lock{world_->mutex};
+  return world_->calls;
+}
+
+std::vector<std::string> machine::failed_symbols() {
+  const std::lock_guard lock{world_->mutex};
+  std::vector<std::string> names;
+  for (const auto& [name, symbol] : world_->symbols) {
+    if (symbol.has_failed) names.push_back(name);
+  }
+  return names;
+}
+
+census machine::count() {
+  const world& w = *world_;
+  const std::lock_guard lock{world_->mutex};
+  return {w.streams.size(), w.events.size(), w.pools.size(), w.allocations.size(), w.user_objects.size()};
+}
+
+std::vector<std::string> machine::take_violations() {
+  const std::lock_guard lock{world_->mutex};
+  return std::exchange(world_->violations, {});
+}
+
+}  // namespace cupool::simulator

@@ -1,0 +1,102 @@
+// A simulated CUDA driver, for the real library code to run on where there is no GPU.
+//
+// Time is counted in steps, and passes only when the host waits or `advance` is called. Work is checked
+// against happens-before and not against time, so a race is found even when its timing would have hidden it.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace cupool::simulator {
+
+struct gpu_description {
+  std::size_t memory = std::size_t{80} << 30;
+  int numa_node = 0;
+  bool concurrent_managed_access = true;
+  bool memory_pools = true;
+  bool peer_access = true;
+};
+
+struct machine_description {
+  std::vector<gpu_description> gpus{1};
+  std::string numa_nodes = "0";
+  std::vector<int> refused_nodes{};
+  int driver_version = 13000;
+  bool recycle_stream_handles = true;
+  /// Off, only streams and the pools' sizes are simulated, which is quicker.
+  bool check_order = true;
+};
+
+struct census {
+  std::size_t streams = 0, events = 0, pools = 0, allocations = 0, user_objects = 0;
+};
+
+struct world;
+
+/// Replaces the driver for as long as it lives, and must outlive every pool. The thread that makes it starts
+/// on device 0. Only pinned and managed addresses can be dereferenced. Thread-safe.
+class machine {
+ public:
+  explicit machine(const machine_description& description = {});
+  machine(const machine&) = delete;
+  machine& operator=(const machine&) = delete;
+  ~machine();
+
+  /// -1 leaves the calling thread with no context.
+  void set_device(int device);
+  [[nodiscard]] int device();
+  void reset_device(int device);
+
+  CUstream create_stream(bool blocking = false);
+  void destroy_stream(CUstream stream);
+  void synchronize(CUstream stream);
+  /// Makes `stream` wait for what `other` has queued. If `other` captures, `stream` joins that capture.
+  void wait(CUstream stream, CUstream other);
+  void keep_busy(CUstream stream, std::uint64_t steps);
+  [[nodiscard]] bool is_busy(CUstream stream);
+  void advance(std::uint64_t steps);
+
+  /// Kernels, or with a null stream the CPU. A race, a wrong value or unallocated memory is a violation.
+  void write(CUstream stream, void* pointer, std::size_t bytes, std::uint32_t value);
+  void expect(CUstream stream, const void* pointer, std::size_t bytes, std::uint32_t value);
+  /// A violation unless a new owner on `stream`, or on any stream if it is null, could use the memory now.
+  void expect_unused(CUstream stream, const void* pointer, std::size_t bytes);
+
+  /// Captures in global mode.
+  void begin_capture(CUstream stream);
+  /// Null if the capture was invalidated. Every stream that had joined leaves it.
+  CUgraph end_capture(CUstream stream);
+  /// As cuStreamUpdateCaptureDependencies does when it is given no nodes.
+  void clear_capture_dependencies(CUstream stream);
+  void launch(CUgraph graph, CUstream stream);
+  /// Stands for a clone or an executable: it takes one more `destroy_graph`.
+  void retain_graph(CUgraph graph);
+  void destroy_graph(CUgraph graph);
+
+  /// The next `count` calls of `symbol` fail.
+  void fail(const std::string& symbol, CUresult error, int count = 1);
+  /// About one call in `one_in` fails, but never two within `spacing` calls. Zero stops it.
+  void fail_randomly(std::uint64_t seed, unsigned one_in, unsigned spacing);
+  /// Every call that involves the GPU fails until the device is reset.
+  void raise_sticky_error();
+
+  [[nodiscard]] std::uint64_t calls(const std::string& symbol);
+  [[nodiscard]] std::uint64_t calls();
+  /// The symbols that have been made to fail.
+  [[nodiscard]] std::vector<std::string> failed_symbols();
+  [[nodiscard]] census count();
+  /// Races, dead handles and other misuse since the last call.
+  std::vector<std::string> take_violations();
+  /// Ends the default pools, and waits for the remains of all ended ones.
+  void end_pools();
+
+ private:
+  std::unique_ptr<world> world_;
+};
+
+}  // namespace cupool::simulator

@@ -1,0 +1,277 @@
+// The state of the simulated machine, which its driver and its controls share under one mutex.
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <list>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <random>
+#include <simulator/machine.hpp>
+#include <simulator/memory_pool.hpp>
+#include <unordered_map>
+
+namespace cupool::simulator {
+
+/// A GPU and its primary context, whose handle is the address of this.
+struct gpu {
+  gpu_description description;
+  int index = 0;
+  bool active = false;
+  unsigned long long context_id = 0;
+  std::uint64_t observed = 0;
+  std::uint64_t ends_at = 0;
+};
+
+struct access {
+  range where;
+  bool is_write;
+  std::uint32_t value;
+};
+
+struct node {
+  std::vector<CUgraphNode> parents;
+  access does;
+};
+
+struct user_object {
+  void* data;
+  CUhostFn destroy;
+};
+
+struct graph {
+  std::uint64_t capture_id = 0;
+  std::deque<node> nodes;
+  std::vector<CUuserObject> objects;
+  clock launches;
+  int references = 1;
+  bool capturing = true;
+  bool invalidated = false;
+};
+
+struct stream {
+  unsigned long long id;
+  gpu* device;
+  bool blocking;
+  std::shared_ptr<queue> own;
+  clock before{};
+  std::shared_ptr<graph> capture{};
+  std::vector<CUgraphNode> frontier{};
+};
+
+struct event {
+  gpu* device;
+  clock before{};
+};
+
+struct thread_state {
+  std::vector<gpu*> contexts;
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+};
+
+/// The work that last wrote some memory, and the reads since.
+struct history {
+  work written;
+  std::vector<work> reads;
+  std::optional<std::uint32_t> value;
+};
+
+struct graph_use {
+  std::weak_ptr<graph> by;
+  CUgraphNode at;
+};
+
+struct allocation {
+  std::uintptr_t end;
+  std::shared_ptr<memory_pool> pool;  ///< A destroyed pool lasts until its last free.
+};
+
+struct symbol_state {
+  std::uint64_t calls = 0;
+  int failures_left = 0;
+  CUresult error = CUDA_SUCCESS;
+  bool has_failed = false;
+};
+
+struct world {
+  machine_description description;
+  std::mutex mutex;
+  std::uint64_t now = 0;
+  std::uint64_t serial = 0;  ///< Numbers work, and makes ids and handles.
+  std::deque<gpu> gpus;
+  std::unordered_map<std::uint64_t, thread_state> threads;
+  std::unordered_map<CUstream, stream> streams;
+  std::map<std::pair<gpu*, std::uint64_t>, stream> default_streams;  ///< By thread; 0 for the legacy stream.
+  std::vector<CUstream> dead_stream_handles;
+  std::unordered_map<CUevent, event> events;
+  std::list<std::shared_ptr<graph>> graphs;
+  std::unordered_map<CUuserObject, user_object> user_objects;
+  std::map<CUmemoryPool, std::shared_ptr<memory_pool>> pools;
+  std::vector<std::pair<CUmemoryPool, std::set<int>>> dead_pools;  ///< With the peers that they leave behind.
+  std::map<std::uintptr_t, allocation> allocations;
+  range_map<history> memory;
+  range_map<std::vector<graph_use>> graph_memory;
+  std::vector<std::string> violations;
+
+  std::map<std::string, symbol_state> symbols;
+  std::uint64_t calls = 0;
+  std::mt19937_64 random;
+  unsigned fail_one_in = 0;
+  unsigned fail_spacing = 0;
+  std::uint64_t last_failure = 0;
+  bool sticky_error = false;
+
+  template <class Handle>
+  Handle new_handle() {
+    return reinterpret_cast<Handle>(0x10000 + ++serial * 16);
+  }
+
+  CUresult violate(const std::string& what) {
+    if (violations.size() < 16) violations.push_back(what);
+    return CUDA_ERROR_INVALID_HANDLE;
+  }
+
+  /// Unlike a thread's id, this is never reused.
+  static std::uint64_t thread_number() {
+    static std::atomic<std::uint64_t> last{0};
+    thread_local const std::uint64_t number = ++last;
+    return number;
+  }
+
+  thread_state& this_thread() { return threads[thread_number()]; }
+
+  gpu* current() {
+    const std::vector<gpu*>& stack = this_thread().contexts;
+    return stack.empty() ? nullptr : stack.back();
+  }
+
+  CUresult context_status() {
+    const gpu* const device = current();
+    if (device == nullptr) return CUDA_ERROR_INVALID_CONTEXT;
+    return device->active ? CUDA_SUCCESS : CUDA_ERROR_CONTEXT_IS_DESTROYED;
+  }
+
+  void activate(gpu& device) {
+    if (!device.active) device.context_id = ++serial;
+    device.active = true;
+  }
+
+  stream new_stream(gpu& device, bool blocking) {
+    return {++serial, &device, blocking, std::make_shared<queue>(queue{&device.observed})};
+  }
+
+  CUstream create_stream(bool blocking) {
+    CUstream handle = new_handle<CUstream>();
+    if (description.recycle_stream_handles && !dead_stream_handles.empty()) {
+      handle = dead_stream_handles.back();
+      dead_stream_handles.pop_back();
+    }
+    streams.emplace(handle, new_stream(*current(), blocking));
+    return handle;
+  }
+
+  CUresult destroy_stream(CUstream handle) {
+    if (streams.erase(handle) == 0) return violate("a dead stream was destroyed");
+    if (description.recycle_stream_handles) dead_stream_handles.push_back(handle);
+    return CUDA_SUCCESS;
+  }
+
+  CUresult find(CUstream handle, stream*& found) {
+    if (handle == nullptr || handle == CU_STREAM_LEGACY || handle == CU_STREAM_PER_THREAD) {
+      if (const CUresult status = context_status()) return status;
+      const std::pair key{current(), handle == CU_STREAM_PER_THREAD ? thread_number() : 0};
+      auto entry = default_streams.find(key);
+      if (entry == default_streams.end())
+        entry = default_streams.emplace(key, new_stream(*current(), true)).first;
+      found = &entry->second;
+      return CUDA_SUCCESS;
+    }
+    const auto entry = streams.find(handle);
+    if (entry == streams.end()) return violate("a dead stream handle was used");
+    found = &entry->second;
+    return CUDA_SUCCESS;
+  }
+
+  template <class Visit>
+  void for_each_stream(Visit visit) {
+    for (auto& entry : streams) visit(entry.second);
+    for (auto& entry : default_streams) visit(entry.second);
+  }
+
+  work enqueue(stream& on, std::uint64_t steps = 0) {
+    work added{on.own, ++serial};
+    on.before.add(added);
+    on.before.ends_at = std::max(on.before.ends_at, now) + steps;
+    on.device->ends_at = std::max(on.device->ends_at, on.before.ends_at);
+    return added;
+  }
+
+  /// Releases the graphs that are destroyed and whose launches have ended.
+  void pass_time_to(std::uint64_t time) {
+    now = std::max(now, time);
+    graphs.remove_if([&](const std::shared_ptr<graph>& item) {
+      if (item->references != 0 || item->launches.ends_at > now) return false;
+      item->launches.observe();
+      for (CUuserObject object : item->objects) release(object);
+      return true;
+    });
+  }
+
+  void release(CUuserObject handle) {
+    const user_object object = user_objects.at(handle);
+    user_objects.erase(handle);
+    object.destroy(object.data);
+  }
+
+  void wait_for(const clock& point) {
+    pass_time_to(point.ends_at);
+    point.observe();
+    release_above_thresholds();
+  }
+
+  void wait_for(gpu& device) {
+    pass_time_to(device.ends_at);
+    device.observed = serial;
+    release_above_thresholds();
+  }
+
+  void release_above_thresholds() {
+    for (const auto& [handle, pool] : pools) pool->trim(pool->attributes[CU_MEMPOOL_ATTR_RELEASE_THRESHOLD]);
+  }
+
+  /// Says whether there was a capture.
+  bool invalidate_captures() {
+    bool any = false;
+    for (const std::shared_ptr<graph>& item : graphs) {
+      if (item->capturing) any = item->invalidated = true;
+    }
+    return any;
+  }
+
+  /// Whether all earlier work on `where` comes before `point`; with `reads` off, only the writes must.
+  bool is_ordered(range where, const clock& point, bool reads = true) const {
+    bool ordered = true;
+    memory.inspect(where, [&](const history& past) {
+      ordered = ordered && point.follows(past.written);
+      for (const work& read : past.reads) ordered = ordered && (!reads || point.follows(read));
+    });
+    return ordered;
+  }
+
+  bool is_used_by_a_graph(range where) const {
+    bool used = false;
+    graph_memory.inspect(where, [&](const std::vector<graph_use>& uses) {
+      for (const graph_use& use : uses) used = used || !use.by.expired();
+    });
+    return used;
+  }
+};
+
+/// Null while no machine lives.
+inline world* the_world = nullptr;
+
+/// Makes cupool call the simulated driver.
+void install_driver();
+
+}  // namespace cupool::simulator
