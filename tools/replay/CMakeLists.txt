@@ -2,3 +2,14 @@ add_library(cupool_trace_reader STATIC trace_reader.cpp)
 target_include_directories(cupool_trace_reader PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_features(cupool_trace_reader PUBLIC cxx_std_17)
 target_link_libraries(cupool_trace_reader PRIVATE cupool_options)
+
+if(CUPOOL_BUILD_TOOLS OR CUPOOL_BUILD_TESTS)
+  cupool_add_executable(cupool-replay SOURCES main.cpp options.cpp replay.cpp report.cpp summary.cpp
+                        LIBRARIES cupool_trace_reader cupool_simulator)
+  target_compile_definitions(cupool-replay PRIVATE CUPOOL_REPLAY_VERSION="${PROJECT_VERSION}")
+  # It calls only the driver, which it loads at run time.
+  set_target_properties(cupool-replay PROPERTIES CUDA_RUNTIME_LIBRARY None)
+endif()
+if(CUPOOL_BUILD_TOOLS AND CUPOOL_INSTALL)
+  install(TARGETS cupool-replay)
+endif()

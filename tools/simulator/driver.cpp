@@ -107,7 +107,7 @@ CUresult pool_create(world& w, CUmemoryPool* handle, const CUmemPoolProps* wante
        (wanted->location.id < 0 || std::count(refused.begin(), refused.end(), wanted->location.id) != 0))) {
     return CUDA_ERROR_INVALID_VALUE;
   }
-  auto pool = std::make_shared<memory_pool>(*wanted, ++w.serial);
+  auto pool = std::make_shared<memory_pool>(*wanted, ++w.serial, w.description.host_pages);
   *handle = w.new_handle<CUmemoryPool>();
   if (!w.dead_pools.empty()) {
     std::tie(*handle, pool->access) = w.dead_pools.back();

@@ -30,6 +30,8 @@ struct machine_description {
   bool recycle_stream_handles = true;
   /// Off, only streams and the pools' sizes are simulated, which is quicker.
   bool check_order = true;
+  /// Off, pinned and managed addresses cannot be dereferenced either, and such pools can pass 4 GiB.
+  bool host_pages = true;
 };
 
 struct census {

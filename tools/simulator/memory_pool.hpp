@@ -21,8 +21,9 @@ class memory_pool {
   static constexpr std::size_t chunk = std::size_t{32} << 20;
 
   /// Device memory gets addresses that no process maps.
-  memory_pool(const CUmemPoolProps& created, std::uint64_t serial) : properties{created} {
-    if (on_device()) {
+  memory_pool(const CUmemPoolProps& created, std::uint64_t serial, bool host_pages)
+      : properties{created}, mapped_{host_pages && !on_device()} {
+    if (!mapped_) {
       space_ = {((serial % 4096) + 1) << 47, (((serial % 4096) + 1) << 47) + (std::size_t{1} << 46)};
     } else {
       void* const base = mmap(nullptr, host_space, PROT_READ | PROT_WRITE,
@@ -35,7 +36,7 @@ class memory_pool {
   memory_pool(const memory_pool&) = delete;
   memory_pool& operator=(const memory_pool&) = delete;
   ~memory_pool() {
-    if (!on_device()) munmap(reinterpret_cast<void*>(space_.begin), host_space);
+    if (mapped_) munmap(reinterpret_cast<void*>(space_.begin), host_space);
   }
 
   CUmemPoolProps properties;
@@ -159,6 +160,7 @@ class memory_pool {
     holes_by_size_.erase({hole.end - hole.begin, hole.begin});
   }
 
+  bool mapped_;
   range space_{};
   std::map<std::uintptr_t, std::uintptr_t> holes_;
   std::set<std::pair<std::size_t, std::uintptr_t>> holes_by_size_;

@@ -1,0 +1,189 @@
+#include "options.hpp"
+
+#include <getopt.h>
+
+#include <array>
+#include <cctype>
+#include <charconv>
+#include <string_view>
+
+#include "reader/fields.hpp"
+#include "text.hpp"
+
+namespace cupool::replay {
+namespace {
+
+constexpr std::uint64_t unlimited = std::numeric_limits<std::uint64_t>::max();
+
+std::uint64_t parse_bytes(const std::string& flag, std::string_view text) {
+  if (const auto plain = whole_number(text)) return *plain;
+  double value = -1;
+  const char* const begin = text.data();
+  const char* const end = std::from_chars(begin, begin + text.size(), value, std::chars_format::fixed).ptr;
+  const std::string_view unit = trim(text.substr(static_cast<std::size_t>(end - begin)));
+  double binary = 1;
+  double decimal = 1;
+  double bytes = is_word(unit, "b") ? value : -1;
+  for (const std::string letter : {"k", "m", "g", "t"}) {
+    binary *= 1024;
+    decimal *= 1000;
+    if (is_word(unit, letter) || is_word(unit, letter + "ib")) bytes = value * binary;
+    if (is_word(unit, letter + "b")) bytes = value * decimal;
+  }
+  if (!(bytes == 0 || (bytes >= 1 && bytes < 0x1p64))) {
+    throw usage_error(flag + " is " + cite(text) + ": expected a size such as 1048576, 512MiB or 1.5GiB");
+  }
+  return static_cast<std::uint64_t>(bytes);
+}
+
+pool_kind parse_pool(std::string_view text) {
+  for (const pool_kind kind : {pool_kind::device, pool_kind::pinned, pool_kind::managed}) {
+    if (is_word(text, name_of(kind))) return kind;
+  }
+  throw usage_error("--pool is " + cite(text) + ": expected device, pinned or managed");
+}
+
+int parse_device(std::string_view text) {
+  const auto number = whole_number(text);
+  if (number && *number <= std::numeric_limits<int>::max()) return static_cast<int>(*number);
+  throw usage_error("--device is " + cite(text) + ": expected a GPU's number");
+}
+
+void apply(options& result, int code, const char* value) {
+  switch (code) {
+    case 's':
+      result.simulate = true;
+      break;
+    case 'j':
+      result.json = true;
+      break;
+    case 'q':
+      result.quiet = true;
+      break;
+    case 'h':
+      result.help = true;
+      break;
+    case 'v':
+      result.version = true;
+      break;
+    case 'f':
+      result.retry_failures = true;
+      break;
+    case 'n':
+      result.cache = false;
+      break;
+    case 'x':
+      result.shareable = true;
+      break;
+    case 'p':
+      result.pool = parse_pool(value);
+      break;
+    case 'd':
+      result.device = parse_device(value);
+      break;
+    case 'i':
+      result.initial_pool_size = parse_bytes("--initial-pool-size", value);
+      break;
+    case 'm':
+      result.max_pool_size = parse_bytes("--max-pool-size", value);
+      break;
+    case 't':
+      result.release_threshold =
+          is_word(value, "max") ? unlimited : parse_bytes("--release-threshold", value);
+      break;
+    default:
+      if (*value == '\0') throw usage_error("--report needs a file name");
+      result.report_path = value;
+  }
+}
+
+}  // namespace
+
+options parse_options(int argc, char** argv) {
+  static constexpr std::array<option, 15> flags{{{"simulate", no_argument, nullptr, 's'},
+                                                 {"json", no_argument, nullptr, 'j'},
+                                                 {"quiet", no_argument, nullptr, 'q'},
+                                                 {"help", no_argument, nullptr, 'h'},
+                                                 {"version", no_argument, nullptr, 'v'},
+                                                 {"retry-failures", no_argument, nullptr, 'f'},
+                                                 {"no-cache", no_argument, nullptr, 'n'},
+                                                 {"shareable", no_argument, nullptr, 'x'},
+                                                 {"pool", required_argument, nullptr, 'p'},
+                                                 {"device", required_argument, nullptr, 'd'},
+                                                 {"initial-pool-size", required_argument, nullptr, 'i'},
+                                                 {"max-pool-size", required_argument, nullptr, 'm'},
+                                                 {"release-threshold", required_argument, nullptr, 't'},
+                                                 {"report", required_argument, nullptr, 'r'},
+                                                 {}}};
+  options result;
+  for (int code = 0; (code = ::getopt_long(argc, argv, ":hq", flags.data(), nullptr)) != -1;) {
+    if (code == ':') throw usage_error(cite(argv[optind - 1]) + " needs a value");
+    if (code == '?') {
+      const bool is_long = starts_with(argv[optind - 1], "--");
+      throw usage_error("unknown option " +
+                        cite(is_long ? argv[optind - 1] : std::string{'-', static_cast<char>(optopt)}));
+    }
+    apply(result, code, optarg);
+  }
+  if (result.help || result.version) return result;
+  if (optind == argc) throw usage_error("name a trace, or - for standard input");
+  if (optind + 1 < argc) throw usage_error("one trace at a time: " + cite(argv[optind + 1]) + " is a second");
+  result.trace_path = argv[optind];
+  if (result.max_pool_size != 0 && result.initial_pool_size > result.max_pool_size) {
+    throw usage_error("--initial-pool-size is above --max-pool-size");
+  }
+  return result;
+}
+
+const char* help_text() {
+  return R"(Usage: cupool-replay [OPTION]... TRACE
+
+Replays an allocation trace through cupool and through cudaMallocAsync, and prints
+time, live peak, reserved peak and driver calls. TRACE comes from CUPOOL_TRACE=FILE
+or is an RMM log. It may be compressed (xz, gzip, zstd), or - for standard input.
+
+Replay:
+  --simulate                 use a simulated driver; needs no GPU
+  --device N                 the GPU to use (default 0)
+  --retry-failures           also make the requests that failed in the trace
+Pool:
+  --pool KIND                device (default), pinned or managed
+  --initial-pool-size SIZE   reserve this much at the start (default 0)
+  --max-pool-size SIZE       fail rather than hold more (default: no limit)
+  --release-threshold SIZE   idle memory above this is released (default max)
+  --no-cache                 make each block its own driver allocation
+  --shareable                make the pool shareable between processes
+Output:
+  --json                     print JSON instead of a table
+  --report FILE              also write a self-contained HTML page
+  -q, --quiet                show no progress
+  -h, --help, --version
+
+SIZE is in bytes, or has a unit: K or KiB, M or MiB, G or GiB, T or TiB are powers
+of 1024; KB, MB, GB and TB of 1000. A line of TRACE may hold up to 4096 bytes.
+
+Exit status: 0 cupool fitted the trace, 1 error, 2 bad usage, 3 out of memory.
+
+Example: would the job have fitted in 13 GiB, and what held the memory?
+  cupool-replay --simulate --max-pool-size 13GiB --report job.html job.csv
+)";
+}
+
+const char* name_of(pool_kind kind) {
+  if (kind == pool_kind::device) return "device";
+  return kind == pool_kind::pinned ? "pinned" : "managed";
+}
+
+std::string describe_pool(const options& options) {
+  std::string text = name_of(options.pool);
+  if (options.initial_pool_size != 0) text += ", initial size " + bytes_text(options.initial_pool_size);
+  if (options.max_pool_size != 0) text += ", at most " + bytes_text(options.max_pool_size);
+  if (options.release_threshold != unlimited) {
+    text += ", release threshold " + bytes_text(options.release_threshold);
+  }
+  if (!options.cache) text += ", no cache";
+  if (options.shareable) text += ", shareable";
+  return text;
+}
+
+}  // namespace cupool::replay

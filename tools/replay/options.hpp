@@ -1,0 +1,45 @@
+// The command line of cupool-replay.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <stdexcept>
+#include <string>
+
+namespace cupool::replay {
+
+enum class pool_kind : std::uint8_t { device, pinned, managed };
+
+struct options {
+  std::string trace_path;
+  std::string report_path;
+  std::uint64_t initial_pool_size = 0;
+  std::uint64_t release_threshold = std::numeric_limits<std::uint64_t>::max();
+  std::uint64_t max_pool_size = 0;
+  int device = 0;
+  pool_kind pool = pool_kind::device;
+  bool cache = true;
+  bool shareable = false;
+  bool simulate = false;
+  bool retry_failures = false;
+  bool json = false;
+  bool quiet = false;
+  bool help = false;
+  bool version = false;
+};
+
+class usage_error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+options parse_options(int argc, char** argv);
+
+const char* help_text();
+
+const char* name_of(pool_kind kind);
+
+/// The kind of pool, and each property that is not at its default.
+std::string describe_pool(const options& options);
+
+}  // namespace cupool::replay
