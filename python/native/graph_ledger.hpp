@@ -1,0 +1,113 @@
+// Keeps alive the tensors that one PyTorch graph passes to another.
+//
+// A pool ties a block to the captures that allocate and free it. PyTorch promises more: a tensor from one
+// capture stays valid for every later graph in the same `pool=`, even after the tensor and the first graph
+// are gone. cuBLAS workspaces pass between graphs in the same way.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <cupool/pools.hpp>
+#include <list>
+#include <map>
+#include <mutex>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+namespace cupool::python {
+
+/// PyTorch's MempoolId_t, which names the graphs that were captured with one `pool=`.
+using graph_group = std::pair<unsigned long long, unsigned long long>;
+
+/// One for each device. PyTorch has at most one capture open there.
+class graph_ledger {
+ public:
+  explicit graph_ledger(detail::pool_state& pool) noexcept : pool_{pool} {}
+
+  /// PyTorch does not report the end of a failed capture, so that one counts as open until the next ends.
+  [[nodiscard]] bool capturing() const noexcept { return capturing_; }
+
+  void begin_capture(graph_group id) {
+    const std::lock_guard lock{mutex_};
+    group& joined = groups_[id];
+    ++joined.graphs;
+    joined.last_capture = ++captures_;
+    capturing_ = true;
+  }
+
+  void end_capture() noexcept { capturing_ = false; }
+
+  void graph_destroyed(graph_group id) noexcept {
+    const std::lock_guard lock{mutex_};
+    const auto found = groups_.find(id);
+    if (found != groups_.end() && --found->second.graphs == 0) groups_.erase(found);
+  }
+
+  void after_allocation(void* pointer, CUstream stream) {
+    if (!capturing_ || pointer == nullptr || detail::surely_not_capturing(stream)) return;
+    const std::lock_guard lock{mutex_};
+    born_in_[pointer] = captures_;
+    has_blocks_ = true;
+  }
+
+  /// If this throws, the block must not be freed.
+  void before_free(void* pointer) {
+    if (!has_blocks_) return;
+    const std::lock_guard lock{mutex_};
+    const auto block = born_in_.extract(pointer);
+    has_blocks_ = !born_in_.empty();
+    if (block.empty() || block.mapped() == captures_) return;
+
+    std::list<kept_block> kept(1);
+    for (const auto& [id, later] : groups_) {
+      if (later.last_capture > block.mapped()) kept.front().users.push_back(id);
+    }
+    kept.front().loan = detail::lend(pool_, pointer, 1);
+    kept_.splice(kept_.end(), kept);
+  }
+
+  /// Gives the pool the blocks whose graphs are all gone, and says whether there were any. Their last
+  /// launches may still run, on any stream, so that waits for the device.
+  bool reclaim() {
+    std::list<kept_block> unused;
+    {
+      const std::lock_guard lock{mutex_};
+      const auto exists = [&](graph_group id) { return groups_.count(id) != 0; };
+      for (auto next = kept_.begin(); next != kept_.end();) {
+        const auto block = next++;
+        if (std::none_of(block->users.begin(), block->users.end(), exists)) {
+          unused.splice(unused.end(), kept_, block);
+        }
+      }
+    }
+    if (unused.empty()) return false;
+    const detail::driver_scope scope{pool_.home};
+    detail::wait_for_everything(pool_);
+    for (const kept_block& block : unused) detail::end_loan(pool_, block.loan);
+    return true;
+  }
+
+ private:
+  struct group {
+    std::size_t graphs = 0;
+    std::uint64_t last_capture = 0;
+  };
+
+  struct kept_block {
+    detail::loan loan{};
+    std::vector<graph_group> users;
+  };
+
+  detail::pool_state& pool_;
+  std::atomic<bool> capturing_{false};
+  std::atomic<bool> has_blocks_{false};  ///< Spares a program without graphs the mutex.
+  std::mutex mutex_;
+  std::uint64_t captures_ = 0;
+  std::map<graph_group, group> groups_;
+  std::unordered_map<void*, std::uint64_t> born_in_;  ///< The live blocks from captures.
+  std::list<kept_block> kept_;
+};
+
+}  // namespace cupool::python

@@ -1,0 +1,20 @@
+"""cupool as CuPy's allocator of device and pinned memory."""
+
+from cupool import _native
+
+__all__ = ["install"]
+
+
+def install(*, max_pool_size: int | None = None) -> None:
+    """Makes cupool allocate CuPy's device and pinned memory from now on. Earlier arrays stay valid.
+
+    `max_pool_size` limits each device's pool, in bytes; 0 is no limit, and None leaves it as it is.
+    Does not start CUDA.
+    """
+    import cupy
+
+    from cupool import _cupy_memory
+
+    _native.set_max_pool_size(max_pool_size)
+    cupy.cuda.set_allocator(_cupy_memory.allocate_device)
+    cupy.cuda.set_pinned_memory_allocator(_cupy_memory.allocate_pinned)

@@ -1,0 +1,48 @@
+"""Runs code in other processes. An allocator, once installed, stays for the life of its process."""
+
+import multiprocessing
+import signal
+import subprocess
+import sys
+import textwrap
+import traceback
+
+import pytest
+
+SECONDS_ALLOWED = 120
+
+
+class Child:
+    """Calls a function in a fork. The parent must not have started CUDA."""
+
+    def __init__(self, function, /, *arguments, **keywords):
+        def run(sender):
+            signal.alarm(SECONDS_ALLOWED)
+            try:
+                sender.send((function(*arguments, **keywords), None))
+            except BaseException:
+                sender.send((None, traceback.format_exc()))
+
+        context = multiprocessing.get_context("fork")
+        self._receiver, sender = context.Pipe(duplex=False)
+        self._process = context.Process(target=run, args=[sender])
+        self._process.start()
+        sender.close()
+
+    def result(self):
+        try:
+            value, error = self._receiver.recv()
+        except EOFError:
+            value, error = None, "the child process died"
+        self._process.join()
+        if error or self._process.exitcode != 0:
+            pytest.fail(f"{error}\nexit status {self._process.exitcode}", pytrace=False)
+        return value
+
+
+def run_script(source, **options):
+    """Runs a whole interpreter, and returns its output. It must end well, and complain of nothing."""
+    command = [sys.executable, "-c", textwrap.dedent(source)]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=SECONDS_ALLOWED, **options)
+    assert (ended.returncode, ended.stderr) == (0, "")
+    return ended.stdout

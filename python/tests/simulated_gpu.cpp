@@ -1,0 +1,44 @@
+// Puts the simulated driver under the installed package, for simulated_gpu.py. The driver table is one per
+// process, so the package's library needs no change.
+#include <cstdio>
+#include <simulator/machine.hpp>
+
+namespace {
+
+cupool::simulator::machine* machine = nullptr;
+
+}  // namespace
+
+extern "C" {
+
+void start(int gpus, bool peer_access) {
+  cupool::simulator::machine_description description;
+  description.gpus.resize(gpus);
+  for (auto& gpu : description.gpus) gpu.peer_access = peer_access;
+  machine = new cupool::simulator::machine{description};
+}
+
+void set_device(int device) { machine->set_device(device); }
+int device() { return machine->device(); }
+CUstream create_stream() { return machine->create_stream(); }
+void keep_busy(CUstream stream) { machine->keep_busy(stream, 1000); }
+void synchronize(CUstream stream) { machine->synchronize(stream); }
+void fill(CUstream stream, void* pointer, std::size_t bytes, unsigned value) {
+  machine->write(stream, pointer, bytes, value);
+}
+void expect(CUstream stream, void* pointer, std::size_t bytes, unsigned value) {
+  machine->expect(stream, pointer, bytes, value);
+}
+void begin_capture(CUstream stream) { machine->begin_capture(stream); }
+CUgraph end_capture(CUstream stream) { return machine->end_capture(stream); }
+void launch(CUgraph graph, CUstream stream) { machine->launch(graph, stream); }
+void destroy_graph(CUgraph graph) { machine->destroy_graph(graph); }
+int calls(const char* symbol) { return static_cast<int>(machine->calls(symbol)); }
+
+/// Prints them too.
+int count_violations() {
+  const auto violations = machine->take_violations();
+  for (const std::string& violation : violations) std::fprintf(stderr, "%s\n", violation.c_str());
+  return static_cast<int>(violations.size());
+}
+}

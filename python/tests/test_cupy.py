@@ -1,0 +1,201 @@
+"""CuPy on cupool, alone and beside PyTorch."""
+
+import gc
+import pickle
+import threading
+
+import pytest
+
+import cupool
+from children import run_script
+
+pytestmark = pytest.mark.gpu("cupy")
+
+MIB = 2**20
+
+SLOW_COPY = """
+extern "C" __global__ void slow_copy(const unsigned char* from, unsigned char* to, long long cycles) {
+  for (const long long start = clock64(); clock64() - start < cycles;) {}
+  *to = *from;
+}
+"""
+
+
+def cupy_on_cupool(**options):
+    import cupy
+
+    cupool.cupy.install(**options)
+    return cupy
+
+
+def slow_copier(cupy):
+    """Gives a function that copies one byte on the current stream, after about half a second."""
+    kernel = cupy.RawKernel(SLOW_COPY, "slow_copy")
+    scratch = cupy.empty(1, cupy.uint8)
+    kernel((1,), (1,), (scratch, scratch, cupy.int64(0)))
+    cupy.cuda.runtime.deviceSynchronize()
+    return lambda source, to: kernel((1,), (1,), (cupy.uintp(source), to, cupy.int64(10**9)))
+
+
+def filled(cupy, mebibytes, value):
+    array = cupy.empty(mebibytes * MIB, cupy.uint8)
+    array.data.memset_async(value, array.nbytes)
+    return array
+
+
+def test_arrays_come_from_the_pool_and_empty_ones_take_nothing():
+    cupy = cupy_on_cupool()
+    arrays = [cupy.empty(size, cupy.uint8) for size in (0, 1, 700, 3 * MIB + 1)]
+    assert {array.data.ptr % 512 for array in arrays} == {0}
+    assert cupool.statistics().allocations == 3
+    assert cupy.get_default_memory_pool().total_bytes() == 0
+    del arrays
+    assert cupool.statistics().live_bytes == 0
+
+
+def test_arrays_from_before_the_install_stay_valid():
+    import cupy
+
+    early = filled(cupy, 1, 7)
+    cupool.cupy.install()
+    assert (early.copy().get() == 7).all()
+    del early
+    assert cupy.get_default_memory_pool().used_bytes() == 0
+
+
+def test_an_array_is_freed_on_the_stream_that_allocated_it():
+    cupy = cupy_on_cupool()
+    slow_copy = slow_copier(cupy)
+    with cupy.cuda.Stream(non_blocking=True):
+        source, copy = filled(cupy, 8, 1), filled(cupy, 1, 0)
+        slow_copy(source.data.ptr, copy)
+    with cupy.cuda.Stream(non_blocking=True):
+        address = source.data.ptr
+        del source
+        assert filled(cupy, 8, 2).data.ptr != address
+    cupy.cuda.runtime.deviceSynchronize()
+    assert copy.get()[0] == 1
+
+
+def test_a_stream_in_a_reference_cycle_outlives_its_arrays():
+    cupy = cupy_on_cupool()
+    stream = cupy.cuda.Stream(non_blocking=True)
+    live_at_its_end = []
+
+    class Watch:
+        def __del__(self):
+            live_at_its_end.append(cupool.statistics().live_bytes)
+
+    stream.watch = Watch()
+    with stream:
+        cycle = [stream, filled(cupy, 1, 1)]
+    cycle.append(cycle)
+    del stream, cycle
+    gc.collect()
+    assert live_at_its_end == [0]
+
+
+def test_another_thread_can_free_an_array_of_a_per_thread_stream():
+    cupy = cupy_on_cupool()
+    slow_copy = slow_copier(cupy)
+    with cupy.cuda.Stream.ptds:
+        sources, copy = [filled(cupy, 8, 1)], filled(cupy, 1, 0)
+        slow_copy(sources[0].data.ptr, copy)
+
+    def free_and_reuse():
+        with cupy.cuda.Stream.ptds:
+            sources.clear()
+            cupy.cuda.Stream.ptds.synchronize()
+            filled(cupy, 8, 2)
+
+    thread = threading.Thread(target=free_and_reuse)
+    thread.start()
+    thread.join()
+    cupy.cuda.runtime.deviceSynchronize()
+    assert copy.get()[0] == 1
+
+
+def test_pinned_memory_is_pinned_and_comes_from_the_pinned_pool():
+    cupy = cupy_on_cupool()
+    import cupyx
+
+    host = cupyx.empty_pinned(MIB, cupy.uint8)
+    assert cupy.cuda.runtime.pointerGetAttributes(host.ctypes.data).type == cupy.cuda.runtime.memoryTypeHost
+    assert cupool.statistics(pinned=True).live_bytes == MIB
+    filled(cupy, 1, 9).get(out=host)
+    assert (host == 9).all()
+    assert cupyx.empty_pinned(0).size == 0
+    del host
+    cupool.trim()
+    assert cupool.statistics(pinned=True).reserved_bytes == 0
+
+
+def test_pinned_memory_is_not_reused_while_the_current_stream_reads_it():
+    cupy = cupy_on_cupool()
+    import cupyx
+
+    slow_copy = slow_copier(cupy)
+    with cupy.cuda.Stream(non_blocking=True):
+        host, copy = cupyx.empty_pinned(4096, cupy.uint8), filled(cupy, 1, 0)
+        host[:] = 1
+        slow_copy(host.ctypes.data, copy)
+        del host
+        cupyx.empty_pinned(4096, cupy.uint8)[:] = 2
+        assert copy.get()[0] == 1
+
+
+def test_a_captured_graph_keeps_its_temporaries():
+    cupy = cupy_on_cupool()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        source = filled(cupy, 8, 1)
+        source + source + source  # Compiles the kernel.
+        stream.begin_capture()
+        result = source + source + source
+        graph = stream.end_capture()
+        cupool.trim()
+        bystanders = [filled(cupy, 8, 9) for _ in range(8)]
+        graph.launch()
+        assert (result.get() == 3).all()
+        assert all((array.get() == 9).all() for array in bystanders)
+
+
+def test_exhaustion_raises_cupys_error_with_the_sizes_and_the_program_goes_on():
+    cupy = cupy_on_cupool(max_pool_size=256 * MIB)
+    cycle = [filled(cupy, 200, 1)]
+    cycle.append(cycle)
+    sizes = f"requested {100 * MIB} bytes with {200 * MIB} live"
+    with pytest.raises(cupy.cuda.memory.OutOfMemoryError, match=sizes) as caught:
+        filled(cupy, 100, 2)
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+    gc.disable()
+    del cycle
+    assert filled(cupy, 100, 2)[-1:].get() == 2
+
+
+@pytest.mark.gpu("torch")
+def test_both_frameworks_share_one_pool():
+    import torch
+
+    cupool.torch.install(max_pool_size=256 * MIB)
+    cupy = cupy_on_cupool()
+    tensor = torch.empty(200 * MIB, dtype=torch.uint8, device="cuda")
+    address = tensor.data_ptr()
+    with pytest.raises(MemoryError):
+        filled(cupy, 200, 1)
+    del tensor
+    array = filled(cupy, 200, 1)
+    assert array.data.ptr == address
+    assert cupool.statistics().live_bytes == 200 * MIB
+    assert torch.from_dlpack(array).max() == 1
+
+
+def test_a_program_ends_cleanly_with_arrays_alive():
+    script = """
+        import cupool, cupy, cupyx
+        cupool.cupy.install()
+        host = cupyx.zeros_pinned(1000)
+        with cupy.cuda.Stream():
+            device = cupy.asarray(host)
+            print(device.get().sum())
+    """
+    assert run_script(script) == "0.0\n"

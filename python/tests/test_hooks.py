@@ -1,0 +1,193 @@
+"""The package's library over the simulated driver, which can have several GPUs and finds every race."""
+
+import csv
+
+import pytest
+
+import cupool
+from cupool import _native
+from simulated_gpu import LEGACY_STREAM, LIBRARY, Graph, allocate, empty_cache, free, machine, record_stream
+
+pytestmark = pytest.mark.skipif(not LIBRARY, reason="needs CUPOOL_SIMULATED_GPU, which ci/python sets")
+
+MIB = 2**20
+SIZE = 8 * MIB
+
+
+def write_new_block(gpu, device, stream):
+    pointer = allocate(SIZE, device, stream)
+    gpu.fill(stream or LEGACY_STREAM, pointer, SIZE, 99)
+    return pointer
+
+
+def test_sizes_are_multiples_of_512_and_zero_takes_nothing():
+    with machine():
+        assert allocate(0, 0, None) is None
+        assert {allocate(size, 0, None) % 512 for size in (1, 256, 257, 513)} == {0}
+        assert (cupool.statistics().allocations, cupool.statistics().live_bytes) == (4, 5 * 512)
+
+
+def test_each_device_has_its_own_pools_and_statistics_default_to_the_current_one():
+    with machine(gpus=2) as gpu:
+        allocate(MIB, 0, None)
+        allocate(2 * MIB, 1, None)
+        _native.library.cupool_allocate_pinned(3 * MIB, 1)
+        assert gpu.device() == 0
+        assert [cupool.statistics(device).live_bytes for device in (None, 0, 1)] == [MIB, MIB, 2 * MIB]
+        gpu.set_device(1)
+        assert cupool.statistics().live_bytes == 2 * MIB
+        assert [cupool.statistics(device, pinned=True).live_bytes for device in (0, 1)] == [0, 3 * MIB]
+
+
+@pytest.mark.parametrize("current", [0, -1])
+def test_a_free_on_the_null_stream_means_the_blocks_device_whichever_is_current(current):
+    with machine(gpus=2) as gpu:
+        gpu.set_device(1)
+        side = gpu.create_stream()
+        gpu.keep_busy(LEGACY_STREAM)
+        pointer = write_new_block(gpu, 1, None)
+        gpu.set_device(current)
+        free(pointer, SIZE, 1, None)
+        assert gpu.device() == current
+        gpu.set_device(1)
+        write_new_block(gpu, 1, side)
+        assert write_new_block(gpu, 1, None) == pointer
+
+
+@pytest.mark.parametrize(
+    ("used", "peer_access", "grants"), [([0, 2], True, 2), ([0, 2], False, 0), ([1], True, 0)]
+)
+def test_the_devices_in_use_can_reach_each_others_memory_and_no_other_can(used, peer_access, grants):
+    with machine(gpus=3, peer_access=peer_access) as gpu:
+        for device in used:
+            allocate(SIZE, device, None)
+        assert gpu.calls(b"cuMemPoolSetAccess") == grants
+
+
+def test_record_stream_covers_the_default_stream_of_another_device():
+    with machine(gpus=2) as gpu:
+        pointer = write_new_block(gpu, 0, None)
+        gpu.synchronize(LEGACY_STREAM)
+        gpu.set_device(1)
+        allocate(SIZE, 1, None)
+        gpu.keep_busy(LEGACY_STREAM)
+        gpu.expect(LEGACY_STREAM, pointer, SIZE, 99)
+        gpu.set_device(0)
+        record_stream(pointer + 4096, None)
+        free(pointer, SIZE, 0, None)
+        assert write_new_block(gpu, 0, None) != pointer
+
+
+def test_record_stream_ignores_null_and_foreign_memory():
+    with machine() as gpu:
+        pointer = allocate(SIZE, 0, None)
+        for foreign in (None, 4096):
+            record_stream(foreign, gpu.create_stream())
+        free(pointer, SIZE, 0, None)
+        assert allocate(SIZE, 0, None) == pointer
+
+
+def pass_a_block_between_graphs(gpu, shared):
+    """Returns a graph that writes to a block, after the block and the graph that allocated it are gone."""
+    stream = gpu.create_stream()
+    with Graph(gpu, stream) as first:
+        pointer = write_new_block(gpu, 0, stream)
+    with Graph(gpu, stream, first.group if shared else None) as second:
+        gpu.fill(stream, pointer, SIZE, 2)
+    free(pointer, SIZE, 0, stream)
+    first.destroy()
+    return second
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_a_block_from_one_graph_lasts_as_long_as_a_later_graph(shared):
+    with machine() as gpu:
+        second = pass_a_block_between_graphs(gpu, shared)
+        empty_cache()
+        bystander = write_new_block(gpu, 0, None)
+        gpu.launch(second.handle, LEGACY_STREAM)
+        gpu.expect(LEGACY_STREAM, bystander, SIZE, 99)
+        free(bystander, SIZE, 0, None)
+        second.destroy()
+        empty_cache()
+        assert cupool.statistics().reserved_bytes == 0
+
+
+def test_exhaustion_takes_back_a_block_that_graphs_passed_once_their_launches_end():
+    with machine() as gpu:
+        _native.set_max_pool_size(SIZE)
+        second, side = pass_a_block_between_graphs(gpu, shared=True), gpu.create_stream()
+        assert _native.library.cupool_allocate(SIZE, 0, None) is None
+        gpu.keep_busy(side)
+        gpu.launch(second.handle, side)
+        second.destroy()
+        assert write_new_block(gpu, 0, None)
+
+
+def test_empty_cache_waits_until_a_capture_has_ended():
+    with machine() as gpu:
+        for _ in range(1000):
+            free(write_new_block(gpu, 0, None), SIZE, 0, None)
+        with Graph(gpu, gpu.create_stream()):
+            empty_cache()
+        assert cupool.statistics().cached_bytes >= SIZE
+        empty_cache()
+        assert cupool.statistics().reserved_bytes == 0
+
+
+def test_trim_keeps_what_it_is_asked_to_and_covers_pinned_memory():
+    with machine():
+        for pointer in [allocate(64 * MIB, 0, None) for _ in range(4)]:
+            free(pointer, 64 * MIB, 0, None)
+        _native.library.cupool_free_pinned(_native.library.cupool_allocate_pinned(MIB, 0), MIB, 0, None)
+        cupool.trim(128 * MIB)
+        assert cupool.statistics().reserved_bytes == 128 * MIB
+        assert cupool.statistics(pinned=True).reserved_bytes > 0
+        cupool.trim()
+        assert cupool.statistics().reserved_bytes == cupool.statistics(pinned=True).reserved_bytes == 0
+
+
+def test_peaks_last_until_they_are_reset():
+    with machine():
+        allocate(SIZE, 0, None)
+        free(allocate(256 * MIB, 0, None), 256 * MIB, 0, None)
+        empty_cache()
+        before = cupool.torch._memory_stats(0)
+        cupool.torch._reset_peaks(0)
+        after = cupool.torch._memory_stats(0)
+    assert before["allocated_bytes"]["all"] == {"current": SIZE, "peak": SIZE + 256 * MIB}
+    assert before["reserved_bytes"]["all"]["peak"] >= SIZE + 256 * MIB
+    assert after["allocated_bytes"]["all"] == {"current": SIZE, "peak": SIZE}
+    assert after["reserved_bytes"]["all"]["peak"] < 256 * MIB
+
+
+def test_failures_become_pythons_exceptions():
+    with machine():
+        _native.set_max_pool_size(SIZE)
+        assert _native.library.cupool_allocate(2 * SIZE, 0, None) is None
+        with pytest.raises(MemoryError, match=f"requested {2 * SIZE} bytes with 0 live"):
+            raise _native.last_error()
+        assert _native.library.cupool_allocate(SIZE, 5, None) is None
+        with pytest.raises(ValueError, match="device 5"):
+            raise _native.last_error()
+
+
+def test_the_limit_cannot_change_once_a_pool_exists():
+    with machine():
+        _native.set_max_pool_size(SIZE)
+        allocate(512, 0, None)
+        _native.set_max_pool_size(SIZE)
+        with pytest.raises(ValueError, match="before the first allocation"):
+            _native.set_max_pool_size(2 * SIZE)
+
+
+def test_a_trace_holds_what_happened_between_its_start_and_stop(tmp_path):
+    with machine():
+        allocate(512, 0, None)
+        cupool.start_trace(tmp_path / "step.csv")
+        free(allocate(SIZE, 0, None), SIZE, 0, None)
+        assert cupool.stop_trace() == [tmp_path / "step.csv"]
+        allocate(512, 0, None)
+    lines = [line for line in (tmp_path / "step.csv").read_text().splitlines() if not line.startswith("#")]
+    rows = [(row["Action"], int(row["Size"])) for row in csv.DictReader(lines)]
+    assert rows == [("allocate", SIZE), ("free", SIZE)]

@@ -1,0 +1,69 @@
+"""What works with neither a framework nor a GPU."""
+
+import dataclasses
+import sys
+import types
+from importlib import metadata, resources
+
+import pytest
+
+import cupool
+from children import run_script
+
+
+def test_using_the_package_loads_no_framework_and_no_driver(tmp_path):
+    script = """
+        import sys, cupool
+        cupool.statistics(), cupool.trim(), cupool.torch.install, cupool.cupy.install
+        print({"torch", "cupy", "numpy"} & set(sys.modules), "libcuda" in open("/proc/self/maps").read())
+    """
+    assert run_script(script, cwd=tmp_path) == "set() False\n"
+
+
+def test_the_wheel_serves_every_python_and_is_typed():
+    assert "Tag: py3-none-" in metadata.distribution("cupool").read_text("WHEEL")
+    assert (resources.files("cupool") / "py.typed").is_file()
+
+
+def test_a_star_import_does_not_hide_the_frameworks():
+    names = {}
+    exec("from cupool import *", names)
+    assert "statistics" in names
+    assert not {"torch", "cupy"} & set(names)
+
+
+@pytest.mark.parametrize("arguments", [{}, {"device": 3}, {"device": 1000}, {"pinned": True}])
+def test_statistics_are_zero_before_the_first_allocation(arguments):
+    assert dataclasses.astuple(cupool.statistics(**arguments)) == (0,) * 6
+
+
+@pytest.mark.parametrize("function", [cupool.statistics, cupool.trim])
+def test_a_number_out_of_range_is_refused_and_named(function):
+    for value in (-1, 2**64):
+        with pytest.raises(ValueError, match=f"not {value}"):
+            function(value)
+    with pytest.raises(TypeError):
+        function(1.5)
+
+
+def test_a_trace_that_cannot_be_made_raises_the_systems_error(tmp_path):
+    with pytest.raises(FileNotFoundError, match="missing"):
+        cupool.start_trace(tmp_path / "missing" / "trace.csv")
+    with pytest.raises(ValueError, match="null byte"):
+        cupool.start_trace(f"{tmp_path}/a\0b")
+    assert cupool.stop_trace() == []
+
+
+@pytest.mark.parametrize("framework", ["torch", "cupy"])
+def test_installing_without_the_framework_names_it(framework):
+    sys.modules[framework] = None
+    with pytest.raises(ImportError, match=framework):
+        getattr(cupool, framework).install()
+
+
+def test_a_pytorch_without_cuda_is_refused():
+    sys.modules["torch"] = types.SimpleNamespace(
+        __version__="2.11.0+cpu", version=types.SimpleNamespace(cuda=None)
+    )
+    with pytest.raises(RuntimeError, match=r"2\.11\.0\+cpu was built without CUDA"):
+        cupool.torch.install()
