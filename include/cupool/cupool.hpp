@@ -6,3 +6,4 @@
 #include <cupool/properties.hpp>
 #include <cupool/resources.hpp>
 #include <cupool/snapshot.hpp>
+#include <cupool/trace.hpp>

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cupool/detail/pool_state.hpp>
+#include <cupool/detail/trace/recorder.hpp>
 #include <list>
 #include <map>
 #include <memory>
@@ -90,6 +91,7 @@ inline void end_pool(pool_state* pool) noexcept {
 
 inline std::unique_ptr<pool_state> new_state(pool_kind kind, int device) {
   [[maybe_unused]] static const bool kept = (keep_loaded(&sweep_ended_pools), true);
+  trace::start_from_environment();
   auto pool = std::make_unique<pool_state>(kind, device);
   pool->reclaim_elsewhere = &sweep_ended_pools;
   return pool;

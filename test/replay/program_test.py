@@ -1,0 +1,253 @@
+"""Runs cupool-replay as a user does. CUPOOL_REPLAY names the program."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+import unittest
+from html.parser import HTMLParser
+from pathlib import Path
+
+PROGRAM = os.environ["CUPOOL_REPLAY"]
+TRACES = Path(__file__).resolve().parents[2] / "benchmarks" / "traces"
+GPT2 = TRACES / "gpt2-train.csv.xz"
+MIB = 1 << 20
+HEADER = "Thread,Time,Action,Pointer,Size,Stream\n"
+SMALL = HEADER + (
+    f"1,10:00:00.0,allocate,0x1,{40 * MIB},0x0\n"
+    f"2,10:00:01.0,allocate,0x2,{70 * MIB},0x77\n"
+    "2,10:00:01.5,allocate,0x3,100,0x2\n"
+    "2,10:00:01.6,allocate,0x4,200,0xffffffffffffffff\n"
+    f"1,10:00:02.0,free,0x2,{70 * MIB},0x0\n"
+    "1,10:00:02.5,free,0x4,200,0xffffffffffffffff\n"
+    f"1,10:00:03.0,free,0x1,{40 * MIB},0x0\n"
+)
+SMALL_PEAK = 110 * MIB + 300
+
+
+def run(*arguments, text=SMALL, **settings):
+    command = [PROGRAM, *map(str, arguments)]
+    return subprocess.run(
+        command, input=text, capture_output=True, encoding="utf-8", timeout=120, check=False, **settings
+    )
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.elements = []
+        self.texts = []
+        self.feed(path.read_text(encoding="utf-8"))
+        self.text = "\n".join(self.texts)
+
+    def handle_starttag(self, tag, attrs):
+        self.elements.append((tag, dict(attrs)))
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+    def of_class(self, tag, name):
+        return [found for kind, found in self.elements if (kind, found.get("class")) == (tag, name)]
+
+
+class Case(unittest.TestCase):
+    driver = ("--simulate",)
+
+    def setUp(self):
+        folder = tempfile.TemporaryDirectory()
+        self.addCleanup(folder.cleanup)
+        self.folder = Path(folder.name)
+        self.report = self.folder / "report.html"
+
+    def replay(self, *arguments, status=0, **settings):
+        result = run(*self.driver, "--json", *arguments, **settings)
+        self.assertEqual(result.returncode, status, result.stderr)
+        return json.loads(result.stdout)
+
+    def cupool(self, *arguments, **settings):
+        return self.replay(*arguments, **settings)["results"][0]
+
+
+class EitherDriver:
+    def test_both_allocators_replay_every_kind_of_stream_and_pool(self):
+        for kind in ("device", "pinned", "managed"):
+            with self.subTest(kind):
+                results = self.replay("--pool", kind, "-")["results"]
+                self.assertEqual([each["allocator"] for each in results], ["cupool", "cudaMallocAsync"])
+                for each in results:
+                    self.assertEqual((each["events"], each["live_peak_bytes"]), (7, SMALL_PEAK))
+                    self.assertTrue(SMALL_PEAK <= each["reserved_peak_bytes"] < 3 * SMALL_PEAK, each)
+
+    def test_the_cache_saves_driver_calls_unless_it_is_switched_off(self):
+        trace = TRACES / "llama-generate.csv.xz"
+        cached, baseline = self.replay(trace)["results"]
+        self.assertGreaterEqual(baseline["driver_calls"], 50423)
+        self.assertLess(cached["driver_calls"], 1000)
+        self.assertGreater(self.cupool("--no-cache", trace)["driver_calls"], 50000)
+
+    def test_a_limit_that_is_too_low_names_the_line_and_shows_that_moment(self):
+        limit = ("--max-pool-size", "96MiB", "--report", self.report, "-")
+        for each in self.replay(*limit, status=3)["results"]:
+            self.assertEqual((each["fitted"], each["out_of_memory_line"]), (False, 3))
+            self.assertEqual(each["live_peak_bytes"], 40 * MIB)
+        self.assertIn("Largest blocks when memory ran out", Page(self.report).texts)
+
+    def test_a_limit_that_is_enough_fits(self):
+        self.assertLessEqual(self.cupool("--max-pool-size", "0.25GiB", "-")["reserved_peak_bytes"], 256 * MIB)
+
+    def test_the_initial_size_is_reserved(self):
+        for each in self.replay("--initial-pool-size", "512M", "-")["results"]:
+            self.assertGreaterEqual(each["reserved_peak_bytes"], 512 * MIB)
+
+    def test_a_release_threshold_sends_memory_back(self):
+        text = HEADER + f"1,,allocate,0x1,{64 * MIB},0\n1,,free,0x1,{64 * MIB},0\n" * 50
+        self.assertLess(self.cupool("-", text=text)["driver_calls"], 50)
+        self.assertGreaterEqual(self.cupool("--release-threshold", "0", "-", text=text)["driver_calls"], 50)
+
+    def test_a_failed_request_is_reported_and_can_be_retried(self):
+        text = SMALL + f"1,10:00:04,allocate failure,(nil),{1 << 50},0x0\n"
+        worst = self.replay("-", text=text)["trace"]["worst_failure"]
+        self.assertEqual(worst, {"line": 9, "requested_bytes": 1 << 50, "live_bytes": 100})
+        self.assertEqual(self.cupool("--retry-failures", "-", text=text, status=3)["out_of_memory_line"], 9)
+
+    def test_the_report_has_the_chart_the_map_and_the_largest_blocks(self):
+        self.replay("--report", self.report, "-")
+        page = Page(self.report)
+        for series in ("live", "cached", "reserved"):
+            self.assertTrue(page.of_class("path", series), series)
+        self.assertIn("70.00 MiB live since line 3", page.text)
+        self.assertIn("4 blocks live after line 5", page.text)
+        self.assertIn("1\n70.00 MiB\n63.6%\n0x77\n2\nline 3, 1.000 s\nline 6, 2.000 s\n2\n40.00 MiB", page.text)
+
+
+class Simulated(EitherDriver, Case):
+    def test_every_output_says_that_it_is_simulated(self):
+        self.assertIs(self.replay("-")["simulated"], True)
+        self.assertIn("Driver: simulated", run("--simulate", "--report", self.report, "-").stdout)
+        self.assertIn("Driver: simulated", Page(self.report).text)
+
+    def test_the_table_has_a_row_for_each_allocator(self):
+        table = run("--simulate", GPT2).stdout
+        self.assertRegex(table, r"Allocator .*time +Live peak +Reserved peak .* Driver calls")
+        self.assertRegex(table, r"\ncupool .* 11.66 GiB .* yes\ncudaMallocAsync .* 11.66 GiB .* yes\n")
+
+    def test_a_file_and_standard_input_give_one_result(self):
+        path = self.folder / "a trace.csv"
+        path.write_text(SMALL)
+        results = [self.cupool(source) | {"seconds": 0} for source in (path, "-")]
+        self.assertEqual(*results)
+
+    def test_frees_without_an_allocation_are_counted_in_every_output(self):
+        text = SMALL + "1,10:00:04,free,0x9,8,0x0\n"
+        self.assertEqual(self.replay("-", text=text)["trace"]["unmatched_frees"], 1)
+        result = run("--simulate", "--report", self.report, "-", text=text)
+        self.assertIn("first on line 9", result.stderr)
+        for output in (result.stdout, Page(self.report).text):
+            self.assertIn("1 free without an allocation", output)
+
+    def test_a_trace_with_no_events_gives_a_report(self):
+        self.assertEqual(self.cupool("--report", self.report, "-", text=HEADER)["events"], 0)
+        self.assertIn("0 events", Page(self.report).text)
+
+    def test_text_from_the_trace_stays_text(self):
+        markup = "</title></svg><script>alert('&lt;')</script><img src=x>"
+        path = self.folder / '"><b>\\.csv'
+        path.write_bytes(f"{markup}\x1b\n{HEADER}{markup},,allocate,0x1,8,0x2\n".encode() + b"\xff,,allocate,0x2,8,0\n")
+        self.assertEqual(self.replay("--report", self.report, path)["trace"]["file"], str(path))
+        page = Page(self.report)
+        self.assertFalse({"script", "img"} & {tag for tag, _ in page.elements})
+        for text in (markup + "?", markup, "default of thread " + markup, "Memory of " + path.name):
+            self.assertIn(text, page.texts)
+
+    def test_the_report_is_one_small_file_however_many_blocks_live(self):
+        rows = (f"1,,allocate,{i + 1:#x},{256 * (i % 97 + 1)},0\n" for i in range(100_000))
+        self.replay("--report", self.report, "-", text=HEADER + "".join(rows))
+        self.assertLess(self.report.stat().st_size, 2 * MIB)
+        self.assertNotRegex(self.report.read_text(), r"src=|href=|url\(|@import|<script|\bnan\b|\binf\b")
+
+    def test_the_report_never_replaces_the_trace(self):
+        self.report.write_text(SMALL)
+        self.assertEqual(run("--simulate", "--report", self.report, self.report).returncode, 2)
+        self.assertEqual(self.report.read_text(), SMALL)
+
+    def test_the_traced_programs_variables_do_not_affect_the_replay(self):
+        path = self.folder / "job.csv"
+        path.write_text(SMALL)
+        variables = os.environ | {"CUPOOL_TRACE": str(path), "CUPOOL_CACHE": "0"}
+        self.assertLess(self.cupool(GPT2, env=variables)["driver_calls"], 5000)
+        self.assertEqual(list(self.folder.iterdir()), [path])
+        self.assertEqual(path.read_text(), SMALL)
+
+    def test_an_endless_line_is_refused_before_it_ends(self):
+        with subprocess.Popen(
+            [PROGRAM, "--simulate", "-"], stdin=subprocess.PIPE, stderr=subprocess.PIPE, bufsize=0
+        ) as process:
+            with self.assertRaises(BrokenPipeError):
+                for _ in range(16):
+                    process.stdin.write(b"x" * MIB)
+            self.assertIn(b"standard input:1: the line is longer than 4096 bytes", process.stderr.read())
+
+    def test_slow_input_shows_progress(self):
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        rows = "1,,allocate,0x1,8,0\n1,,free,0x1,8,0\n" * 20_000
+        with subprocess.Popen([PROGRAM, "--simulate", "-"], text=True, **pipes) as process:
+            process.stdin.write(HEADER + rows)
+            time.sleep(1.1)
+            self.assertIn("reading: 65,536 events", process.communicate(rows)[1])
+
+    def test_mistakes_get_a_message_and_a_status(self):
+        for arguments, status, message in (
+            ([], 2, "name a trace"),
+            (["-", "b"], 2, "one trace at a time"),
+            (["--fast", "-"], 2, 'unknown option "--fast"'),
+            (["-", "--report"], 2, "needs a value"),
+            (["--max-pool-size", "-1", "-"], 2, "expected a size"),
+            (["--max-pool-size", "1.5", "-"], 2, "expected a size"),
+            (["--pool", "texture", "-"], 2, "expected device, pinned or managed"),
+            (["--initial-pool-size", "2G", "--max-pool-size", "1G", "-"], 2, "is above"),
+            (["--pool", "managed", "--shareable", "-"], 1, "managed"),
+            ([self.folder / "absent.csv"], 1, "absent.csv: cannot open it"),
+            (["--report", self.folder / "absent" / "r.html", "-"], 1, "cannot write"),
+        ):
+            with self.subTest(arguments):
+                result = run("--simulate", *arguments)
+                self.assertEqual((result.returncode, result.stdout), (status, ""))
+                self.assertIn(message, result.stderr)
+
+    def test_with_no_gpu_it_points_to_the_simulation(self):
+        result = run("-", env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+        self.assertEqual(result.returncode, 1)
+        self.assertIn("--simulate", result.stderr)
+
+    def test_the_help_and_the_manual_name_the_same_flags(self):
+        manual = (TRACES.parents[1] / "docs" / "tracing.md").read_text()
+        flags = [set(re.findall(r"--[a-z][a-z-]+", text)) for text in (run("--help").stdout, manual)]
+        self.assertIn("--simulate", flags[0])
+        self.assertEqual(*flags)
+
+
+class OnGpu(EitherDriver, Case):
+    driver = ()
+
+    def test_the_figures_are_the_gpus(self):
+        output = self.replay("-")
+        self.assertIs(output["simulated"], False)
+        self.assertTrue(output["gpu"])
+        for each in output["results"]:
+            self.assertGreater(each["warm_seconds"], 0)
+
+    def test_the_simulation_predicts_the_reserved_peak(self):
+        for trace in sorted(TRACES.glob("*.csv.xz")):
+            with self.subTest(trace.name):
+                real, simulated = (self.cupool(*flags, trace) for flags in ([], ["--simulate"]))
+                self.assertAlmostEqual(simulated["reserved_peak_bytes"] / real["reserved_peak_bytes"], 1, delta=0.05)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] == ["OnGpu"] and "--simulate needs no GPU" in run("-").stderr:
+        print("skipped: no GPU")
+        sys.exit(4)
+    unittest.main()
