@@ -44,8 +44,10 @@ def test_a_free_on_the_null_stream_means_the_blocks_device_whichever_is_current(
     with machine(gpus=2) as gpu:
         gpu.set_device(1)
         side = gpu.create_stream()
+        pointer = allocate(SIZE, 1, None)
+        gpu.synchronize(LEGACY_STREAM)
         gpu.keep_busy(LEGACY_STREAM)
-        pointer = write_new_block(gpu, 1, None)
+        gpu.fill(LEGACY_STREAM, pointer, SIZE, 1)
         gpu.set_device(current)
         free(pointer, SIZE, 1, None)
         assert gpu.device() == current
