@@ -120,7 +120,9 @@ class EitherDriver:
             self.assertTrue(page.of_class("path", series), series)
         self.assertIn("70.00 MiB live since line 3", page.text)
         self.assertIn("4 blocks live after line 5", page.text)
-        self.assertIn("1\n70.00 MiB\n63.6%\n0x77\n2\nline 3, 1.000 s\nline 6, 2.000 s\n2\n40.00 MiB", page.text)
+        self.assertIn(
+            "1\n70.00 MiB\n63.6%\n0x77\n2\nline 3, 1.000 s\nline 6, 2.000 s\n2\n40.00 MiB", page.text
+        )
 
 
 class Simulated(EitherDriver, Case):
@@ -133,6 +135,17 @@ class Simulated(EitherDriver, Case):
         table = run("--simulate", GPT2).stdout
         self.assertRegex(table, r"Allocator .*time +Live peak +Reserved peak .* Driver calls")
         self.assertRegex(table, r"\ncupool .* 11.66 GiB .* yes\ncudaMallocAsync .* 11.66 GiB .* yes\n")
+
+    def test_a_limit_that_the_driver_ignores_is_pointed_out(self):
+        table = run("--simulate", "--pool", "managed", "--max-pool-size", "96M", "-").stdout
+        self.assertIn("cudaMallocAsync passed the limit", table)
+
+    def test_a_pinned_pool_can_hold_a_large_trace(self):
+        self.assertGreater(self.cupool("--pool", "pinned", GPT2)["reserved_peak_bytes"], 11943 * MIB)
+
+    def test_the_report_does_not_change_the_figures(self):
+        results = [self.cupool(*flags, GPT2) | {"seconds": 0} for flags in ([], ["--report", self.report])]
+        self.assertEqual(*results)
 
     def test_a_file_and_standard_input_give_one_result(self):
         path = self.folder / "a trace.csv"
@@ -155,7 +168,9 @@ class Simulated(EitherDriver, Case):
     def test_text_from_the_trace_stays_text(self):
         markup = "</title></svg><script>alert('&lt;')</script><img src=x>"
         path = self.folder / '"><b>\\.csv'
-        path.write_bytes(f"{markup}\x1b\n{HEADER}{markup},,allocate,0x1,8,0x2\n".encode() + b"\xff,,allocate,0x2,8,0\n")
+        path.write_bytes(
+            f"{markup}\x1b\n{HEADER}{markup},,allocate,0x1,8,0x2\n".encode() + b"\xff,,allocate,0x2,8,0\n"
+        )
         self.assertEqual(self.replay("--report", self.report, path)["trace"]["file"], str(path))
         page = Page(self.report)
         self.assertFalse({"script", "img"} & {tag for tag, _ in page.elements})
@@ -243,7 +258,9 @@ class OnGpu(EitherDriver, Case):
         for trace in sorted(TRACES.glob("*.csv.xz")):
             with self.subTest(trace.name):
                 real, simulated = (self.cupool(*flags, trace) for flags in ([], ["--simulate"]))
-                self.assertAlmostEqual(simulated["reserved_peak_bytes"] / real["reserved_peak_bytes"], 1, delta=0.05)
+                self.assertAlmostEqual(
+                    simulated["reserved_peak_bytes"] / real["reserved_peak_bytes"], 1, delta=0.05
+                )
 
 
 if __name__ == "__main__":

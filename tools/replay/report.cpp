@@ -81,7 +81,7 @@ class page {
     markup result = trace_.title.empty() ? markup{} : tag("p", trace_.title);
     result += tag("p", describe_trace(trace_) + ". Pool: " + describe_pool(options_) + ".");
     result += tag("p", {{"class", options_.simulate ? "note" : ""}}, "Driver: " + describe_driver(outcome_));
-    for (const std::string& note : failure_notes(trace_, outcome_))
+    for (const std::string& note : failure_notes(trace_, options_, outcome_))
       result += tag("p", {{"class", "problem"}}, note);
     for (const std::string& note : trace_.warnings)
       result += tag("p", {{"class", "note"}}, "Warning: " + note);

@@ -122,7 +122,7 @@ std::vector<std::vector<std::string>> comparison(const outcome& outcome) {
   return rows;
 }
 
-std::vector<std::string> failure_notes(const trace& trace, const outcome& outcome) {
+std::vector<std::string> failure_notes(const trace& trace, const options& options, const outcome& outcome) {
   std::vector<std::string> notes;
   if (!trace.failures.empty()) {
     const failure& worst = largest_failure(trace);
@@ -135,6 +135,10 @@ std::vector<std::string> failure_notes(const trace& trace, const outcome& outcom
     notes.push_back(result->allocator + " ran out of memory on line " +
                     std::to_string(trace.origins[result->events].line) + ", at a request for " +
                     bytes_text(trace.events[result->events].bytes) + "; its figures end there.");
+  }
+  if (options.max_pool_size != 0 && outcome.baseline.live_peak > options.max_pool_size) {
+    notes.push_back(outcome.baseline.allocator +
+                    " passed the limit: the driver rounds it up, and sets none on a managed pool.");
   }
   if (!outcome.cupool.fitted) {
     notes.push_back("No allocator can fit this trace in less than its live peak, " +
@@ -159,13 +163,13 @@ std::string describe_trace(const trace& trace) {
 
 std::string describe_driver(const outcome& outcome) {
   if (!outcome.gpu.empty()) return outcome.gpu;
-  return "simulated. The cache is the real one; times and the driver's share are a model's.";
+  return "simulated. The cache is the real one; reserved bytes are a model's, and times are the simulator's.";
 }
 
 std::string table_text(const trace& trace, const options& options, const outcome& outcome) {
   std::string text = "Trace:  " + describe_trace(trace) + "\nPool:   " + describe_pool(options) +
                      "\nDriver: " + describe_driver(outcome) + "\n\n" + aligned(comparison(outcome));
-  const auto notes = failure_notes(trace, outcome);
+  const auto notes = failure_notes(trace, options, outcome);
   if (!notes.empty()) text += '\n';
   for (const std::string& note : notes) text += note + '\n';
   return text;

@@ -12,7 +12,7 @@ namespace cupool::replay {
 std::vector<std::vector<std::string>> comparison(const outcome& outcome);
 
 /// Sentences about failures, in the trace and in the replay.
-std::vector<std::string> failure_notes(const trace& trace, const outcome& outcome);
+std::vector<std::string> failure_notes(const trace& trace, const options& options, const outcome& outcome);
 
 std::string describe_trace(const trace& trace);
 

@@ -10,7 +10,7 @@ inline constexpr const char* report_style = R"css(
   :root { --page: #14181e; --ink: #e6eaf0; --soft: #9aa6b5; --rule: #2e3641; --panel: #1d232c;
     --live: #3676c4; --cached: #c9994a; --spare: #343d49; --alarm: #ff7b72 } }
 body { max-width: 1080px; margin: 0 auto; padding: 28px 20px 48px; background: var(--page); color: var(--ink);
-  font: 15px/1.45 Inter, system-ui, sans-serif; font-variant-numeric: tabular-nums }
+  font: 15px/1.45 Inter, system-ui, sans-serif; font-variant: tabular-nums no-contextual }
 h1 { margin: 0 0 4px; font-size: 24px; overflow-wrap: anywhere }
 h2 { margin: 30px 0 4px; font-size: 17px }
 p { margin: 2px 0 8px; color: var(--soft); overflow-wrap: anywhere }
@@ -26,6 +26,7 @@ p { margin: 2px 0 8px; color: var(--soft); overflow-wrap: anywhere }
 .legend .edge { width: 2px } .legend .failure { border-radius: 50% }
 label { margin-right: 12px; font-size: 13px } input { vertical-align: -2px }
 #time:checked ~ .by-event, #event:checked ~ .by-time { display: none }
+.scroll + p { margin-top: 12px }
 .scroll { overflow-x: auto } svg { display: block; width: 100%; min-width: 720px; font-size: 12px }
 .live { fill: var(--live); background: var(--live) } .cached { fill: var(--cached); background: var(--cached) }
 .waiting { fill: var(--waiting); background: var(--waiting) } .spare { fill: var(--spare) }

@@ -1,0 +1,1 @@
+cupool_add_benchmark(bench_recorder SOURCES recorder.cpp)
