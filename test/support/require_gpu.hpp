@@ -4,6 +4,14 @@
 
 #include <catch2/catch_test_macros.hpp>
 
+// nvcc 13.0 can loop for ever on the diagnostic push and pop of an assertion in a class's inline method.
+#ifdef __NVCC__
+#undef CATCH_INTERNAL_START_WARNINGS_SUPPRESSION
+#undef CATCH_INTERNAL_STOP_WARNINGS_SUPPRESSION
+#define CATCH_INTERNAL_START_WARNINGS_SUPPRESSION
+#define CATCH_INTERNAL_STOP_WARNINGS_SUPPRESSION
+#endif
+
 namespace cupool::test {
 
 /// Skips the running test case unless there is a GPU. Call it first, or from a fixture's constructor.
