@@ -1,5 +1,8 @@
 """Runs cupool-replay as a user does. CUPOOL_REPLAY names the program."""
 
+# These use unittest, so that the C++ tests need no Python package.
+# ruff: noqa: PT009, PT027
+
 import json
 import os
 import re

@@ -227,7 +227,8 @@ TEST_CASE("default streams are shared or kept apart as CUDA does") {
       read_text(header + "1,,allocate,0x1,8,0x0\n2,,allocate,0x2,8,0x1\n" +
                 "1,,allocate,0x3,8,0x2\n2,,allocate,0x4,8,0x2\n" + "1,,allocate,0x5,8,0xffffffffffffffff\n");
   std::vector<std::string> names(trace.streams.size());
-  std::transform(trace.streams.begin(), trace.streams.end(), names.begin(), [](auto s) { return s.name; });
+  std::transform(trace.streams.begin(), trace.streams.end(), names.begin(),
+                 [](const auto& s) { return s.name; });
   CHECK(names == std::vector{"default"s, "default of thread 1"s, "default of thread 2"s, "synchronous"s});
   CHECK_FALSE(trace.timed);
 }

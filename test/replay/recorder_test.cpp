@@ -109,10 +109,11 @@ TEST_CASE_METHOD(recording, "a trace has RMM's columns, and a row for each alloc
 
   const std::string start = std::to_string(::gettid()) + R"(,\d\d:\d\d:\d\d\.\d{6},)";
   const std::string address = cupool::detail::readable_address(block);
-  CHECK_THAT(contents(file), Matches("Thread,Time,Action,Pointer,Size,Stream\n" +                     //
-                                     start + "allocate," + address + ",1000,0x1\n" +                  //
-                                     start + "allocate failure,0x0,134217728,0xffffffffffffffff\n" +  //
-                                     start + "free," + address + ",1000,0x2\n"));
+  const std::string expected = "Thread,Time,Action,Pointer,Size,Stream\n" +                     //
+                               start + "allocate," + address + ",1000,0x1\n" +                  //
+                               start + "allocate failure,0x0,134217728,0xffffffffffffffff\n" +  //
+                               start + "free," + address + ",1000,0x2\n";
+  CHECK_THAT(contents(file), Matches(expected));
 }
 
 TEST_CASE("every event of many threads is recorded, in an order that can be replayed") {

@@ -29,7 +29,7 @@ inline std::string bytes_text(std::uint64_t bytes) {
   if (bytes < 1024) return std::to_string(bytes) + " B";
   auto value = static_cast<double>(bytes) / 1024;
   std::size_t unit = 0;
-  for (; value >= 1024; value /= 1024) ++unit;
+  for (bytes /= 1024; bytes >= 1024; bytes /= 1024, ++unit) value /= 1024;
   return fixed(value, value < 100 ? 2 : 1) + " " + "KMGTPE"[unit] + "iB";
 }
 
