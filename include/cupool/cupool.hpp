@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cupool/errors.hpp>
+#include <cupool/host_allocator.hpp>
 #include <cupool/pools.hpp>
 #include <cupool/properties.hpp>
 #include <cupool/resources.hpp>
 #include <cupool/snapshot.hpp>
 #include <cupool/trace.hpp>
+#include <cupool/unique_buffer.hpp>

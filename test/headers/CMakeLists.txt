@@ -1,13 +1,18 @@
 # The target cupool_headers compiles each header on its own: with the host compiler, unless it needs nvcc.
 file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/include
      ${PROJECT_SOURCE_DIR}/include/*.hpp)
+if(CUPOOL_EXPECTED_CCCL)
+  # The internal ones stand alone on one CCCL if they do on any.
+  list(FILTER headers EXCLUDE REGEX /detail/)
+endif()
 
 add_library(cupool_headers OBJECT EXCLUDE_FROM_ALL)
 target_link_libraries(cupool_headers PRIVATE cupool::cupool cupool_options)
+target_compile_options(cupool_headers PRIVATE -O0)
 
 foreach(header IN LISTS headers)
   string(MAKE_C_IDENTIFIER ${header} source)
-  if(header MATCHES "/(thrust|cub)[^/]*$")
+  if(header MATCHES /thrust[.]hpp$)
     string(APPEND source .cu)
   else()
     string(APPEND source .cpp)

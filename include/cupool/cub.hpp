@@ -1,0 +1,24 @@
+// Temporary storage for CUB's two-phase calls. Single-phase calls take a resource in their environment.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cupool/detail/adapters/runtime.hpp>
+#include <cupool/resources.hpp>
+#include <cupool/unique_buffer.hpp>
+
+namespace cupool {
+
+/// Runs `cudaError_t call(void* temp, std::size_t& bytes)` twice: with null, to learn the size, and then with
+/// scratch space that is freed in the order of `stream`. Does not synchronise.
+/// `call` must queue its work on `stream`. If it returns an error, this throws `cuda_error`.
+template <class Pool, class Call>
+void with_temp_storage(cuda::stream_ref stream, const detail::basic_resource<Pool>& resource, Call&& call) {
+  std::size_t bytes = 0;
+  detail::check_runtime(call(static_cast<void*>(nullptr), bytes), "the size query of with_temp_storage");
+  // Never null, which CUB would take for a second size query.
+  unique_buffer<std::byte> temp{stream, resource, std::max<std::size_t>(bytes, 1)};
+  detail::check_runtime(call(static_cast<void*>(temp.data()), bytes), "the algorithm of with_temp_storage");
+}
+
+}  // namespace cupool

@@ -1,0 +1,70 @@
+// What Thrust's allocators and policies hold.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <cupool/resources.hpp>
+
+// Thrust copies and destroys allocators in __host__ __device__ functions, though only ever on the host.
+// CUPOOL_DETAIL_CALLS_HOST, before such a function, tells nvcc that its calls to host code are meant.
+#ifdef __NVCC__
+#define CUPOOL_DETAIL_CALLS_HOST _Pragma("nv_exec_check_disable")
+#else
+#define CUPOOL_DETAIL_CALLS_HOST
+#endif
+
+namespace cupool::detail {
+
+/// A resource and a stream. Moving one copies it, because a container goes on using an allocator that it has
+/// moved from.
+template <class Resource>
+class stream_resource {
+ public:
+  stream_resource(const Resource& resource, cudaStream_t stream) : resource_{resource}, stream_{stream} {}
+
+  CUPOOL_DETAIL_CALLS_HOST
+  __host__ __device__ stream_resource(const stream_resource& other) noexcept
+      : resource_{other.resource_}, stream_{other.stream_} {}
+
+  CUPOOL_DETAIL_CALLS_HOST
+  __host__ __device__ stream_resource& operator=(const stream_resource& other) noexcept {
+    resource_ = other.resource_;
+    stream_ = other.stream_;
+    return *this;
+  }
+
+  CUPOOL_DETAIL_CALLS_HOST
+  __host__ __device__ ~stream_resource() {}
+
+  void* allocate(std::size_t bytes, std::size_t alignment) const {
+    return resource_.allocate(cuda::stream_ref{stream_}, bytes, alignment);
+  }
+  void deallocate(void* block, std::size_t bytes, std::size_t alignment) const noexcept {
+    resource_.deallocate(cuda::stream_ref{stream_}, block, bytes, alignment);
+  }
+
+  const Resource& resource() const noexcept { return resource_; }
+  cudaStream_t stream() const noexcept { return stream_; }
+
+ private:
+  Resource resource_;
+  cudaStream_t stream_;
+};
+
+/// Scratch space for Thrust's algorithms. They use it only on the policy's stream, so nothing waits.
+template <class Resource>
+struct scratch_allocator {
+  using value_type = char;
+
+  char* allocate(std::size_t bytes) const {
+    return static_cast<char*>(source.allocate(bytes, default_alignment));
+  }
+  void deallocate(char* block, std::size_t bytes) const noexcept {
+    source.deallocate(block, bytes, default_alignment);
+  }
+
+  stream_resource<Resource> source;
+};
+
+}  // namespace cupool::detail
