@@ -1,0 +1,1 @@
+cupool_add_benchmark(benchmark_thrust SOURCES thrust.cu)
