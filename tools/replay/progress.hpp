@@ -28,8 +28,8 @@ class progress {
     due_ = now + std::chrono::milliseconds{terminal_ ? 200 : 3000};
     shown_ = true;
     const std::string percent = part < 0 ? "" : " (" + fixed(part * 100, 0) + "%)";
-    std::fprintf(stderr, terminal_ ? "\r%s: %s events%s\033[K" : "%s: %s events%s\n", stage.c_str(),
-                 count_text(events).c_str(), percent.c_str());
+    std::fprintf(stderr, terminal_ ? "\r%s: %s%s\033[K" : "%s: %s%s\n", stage.c_str(),
+                 count_text(events, "event").c_str(), percent.c_str());
   }
 
  private:
