@@ -24,7 +24,7 @@ inline constexpr std::uint32_t block_magic = 0x42505543;    // "CUPB"
 inline constexpr std::size_t metadata_limit = 1024;
 inline constexpr std::uint32_t slot_count = 16384;
 
-/// Importing a much larger driver allocation crashes the importer inside the driver.
+/// An allocation of 5,216 MiB arrives intact, and one of 5,280 MiB crashes the importer inside the driver.
 inline constexpr std::uint64_t segment_limit = std::uint64_t{4} << 30;
 
 using uuid = std::array<unsigned char, 16>;
@@ -61,7 +61,7 @@ struct block_record {
 enum class message_type : std::uint16_t {
   buffer = 1,    ///< On the channel. The others travel on a link's lifeline.
   attached = 2,  ///< To the sender, before the first buffer is used.
-  closed = 3,    ///< To the sender: buffers from this sequence number on will never be received.
+  closed = 3,    ///< Buffers from this sequence number on will never be received, or sent.
   unmap = 4,     ///< To the receiver: this grant ends.
   unmapped = 5,  ///< The answer.
 };

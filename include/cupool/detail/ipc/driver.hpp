@@ -1,0 +1,116 @@
+// The driver calls that only sharing needs, and the scope in which it uses a stream.
+#pragma once
+
+#include <atomic>
+#include <cupool/detail/driver/native_pool.hpp>
+#include <cupool/detail/driver/stream.hpp>
+#include <mutex>
+
+namespace cupool::ipc::detail {
+
+using namespace cupool::detail;
+
+struct sharing_api {
+  entry_point<CUuuid*, CUdevice> device_uuid{"cuDeviceGetUuid_v2"};
+  entry_point<void*, CUmemoryPool, CUmemAllocationHandleType, unsigned long long> export_pool{
+      "cuMemPoolExportToShareableHandle"};
+  entry_point<CUmemoryPool*, void*, CUmemAllocationHandleType, unsigned long long> import_pool{
+      "cuMemPoolImportFromShareableHandle"};
+  entry_point<CUmemPoolPtrExportData*, CUdeviceptr> export_pointer{"cuMemPoolExportPointer"};
+  entry_point<CUdeviceptr*, CUmemoryPool, CUmemPoolPtrExportData*> import_pointer{"cuMemPoolImportPointer"};
+  entry_point<CUdeviceptr> free{"cuMemFree_v2"};
+  entry_point<void*, CUpointer_attribute, CUdeviceptr> pointer_attribute{"cuPointerGetAttribute"};
+  entry_point<void*, std::size_t, unsigned> host_register{"cuMemHostRegister_v2"};
+  entry_point<void*> host_unregister{"cuMemHostUnregister"};
+  entry_point<CUdeviceptr*, void*, unsigned> device_pointer{"cuMemHostGetDevicePointer_v2"};
+  entry_point<CUstream, CUdeviceptr, cuuint32_t, unsigned> write_value{"cuStreamWriteValue32_v2"};
+  entry_point<CUstream, CUdeviceptr, cuuint32_t, unsigned> wait_value{"cuStreamWaitValue32_v2"};
+
+  void bind(const driver_api& from) {
+    const auto each = [&](auto&... entry) { (from.bind(entry), ...); };
+    each(device_uuid, export_pool, import_pool, export_pointer, import_pointer, free, pointer_attribute,
+         host_register, host_unregister, device_pointer, write_value, wait_value);
+  }
+};
+
+struct loaded_sharing {
+  sharing_api api;
+  std::atomic<bool> ready{false};
+  std::mutex loading;
+};
+
+CUPOOL_PROCESS_WIDE inline loaded_sharing the_sharing;
+
+/// Valid once `load_sharing` has returned.
+inline const sharing_api& sharing() noexcept { return the_sharing.api; }
+
+inline void load_sharing() {
+  load_driver();
+  if (the_sharing.ready.load(std::memory_order_acquire)) return;
+  const std::lock_guard lock{the_sharing.loading};
+  if (!the_sharing.ready) the_sharing.api.bind(driver());
+  the_sharing.ready = true;
+}
+
+/// Makes `context` current, and keeps the calls inside from breaking anybody's capture.
+class context_scope {
+ public:
+  explicit context_scope(CUcontext context) : guard_{context} {}
+
+ private:
+  relaxed_capture relaxed_;
+  context_guard guard_;
+};
+
+/// Makes the context of `stream` current. On a thread that has none, a default stream means that of `device`.
+/// Refuses a capturing stream: a graph would repeat the hand-over at every launch.
+class stream_scope {
+ public:
+  stream_scope(CUstream stream, int device, const char* action)
+      : scope_{is_default_stream(stream) ? default_context(device) : context_of(stream, action)} {
+    if (is_default_stream(stream)) refuse_capture(stream, action);
+  }
+
+ private:
+  static void refuse_capture(CUstream stream, const char* action) {
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    const CUresult result = driver().stream_is_capturing(stream, &status);
+    if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT || status != CU_STREAM_CAPTURE_STATUS_NONE) {
+      refuse(action, "the stream is being captured into a graph");
+    }
+    if (result != CUDA_SUCCESS) throw_cuda_error(result, driver().stream_is_capturing.symbol);
+  }
+
+  static CUcontext context_of(CUstream stream, const char* action) {
+    refuse_capture(stream, action);
+    CUcontext context = nullptr;
+    driver().stream_context.checked(stream, &context);
+    return context;
+  }
+
+  /// A retained context is never released: that could destroy it under the program.
+  static CUcontext default_context(int device) {
+    CUcontext context = current_context().handle;
+    if (context == nullptr) driver().primary_retain.checked(&context, device);
+    return context;
+  }
+
+  context_scope scope_;
+};
+
+/// Whether the work queued in `context` can still complete: it has neither faulted nor been reset.
+inline bool is_healthy(const context_ref& context) noexcept try {
+  if (context.destroyed()) return false;
+  const context_scope scope{context.handle};
+  CUevent event = nullptr;
+  CUresult result = driver().event_create(&event, CU_EVENT_DISABLE_TIMING);
+  if (result == CUDA_SUCCESS) {
+    result = driver().event_query(event);
+    driver().event_destroy(event);
+  }
+  return result == CUDA_SUCCESS || result == CUDA_ERROR_OUT_OF_MEMORY;
+} catch (...) {
+  return false;
+}
+
+}  // namespace cupool::ipc::detail

@@ -1,0 +1,161 @@
+// Describing this process's pools and segments to others.
+#pragma once
+
+#include <fcntl.h>
+
+#include <cstring>
+#include <cupool/detail/ipc/driver.hpp>
+#include <cupool/detail/ipc/socket.hpp>
+#include <cupool/detail/pool_state.hpp>
+#include <filesystem>
+#include <random>
+#include <utility>
+
+namespace cupool::ipc::detail {
+
+inline uuid uuid_of(int device) {
+  CUuuid found{};
+  sharing().device_uuid.checked(&found, device);
+  return read_record<uuid>(bytes_of(found));
+}
+
+/// Tells this process's pools from all others.
+CUPOOL_PROCESS_WIDE inline const uuid& process_nonce() {
+  static const uuid nonce = [] {
+    std::random_device source;
+    return read_record<uuid>(
+        bytes_of(std::array<std::uint32_t, 4>{source(), source(), source(), source() | 1}));
+  }();
+  return nonce;
+}
+
+inline uuid id_of(const pool_state& pool) {
+  uuid id = process_nonce();
+  for (std::size_t i = 0; i < sizeof pool.id; ++i) id[i] ^= static_cast<unsigned char>(pool.id >> 8 * i);
+  return id;
+}
+
+inline bool offers(const pool_state& pool, cudaMemAllocationHandleType handle) noexcept {
+  return (pool.properties.allocation_handle_type & handle) != 0;
+}
+
+inline void require_shareable(const pool_state& pool) {
+  const char* const action = "share this pool";
+  if (pool.kind == pool_kind::managed) refuse(action, "managed memory cannot be shared between processes");
+  if (!pool.owns_native) refuse(action, "it wraps someone else's cudaMemPool_t");
+  if (pool.properties.allocation_handle_type == cudaMemHandleTypeNone) {
+    refuse(action, "create it with allocation_handle_type = cudaMemHandleTypePosixFileDescriptor");
+  }
+}
+
+/// A fabric handle is left empty.
+inline pool_record describe(const pool_state& pool, handle_kind handle) {
+  const bool on_device = pool.kind == pool_kind::device;
+  pool_record record{};
+  record.magic = pool_magic;
+  record.version = protocol_version;
+  record.memory = on_device ? memory_kind::device : memory_kind::pinned;
+  record.handle = handle;
+  record.id = id_of(pool);
+  record.device = on_device ? uuid_of(pool.place.id) : uuid{};
+  record.numa_node = on_device ? -1 : pool.place.id;
+  return record;
+}
+
+/// The driver's descriptor is not close-on-exec.
+inline unique_fd export_descriptor(const pool_state& pool) {
+  int fd = -1;
+  const std::lock_guard lock{pool_lifecycle_mutex};
+  sharing().export_pool.checked(&fd, pool.native, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
+  ::fcntl(fd, F_SETFD, FD_CLOEXEC);
+  return unique_fd{fd};
+}
+
+/// Checked here because a process crashes at exit once the driver itself has refused it a fabric handle.
+inline void require_imex_channel(const std::string& action) {
+  const char* const folder = "/dev/nvidia-caps-imex-channels";
+  std::error_code absent;
+  for (const auto& channel : std::filesystem::directory_iterator{folder, absent}) {
+    if (::access(channel.path().c_str(), R_OK) == 0) return;
+  }
+  throw error{errc::unsupported, "cannot " + action + " a fabric handle: this user has no IMEX channel in " +
+                                     folder + "; on one machine, use cudaMemHandleTypePosixFileDescriptor"};
+}
+
+inline driver_bytes export_fabric(const pool_state& pool) {
+  require_imex_channel("export");
+  CUmemFabricHandle handle{};
+  const std::lock_guard lock{pool_lifecycle_mutex};
+  if (const CUresult result = sharing().export_pool(&handle, pool.native, CU_MEM_HANDLE_TYPE_FABRIC, 0)) {
+    throw error{errc::unsupported, "cannot export a fabric handle (" + error_name(result) +
+                                       "): it needs a GPU with fabric support and access to an IMEX channel"};
+  }
+  return read_record<driver_bytes>(bytes_of(handle));
+}
+
+/// Keeps a block from reuse, and its pool alive.
+class lent_block {
+ public:
+  lent_block() = default;
+
+  lent_block(std::shared_ptr<pool_state> pool, const void* pointer, std::size_t bytes)
+      : loan_{lend(*pool, pointer, bytes)},
+        pool_{std::move(pool)},
+        offset_{reinterpret_cast<std::uintptr_t>(pointer) - loan_.segment_base},
+        size_{bytes} {
+    if (loan_.segment_size <= segment_limit) return;
+    end_loan(*pool_, loan_);
+    refuse("share memory from an allocation of " + std::to_string(loan_.segment_size) + " bytes",
+           "importing one can crash the other process inside the driver; use blocks of at most " +
+               std::to_string(segment_limit) + " bytes");
+  }
+
+  lent_block(lent_block&&) noexcept = default;
+  lent_block& operator=(lent_block&& other) noexcept {
+    std::swap(loan_, other.loan_);
+    std::swap(pool_, other.pool_);
+    offset_ = other.offset_;
+    size_ = other.size_;
+    return *this;
+  }
+  ~lent_block() {
+    if (pool_) end_loan(*pool_, loan_);
+  }
+
+  explicit operator bool() const noexcept { return pool_ != nullptr; }
+  const loan& terms() const noexcept { return loan_; }
+
+  /// Describes the whole segment, since the driver exports no interior pointer. It refuses any pointer of a
+  /// pool that has never been exported itself.
+  block_record export_segment() const {
+    CUmemPoolPtrExportData data{};
+    if (sharing().export_pointer(&data, loan_.segment_base) != CUDA_SUCCESS) {
+      if (offers(*pool_, cudaMemHandleTypePosixFileDescriptor)) {
+        export_descriptor(*pool_);
+      } else {
+        export_fabric(*pool_);
+      }
+      sharing().export_pointer.checked(&data, loan_.segment_base);
+    }
+    block_record record = make_null_block(id_of(*pool_));
+    record.segment = loan_.segment_id;
+    record.segment_size = loan_.segment_size;
+    record.driver = read_record<driver_bytes>(bytes_of(data));
+    record.checksum = checksum_of(record.driver);
+    return record;
+  }
+
+  block_record within(block_record segment) const noexcept {
+    segment.offset = offset_;
+    segment.size = size_;
+    return segment;
+  }
+
+ private:
+  loan loan_{};
+  std::shared_ptr<pool_state> pool_;
+  std::size_t offset_ = 0;
+  std::size_t size_ = 0;
+};
+
+}  // namespace cupool::ipc::detail

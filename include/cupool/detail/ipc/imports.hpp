@@ -1,0 +1,233 @@
+// The pools and segments that this process has imported. The driver does not count imports: a second one of a
+// device block gives the same pointer for one free, and of a pinned block fails. So all of them, from any
+// channel or handle, go through one counted table.
+#pragma once
+
+#include <algorithm>
+#include <cupool/detail/ipc/duplicates.hpp>
+#include <cupool/detail/ipc/exports.hpp>
+#include <map>
+#include <mutex>
+#include <string>
+#include <vector>
+
+namespace cupool::ipc::detail {
+
+/// As nvidia-smi and CUDA_VISIBLE_DEVICES spell it.
+inline std::string gpu_name(const uuid& id) {
+  std::string name = "GPU";
+  for (std::size_t i = 0; i < id.size(); ++i) {
+    if (i == 0 || i == 4 || i == 6 || i == 8 || i == 10) name += '-';
+    name += "0123456789abcdef"[id[i] >> 4];
+    name += "0123456789abcdef"[id[i] & 15];
+  }
+  return name;
+}
+
+inline int find_device(const uuid& id) {
+  for (int device = device_count(); device-- > 0;) {
+    if (uuid_of(device) == id) return device;
+  }
+  throw error{
+      errc::device_not_visible,
+      "the memory is on " + gpu_name(id) + ", which this process cannot see: add it to CUDA_VISIBLE_DEVICES"};
+}
+
+struct import_table {
+  struct segment_entry {
+    CUdeviceptr base = 0;
+    std::size_t size = 0;  ///< As the driver mapped it.
+    std::size_t users = 0;
+  };
+
+  struct pool_entry {
+    pool_entry(const pool_record& described, int on_device, int user)
+        : record{described}, device{on_device}, home{user} {}
+
+    const pool_record record;
+    const int device;  ///< -1 for pinned memory.
+    home_context home;
+    CUmemoryPool native = nullptr;
+    std::size_t users = 0;
+    std::vector<int> granted;
+    std::map<std::uint64_t, segment_entry> segments;
+  };
+
+  std::mutex mutex;
+  std::map<uuid, pool_entry> pools;
+};
+
+CUPOOL_PROCESS_WIDE inline import_table& imports() {
+  static auto* const instance = new import_table;
+  return *instance;
+}
+
+/// One count on an imported pool.
+class pool_import {
+ public:
+  /// `record` has passed `check`. `fd` stays the caller's.
+  pool_import(const pool_record& record, int fd) {
+    const std::lock_guard lock{imports().mutex};
+    auto found = imports().pools.find(record.id);
+    if (found == imports().pools.end()) found = import(record, fd);
+    entry_ = &found->second;
+    expect(entry_->record.device == record.device && entry_->record.numa_node == record.numa_node,
+           "the pool was described differently before");
+    ++entry_->users;
+  }
+
+  pool_import(const pool_import&) = delete;
+  pool_import& operator=(const pool_import&) = delete;
+
+  ~pool_import() {
+    if (!driver_usable()) return;
+    const std::lock_guard lock{imports().mutex};
+    if (--entry_->users != 0) return;
+    in_context([&] {
+      // The next pool at this address would inherit the peers.
+      for (const int peer : entry_->granted) {
+        if (entry_->device >= 0) try_set_access(entry_->native, peer, false);
+      }
+      const std::lock_guard lifecycle{pool_lifecycle_mutex};
+      driver().pool_destroy(entry_->native);
+    });
+    imports().pools.erase(uuid{entry_->record.id});
+  }
+
+  const pool_record& record() const noexcept { return entry_->record; }
+  int device() const noexcept { return entry_->device; }
+
+  /// Access does not travel with a pool: an imported one starts with its own device or the CPU alone.
+  void enable_access_from(int device) const {
+    require_driver_usable();
+    if (device >= 0 && device == entry_->device) return;
+    const std::lock_guard lock{imports().mutex};
+    if (std::count(entry_->granted.begin(), entry_->granted.end(), device) != 0) return;
+    const driver_scope scope{entry_->home};
+    const std::string action = "enable access from device " + std::to_string(device);
+    require_device(device, action);
+    int possible = 1;
+    if (entry_->device >= 0) driver().device_can_access_peer.checked(&possible, device, entry_->device);
+    if (possible == 0)
+      unsupported(action, "it has no peer access to device " + std::to_string(entry_->device));
+    set_access(entry_->native, device, true);
+    entry_->granted.push_back(device);
+  }
+
+ private:
+  friend class segment_import;
+
+  static std::map<uuid, import_table::pool_entry>::iterator import(const pool_record& record, int fd) {
+    const bool fabric = record.handle == handle_kind::fabric;
+    const int device = record.memory == memory_kind::device ? find_device(record.device) : -1;
+    const int user = current_context().handle != nullptr ? current_device() : std::max(device, 0);
+    if (fabric && device_attribute(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED, user) == 0) {
+      throw error{errc::unsupported, "device " + std::to_string(user) + " does not support fabric handles"};
+    }
+    if (fabric) require_imex_channel("import");
+    const auto entry = imports().pools.try_emplace(record.id, record, device, user).first;
+    try {
+      const driver_scope scope{entry->second.home};
+      const std::lock_guard lifecycle{pool_lifecycle_mutex};
+      auto handle = read_record<CUmemFabricHandle>(bytes_of(record.fabric));
+      CUmemoryPool* const native = &entry->second.native;
+      if (!fabric) {
+        const duplicates_closed_on_exec marked{fd};
+        sharing().import_pool.checked(native, reinterpret_cast<void*>(std::intptr_t{fd}),
+                                      CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
+      } else if (const CUresult result =
+                     sharing().import_pool(native, &handle, CU_MEM_HANDLE_TYPE_FABRIC, 0)) {
+        throw error{errc::unsupported, "cannot import a fabric handle (" + error_name(result) +
+                                           "): both processes need access to the same IMEX channel"};
+      }
+    } catch (...) {
+      imports().pools.erase(entry);
+      throw;
+    }
+    return entry;
+  }
+
+  /// For cleaning up, which a broken context makes both impossible and needless.
+  template <class Calls>
+  void in_context(Calls calls) const noexcept try {
+    const driver_scope scope{entry_->home};
+    calls();
+  } catch (const std::exception&) {
+    return;
+  }
+
+  import_table::pool_entry* entry_;
+};
+
+/// One count on an imported segment. No work may still use the segment when the last one goes.
+class segment_import {
+ public:
+  /// `block` has passed `check`, and is not the null block.
+  segment_import(std::shared_ptr<const pool_import> pool, const block_record& block)
+      : pool_{std::move(pool)}, id_{block.segment} {
+    import_table::pool_entry& owner = *pool_->entry_;
+    const std::lock_guard lock{imports().mutex};
+    entry_ = &owner.segments[id_];
+    ++entry_->users;
+    try {
+      if (entry_->base == 0) map(owner, block);
+    } catch (...) {
+      drop();
+      throw;
+    }
+  }
+
+  segment_import(const segment_import&) = delete;
+  segment_import& operator=(const segment_import&) = delete;
+
+  ~segment_import() {
+    if (!driver_usable()) return;
+    const std::lock_guard lock{imports().mutex};
+    drop();
+  }
+
+  const pool_import& pool() const noexcept { return *pool_; }
+
+  /// The block's address, if it lies in what was really mapped.
+  void* locate(const block_record& block) const {
+    expect(block.pool == pool_->record().id && block.segment == id_, "the block belongs to another segment");
+    if (block.offset + block.size > entry_->size || block.segment_size > round_up(entry_->size, granule)) {
+      throw error{errc::out_of_bounds, "a block claims " + std::to_string(block.size) + " bytes at offset " +
+                                           std::to_string(block.offset) + " of " +
+                                           std::to_string(block.segment_size) + ", but only " +
+                                           std::to_string(entry_->size) + " were mapped"};
+    }
+    return reinterpret_cast<void*>(entry_->base + block.offset);
+  }
+
+ private:
+  void map(import_table::pool_entry& owner, const block_record& block) {
+    const driver_scope scope{owner.home};
+    auto data = read_record<CUmemPoolPtrExportData>(bytes_of(block.driver));
+    CUdeviceptr base = 0;
+    sharing().import_pointer.checked(&base, owner.native, &data);
+    for (const auto& other : owner.segments) expect(other.second.base != base, "one segment has two ids");
+    entry_->base = base;
+
+    unsigned type = 0;
+    int device = -1;
+    sharing().pointer_attribute.checked(&entry_->size, CU_POINTER_ATTRIBUTE_RANGE_SIZE, base);
+    sharing().pointer_attribute.checked(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, base);
+    if (type == CU_MEMORYTYPE_DEVICE) {
+      sharing().pointer_attribute.checked(&device, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, base);
+    }
+    expect(device == owner.device, "the memory is not where the pool's description says");
+  }
+
+  void drop() noexcept {
+    if (--entry_->users != 0) return;
+    if (entry_->base != 0) pool_->in_context([&] { sharing().free(entry_->base); });
+    pool_->entry_->segments.erase(id_);
+  }
+
+  std::shared_ptr<const pool_import> pool_;
+  std::uint64_t id_;
+  import_table::segment_entry* entry_;
+};
+
+}  // namespace cupool::ipc::detail
