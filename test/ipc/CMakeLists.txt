@@ -1,0 +1,12 @@
+# fuzz_decoder.cpp needs clang++, so ci/fuzz builds it.
+cupool_add_test(test_ipc SANITIZE SOURCES dead_peers.cpp lifetime.cpp protocol.cpp LIBRARIES cupool_simulator)
+cupool_add_test(test_ipc_gpu GPU SOURCES gpu_features.cpp gpu_lifetime.cpp kernels.cu)
+
+if(CUPOOL_BUILD_EXAMPLES)
+  add_test(NAME "examples: the importer gets the exporter's frames"
+           COMMAND ${PROJECT_SOURCE_DIR}/test/support/run-on-gpu.sh sh -c
+                   "./ipc_exporter frames.sock & ./ipc_importer frames.sock && wait $!"
+           WORKING_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+  set_tests_properties("examples: the importer gets the exporter's frames"
+                       PROPERTIES LABELS gpu SKIP_RETURN_CODE 4 TIMEOUT 300)
+endif()
