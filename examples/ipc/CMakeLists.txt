@@ -1,0 +1,2 @@
+cupool_add_example(ipc_exporter SOURCES exporter.cu)
+cupool_add_example(ipc_importer SOURCES importer.cu)
