@@ -109,7 +109,7 @@ class basic_resource {
 };
 
 struct any_pool : memory_pool_base {
-  explicit any_pool(const memory_pool_base& pool) noexcept : memory_pool_base{pool} {}
+  explicit any_pool(const memory_pool_base& pool) noexcept : memory_pool_base(pool) {}
 };
 
 /// Any of the three resources, without its kind.
