@@ -105,6 +105,7 @@ bool pipeline(const Resource& shared, const char* shared_name) {
 
 int main() {
   return example::run([] {
+    example::check(cudaSetDevice(0));
     if (cupool::managed_memory_pool::is_supported()) {
       return pipeline(cupool::managed_memory_resource{cupool::managed_memory_pool{}}, "managed");
     }
