@@ -69,6 +69,32 @@ TEST_CASE("what an exporter had finished can be received after it has gone") {
   CHECK(links_end());
 }
 
+TEST_CASE("a buffer that is destroyed during a capture stays lent until the importer exits") {
+  if (child_runs([](peer& parent) {
+        simulated_channel machine;
+        ipc::buffer buffer = parent.channel.receive(machine.in);
+        machine.begin_capture(machine.in);
+        buffer.release();
+        const bool capture_survived = machine.end_capture(machine.in) != nullptr;
+        machine.settle();
+        parent.tell(capture_survived);
+        parent.hear();
+        std::exit(0);
+      })) {
+    return;
+  }
+  simulated_channel machine;
+  child importer;
+  machine.sender = std::move(importer.channel);
+  machine.send();
+  machine.settle();
+  CHECK(importer.hear<bool>());
+  CHECK(machine.sender.outstanding() == 1);
+  importer.tell();
+  importer.finish();
+  CHECK(machine.all_come_back());
+}
+
 TEST_CASE("an importer that is killed, or exits with a buffer, gives it back") {
   if (child_runs([](peer& parent) {
         simulated_channel machine;

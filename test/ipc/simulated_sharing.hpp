@@ -29,8 +29,8 @@ class simulated_sharing : public simulator::machine {
     end_pools();
     CHECK(mapped_.empty());
     CHECK(registered_ == 0);
-    CHECK(misuse_ == std::vector<std::string>{});
-    CHECK(take_violations() == std::vector<std::string>{});
+    for (std::string& violation : take_violations()) misuse_.push_back(std::move(violation));
+    for (const std::string& misuse : misuse_) FAIL_CHECK(misuse);
     CHECK(count().pools == 0);
     CHECK(count().allocations == 0);
     CHECK(count_descriptors().open == descriptors_);

@@ -1,7 +1,7 @@
 // The receiving side of a link. It outlives its channel for as long as a buffer, or work on one, does.
 #pragma once
 
-#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <cupool/detail/ipc/board.hpp>
 #include <cupool/detail/ipc/imports.hpp>
@@ -31,7 +31,7 @@ class import_link {
 
   static void start(const std::shared_ptr<import_link>& link) {
     attachments attached;
-    const unique_fd self{static_cast<int>(::syscall(SYS_pidfd_open, ::getpid(), 0))};
+    const unique_fd self{static_cast<int>(::syscall(pidfd_open_call, ::getpid(), 0))};
     if (self) attached.add(self.get());
     if (!link->line_.say(message_type::attached, 0, deadline{patience}, attached)) link->hang_up_reading();
 
@@ -131,6 +131,7 @@ class import_link {
 
  private:
   static constexpr std::chrono::seconds patience{1};
+  static constexpr long pidfd_open_call = 434;  // On x86-64 and Arm alike; older headers lack the name.
 
   struct slot_state {
     std::uint32_t ticket = 0;

@@ -30,8 +30,8 @@ inline constexpr std::uint64_t segment_limit = std::uint64_t{4} << 30;
 using uuid = std::array<unsigned char, 16>;
 using driver_bytes = std::array<unsigned char, 64>;
 
-enum class memory_kind : std::uint8_t { device = 1, pinned = 2 };
-enum class handle_kind : std::uint8_t { descriptor = 1, fabric = 2 };
+enum class memory_kind : std::uint8_t { none, device, pinned };
+enum class handle_kind : std::uint8_t { none, descriptor, fabric };
 
 struct pool_record {
   std::uint32_t magic;
@@ -59,6 +59,7 @@ struct block_record {
 };
 
 enum class message_type : std::uint16_t {
+  none = 0,
   buffer = 1,    ///< On the channel. The others travel on a link's lifeline.
   attached = 2,  ///< To the sender, before the first buffer is used.
   closed = 3,    ///< Buffers from this sequence number on will never be received, or sent.
@@ -179,7 +180,7 @@ Record read_record(std::string_view bytes) {
                                          " bytes, and needs at least " + std::to_string(sizeof(Record))};
   }
   Record record;
-  std::memcpy(&record, bytes.data(), sizeof record);
+  bytes.copy(reinterpret_cast<char*>(&record), sizeof record);
   return record;
 }
 
