@@ -96,10 +96,7 @@ void machine::end_pools() {
   defaults.device.clear();
   defaults.pinned.clear();
   defaults.managed.clear();
-  {
-    const std::lock_guard lock{world_->mutex};
-    for (gpu& device : world_->gpus) world_->wait_for(device);
-  }
+  synchronize_all();
   detail::sweep_ended_pools(true);
 }
 
@@ -147,6 +144,11 @@ void machine::destroy_stream(CUstream stream) {
 void machine::synchronize(CUstream stream) {
   const std::lock_guard lock{world_->mutex};
   world_->wait_for(stream_of(*world_, stream).before);
+}
+
+void machine::synchronize_all() {
+  const std::lock_guard lock{world_->mutex};
+  for (gpu& device : world_->gpus) world_->wait_for(device);
 }
 
 void machine::wait(CUstream stream, CUstream other) {
@@ -203,6 +205,13 @@ void machine::expect_unused(CUstream stream, const void* pointer, std::size_t by
       }
     }
   });
+}
+
+bool machine::is_managed(const void* pointer) {
+  const std::lock_guard lock{world_->mutex};
+  const auto after = world_->allocations.upper_bound(reinterpret_cast<std::uintptr_t>(pointer));
+  return after != world_->allocations.begin() &&
+         std::prev(after)->second.pool->properties.allocType != CU_MEM_ALLOCATION_TYPE_PINNED;
 }
 
 void machine::begin_capture(CUstream stream) {

@@ -57,6 +57,7 @@ class machine {
   CUstream create_stream(bool blocking = false);
   void destroy_stream(CUstream stream);
   void synchronize(CUstream stream);
+  void synchronize_all();
   /// Makes `stream` wait for what `other` has queued. If `other` captures, `stream` joins that capture.
   void wait(CUstream stream, CUstream other);
   void keep_busy(CUstream stream, std::uint64_t steps);
@@ -68,6 +69,8 @@ class machine {
   void expect(CUstream stream, const void* pointer, std::size_t bytes, std::uint32_t value);
   /// A violation unless a new owner on `stream`, or on any stream if it is null, could use the memory now.
   void expect_unused(CUstream stream, const void* pointer, std::size_t bytes);
+
+  [[nodiscard]] bool is_managed(const void* pointer);
 
   /// Captures in global mode.
   void begin_capture(CUstream stream);

@@ -1,0 +1,39 @@
+# What is written against `rig` is compiled once, and linked with the simulated driver and with the GPU.
+function(cupool_add_objects name)
+  add_library(${name} OBJECT ${ARGN})
+  target_include_directories(${name} PUBLIC ${PROJECT_SOURCE_DIR}/test)
+  target_link_libraries(${name} PUBLIC cupool::cupool cupool_options Catch2::Catch2)
+endfunction()
+
+cupool_add_objects(core_subject subject.cpp)
+cupool_add_objects(core_common conformance.cpp streams.cpp graphs.cpp exhaustion.cpp pools.cpp
+                               driver_behaviour.cpp stress.cpp per_thread_file.cpp)
+cupool_add_objects(core_scenarios scenarios.cpp)
+cupool_add_objects(core_rig_simulated rig_simulated.cpp)
+cupool_add_objects(core_rig_gpu rig_gpu.cu)
+target_link_libraries(core_rig_simulated PUBLIC cupool_simulator)
+set_source_files_properties(per_thread_file.cpp PROPERTIES COMPILE_DEFINITIONS CUDA_API_PER_THREAD_DEFAULT_STREAM)
+
+cupool_add_test(core_simulated SANITIZE SOURCES topology.cpp scale.cpp failures.cpp property.cpp
+                LIBRARIES core_subject core_common core_rig_simulated)
+cupool_add_test(core_gpu GPU LIBRARIES core_subject core_common core_rig_gpu)
+
+# Each of these ends, forks or damages its process, so it gets one of its own.
+foreach(rig simulated gpu)
+  cupool_add_executable(scenario_${rig} LIBRARIES core_subject core_scenarios core_rig_${rig})
+  foreach(scenario globals fork reset sticky-error first-call-in-capture)
+    add_test(NAME "scenario_${rig}: ${scenario}" COMMAND scenario_${rig} ${scenario})
+    set_tests_properties("scenario_${rig}: ${scenario}" PROPERTIES
+                         LABELS $<IF:$<STREQUAL:${rig},gpu>,gpu,host-sanitize> SKIP_RETURN_CODE 4 TIMEOUT 60)
+  endforeach()
+endforeach()
+add_dependencies(cupool_sanitized_tests scenario_simulated)
+
+add_test(NAME "scenario: no-driver" COMMAND scenario_simulated no-driver)
+set_tests_properties("scenario: no-driver" PROPERTIES LABELS host ENVIRONMENT CUDA_VISIBLE_DEVICES=)
+
+add_test(NAME "core_gpu: compute-sanitizer reports misuse and nothing else"
+         COMMAND ${PROJECT_SOURCE_DIR}/test/support/run-on-gpu.sh ${CMAKE_CURRENT_SOURCE_DIR}/sanitizer.sh
+                 $<TARGET_FILE:scenario_gpu> $<TARGET_FILE:core_gpu>)
+set_tests_properties("core_gpu: compute-sanitizer reports misuse and nothing else" PROPERTIES
+                     LABELS gpu SKIP_RETURN_CODE 4 TIMEOUT 600)

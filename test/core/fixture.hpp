@@ -1,0 +1,50 @@
+// What the Catch2 files of the core share.
+#pragma once
+
+#include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
+#include <catch2/matchers/catch_matchers_exception.hpp>
+#include <catch2/matchers/catch_matchers_string.hpp>
+#include <core/rig.hpp>
+#include <core/subject.hpp>
+
+namespace cupool::test {
+
+struct skip_without_machine {
+  skip_without_machine() {
+    if (!rig::available()) SKIP("no GPU");
+  }
+};
+
+/// A rig that skips the test case if there is none, and fails it on any fault.
+struct checked_rig : skip_without_machine, rig {
+  checked_rig() = default;
+  checked_rig(const checked_rig&) = delete;
+  checked_rig& operator=(const checked_rig&) = delete;
+  ~checked_rig() {
+    if (std::uncaught_exceptions() == 0) CHECK(faults() == "");
+  }
+};
+
+inline variant if_supported(variant which) {
+  if (which.memory == kind::managed && !managed_memory_pool::is_supported()) SKIP("no managed pools");
+  return which;
+}
+
+inline subject cached_device_pool(const memory_pool_properties& properties = {}) {
+  subject made{{kind::device, true}, properties};
+  if (!made.caches()) SKIP("the cache is switched off");
+  return made;
+}
+
+}  // namespace cupool::test
+
+/// Runs the rest of the test case for each kind of pool, with the cache on and off, as `which`.
+#define FOR_EVERY_POOL()                                                                          \
+  const variant which =                                                                           \
+      if_supported({GENERATE(kind::device, kind::pinned, kind::managed), GENERATE(true, false)}); \
+  INFO(which.name())
+
+#define CHECK_THROWS_SAYING(expression, type, text) \
+  CHECK_THROWS_MATCHES(expression, type,            \
+                       Catch::Matchers::MessageMatches(Catch::Matchers::ContainsSubstring(text)))

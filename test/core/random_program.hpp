@@ -1,0 +1,347 @@
+// A random but correct CUDA program on the simulated driver. Whatever goes wrong in it is cupool's fault.
+#pragma once
+
+#include <algorithm>
+#include <core/subject.hpp>
+#include <map>
+#include <optional>
+#include <random>
+#include <simulator/machine.hpp>
+
+namespace cupool::test {
+
+class random_program {
+ public:
+  explicit random_program(std::uint64_t seed) : random_{seed}, machine_{describe_machine()} {
+    memory_pool_properties properties;
+    if (one_in(3)) properties.max_pool_size = (8 + below(120)) * MiB;
+    if (one_in(6)) properties.release_threshold = below(32) * MiB;
+    cap_ = properties.max_pool_size;
+    pool_.emplace(variant{static_cast<kind>(below(3)), !one_in(6)}, properties);
+    largest_shift_ = 10 + below(7);
+    most_blocks_ = std::size_t{4} << below(6);
+    streams_ = {{CU_STREAM_LEGACY}, {CU_STREAM_PER_THREAD}};
+    for (std::size_t count = 1 + below(5); count > 0; --count) streams_.push_back({new_stream()});
+    failing_ = one_in(2);
+    if (failing_) machine_.fail_randomly(seed, 10 + below(300), 100);
+  }
+
+  /// Throws std::logic_error with what went wrong.
+  void run(std::uint64_t operations) {
+    while (operations_ < operations) {
+      try {
+        step();
+      } catch (const out_of_memory&) {
+        require(cap_ != 0, "an uncapped pool ran out of memory");
+      } catch (const cuda_error&) {
+        require(failing_ || cap_ != 0, "a driver call failed unprovoked");
+      }
+      machine_.set_device(0);
+      check_violations();
+    }
+    finish();
+  }
+
+  [[nodiscard]] simulator::machine& machine() { return machine_; }
+
+ private:
+  static constexpr int host = -1;
+
+  struct stream {
+    CUstream handle;
+    int capture = 0;
+  };
+
+  struct block {
+    void* pointer;
+    std::size_t bytes;
+    int home;                ///< The stream that is ordered after every use, or `host` if all have ended.
+    int capture = 0;         ///< That it was allocated in.
+    bool touched = false;    ///< If not, any stream may free it.
+    bool read_only = false;  ///< Others may be reading it.
+    std::uint32_t value = 0;
+    std::vector<int> recorded{};
+  };
+
+  struct graph {
+    CUgraph handle;
+    int capture;
+  };
+
+  static void require(bool condition, const std::string& failure) {
+    if (!condition) throw std::logic_error{failure};
+  }
+
+  std::size_t below(std::size_t limit) { return random_() % limit; }
+  bool one_in(std::size_t n) { return below(n) == 0; }
+  int any_stream() { return static_cast<int>(below(streams_.size())); }
+  CUstream handle(int index) { return index == host ? nullptr : streams_[index].handle; }
+  int capture_of(int index) { return index == host ? 0 : streams_[index].capture; }
+  bool any_capture() {
+    return std::any_of(streams_.begin(), streams_.end(), [](const stream& s) { return s.capture != 0; });
+  }
+
+  /// Whether work queued on its home now would run in order with its other uses.
+  bool usable(const block& item) { return item.capture == capture_of(item.home); }
+
+  simulator::machine_description describe_machine() {
+    simulator::machine_description description;
+    description.gpus.resize(2);
+    description.recycle_stream_handles = !one_in(4);
+    return description;
+  }
+
+  CUstream new_stream() {
+    machine_.set_device(one_in(4) ? 1 : 0);
+    CUstream created = machine_.create_stream(one_in(4));
+    machine_.set_device(0);
+    return created;
+  }
+
+  void step() {
+    ++operations_;
+    const std::size_t choice = below(1000);
+    const int on = any_stream();
+    if (choice < 330 || blocks_.empty())
+      return blocks_.size() < most_blocks_ ? allocate(one_in(12) ? host : on) : free_any();
+    block& item = blocks_[below(blocks_.size())];
+    if (choice < 620) return free_any();
+    if (choice < 700) return use(item);
+    if (choice < 760) return hand_over(item, on);
+    if (choice < 790) return read_elsewhere(item, on);
+    if (choice < 850) return capture_of(on) == 0 ? machine_.keep_busy(handle(on), below(60)) : void();
+    if (choice < 910) return machine_.advance(below(25));
+    if (choice < 925) return synchronize(on);
+    if (choice < 933) return replace_stream(on);
+    if (choice < 937) return burst(on);
+    if (choice < 943) return begin_capture(on);
+    if (choice < 963) return join_capture(on, any_stream());
+    if (choice < 978) return end_capture(on);
+    if (choice < 988) return launch_or_destroy(on);
+    if (choice < 993) return lend_or_return(item);
+    if (choice < 996) return check_books();
+    if (choice < 998) return any_capture() ? void() : pool_->trim(one_in(2) ? 0 : below(64) * MiB);
+    if (one_in(8))
+      pool_->pool().set_attribute(attributes::release_threshold, one_in(2) ? SIZE_MAX : below(32) * MiB);
+  }
+
+  /// Sometimes as a thread with no context, or with another device current, would make it.
+  template <class Call>
+  void call_pool(int on, Call call) {
+    if (one_in(20) && (on == host || on >= 2 || (on == 0 && one_in(2))))
+      machine_.set_device(on != 0 && one_in(2) ? 1 : -1);
+    call();
+    machine_.set_device(0);
+  }
+
+  void allocate(int on) {
+    const std::size_t bytes = one_in(4) ? last_size_ : 1 + below(std::size_t{256} << below(largest_shift_));
+    const std::size_t alignment = one_in(16) ? std::size_t{1} << below(22) : 256;
+    last_size_ = bytes;
+    void* pointer = nullptr;
+    call_pool(on, [&] { pointer = pool_->allocate(handle(on), bytes, alignment); });
+    machine_.expect_unused(handle(on), pointer, bytes);
+
+    const auto address = reinterpret_cast<std::uintptr_t>(pointer);
+    require(address % std::max<std::size_t>(alignment, 256) == 0, "a block is misaligned");
+    const auto next = ends_.upper_bound(address);
+    require(next == ends_.end() || next->second >= address + bytes, "two live blocks overlap");
+    ends_.emplace_hint(next, address + bytes, address);
+    blocks_.push_back({pointer, bytes, on, capture_of(on)});
+    if (!one_in(4)) use(blocks_.back());
+  }
+
+  void use(block& item) {
+    if (!usable(item)) return;
+    if (item.value != 0 && (item.read_only || one_in(2))) {
+      machine_.expect(handle(item.home), item.pointer, item.bytes, item.value);
+    } else if (!item.read_only) {
+      machine_.write(handle(item.home), item.pointer, item.bytes, item.value = ++last_value_);
+    }
+    item.touched = item.home != host;
+  }
+
+  void free_any() {
+    std::swap(blocks_[below(blocks_.size())], blocks_.back());
+    free_last();
+  }
+
+  void free_last() {
+    const block item = std::move(blocks_.back());
+    blocks_.pop_back();
+    ends_.erase(reinterpret_cast<std::uintptr_t>(item.pointer) + item.bytes);
+    int on = item.home;
+    const bool only_a_graph_used_it = item.capture != 0 && (!usable(item) || one_in(20));
+    if ((!item.touched && one_in(3)) || only_a_graph_used_it) on = one_in(4) ? host : any_stream();
+    // In its own capture, a block's free must follow its uses like any other.
+    if (item.touched && item.capture != 0 && capture_of(on) == item.capture) on = item.home;
+    if (item.home == host && item.capture == 0 && !item.read_only && capture_of(on) != 0) {
+      machine_.write(handle(on), item.pointer, item.bytes, ++last_value_);
+    }
+    call_pool(on, [&] { pool_->free(handle(on), item.pointer); });
+  }
+
+  bool follow(const block& item, int other) {
+    if (!usable(item) || capture_of(other) != item.capture) return false;
+    if (item.home != host) machine_.wait(handle(other), handle(item.home));
+    return true;
+  }
+
+  void hand_over(block& item, int to) {
+    if (follow(item, to)) item.home = to;
+  }
+
+  void read_elsewhere(block& item, int other) {
+    if (item.value == 0 || handle(other) == CU_STREAM_PER_THREAD || !follow(item, other)) return;
+    pool_->record_stream(item.pointer, handle(other));
+    machine_.expect(handle(other), item.pointer, item.bytes, item.value);
+    item.read_only = true;
+    item.recorded.push_back(other);
+  }
+
+  /// As an importer in another process would: it reads on a stream that the pool never hears of.
+  void lend_or_return(block& item) {
+    detail::pool_state& state = *detail::state_of(pool_->pool());
+    if (loan_) {
+      machine_.synchronize(importer_);
+      detail::end_loan(state, *loan_);
+      return loan_.reset();
+    }
+    if (item.value == 0 || item.capture != 0 || !usable(item)) return;
+    loan_ = detail::lend(state, item.pointer, item.bytes);
+    if (item.home != host) machine_.wait(importer_, handle(item.home));
+    machine_.expect(importer_, item.pointer, item.bytes, item.value);
+    item.read_only = true;
+  }
+
+  void synchronize(int on) {
+    if (capture_of(on) != 0) return;
+    machine_.synchronize(handle(on));
+    for (block& item : blocks_) {
+      if (item.home == on && item.capture == 0 && one_in(2)) item.home = host, item.touched = false;
+    }
+  }
+
+  void replace_stream(int on) {
+    const int heir = any_stream();
+    const auto records_it = [&](const block& b) {
+      return std::count(b.recorded.begin(), b.recorded.end(), on) != 0;
+    };
+    if (on < 2 || capture_of(on) != 0 || capture_of(heir) != 0 ||
+        std::any_of(blocks_.begin(), blocks_.end(), records_it))
+      return;
+    machine_.wait(importer_, handle(on));
+    for (block& item : blocks_) {
+      if (item.home == on && heir != on) hand_over(item, heir);
+    }
+    machine_.destroy_stream(handle(on));
+    streams_[on].handle = new_stream();
+    const auto lives_there = [&](const block& b) { return b.home == on && b.capture == 0; };
+    if (std::any_of(blocks_.begin(), blocks_.end(), lives_there)) machine_.wait(handle(on), importer_);
+  }
+
+  /// Enough frees for the stream's heap to stop fencing them.
+  void burst(int on) {
+    for (std::size_t left = below(90); left > 0; --left, operations_ += 2) {
+      allocate(on);
+      free_last();
+    }
+  }
+
+  void begin_capture(int on) {
+    if (on == 0 || capture_of(on) != 0) return;
+    machine_.begin_capture(handle(on));
+    streams_[on].capture = ++last_capture_;
+  }
+
+  void join_capture(int on, int other) {
+    if (on == 0 || capture_of(other) == 0) return;
+    if (capture_of(on) == 0 || capture_of(on) == capture_of(other)) {
+      machine_.wait(handle(on), handle(other));
+      streams_[on].capture = capture_of(other);
+    }
+    const auto depends_on_it = [&](const block& b) {
+      return b.capture == capture_of(other) && (b.home == other || !b.recorded.empty());
+    };
+    if (one_in(3) && std::none_of(blocks_.begin(), blocks_.end(), depends_on_it)) {
+      machine_.clear_capture_dependencies(handle(other));
+    }
+  }
+
+  void end_capture(int on) {
+    const int capture = capture_of(on);
+    if (capture == 0) return;
+    CUgraph ended = machine_.end_capture(handle(on));
+    require(ended != nullptr || cap_ != 0, "a capture was broken");
+    for (stream& member : streams_) {
+      if (member.capture == capture) member.capture = 0;
+    }
+    if (ended != nullptr) graphs_.push_back({ended, capture});
+  }
+
+  void launch_or_destroy(int on) {
+    if (graphs_.empty() || capture_of(on) != 0) return;
+    std::swap(graphs_[below(graphs_.size())], graphs_.back());
+    const graph item = graphs_.back();
+    const bool launched = !one_in(4);
+    if (launched) machine_.launch(item.handle, handle(on));
+    if (launched && one_in(3)) return;
+    machine_.destroy_graph(item.handle);
+    graphs_.pop_back();
+    for (block& escaped : blocks_) {
+      if (launched && escaped.capture == item.capture)
+        escaped.capture = 0, escaped.home = on, escaped.touched = true;
+    }
+  }
+
+  void check_books() {
+    const std::string inconsistency = pool_->inconsistency();
+    require(inconsistency.empty(), inconsistency);
+    std::size_t live = 0;
+    for (const block& item : blocks_) live += detail::round_up(item.bytes, 256);
+    const pool_statistics now = pool_->statistics();
+    require(now.live_bytes == live, "live_bytes is wrong");
+    require(cap_ == 0 || now.live_bytes + now.cached_bytes <= cap_, "the cap was passed");
+  }
+
+  void check_violations() {
+    for (const std::string& violation : machine_.take_violations()) require(false, violation);
+  }
+
+  void finish() {
+    for (int on = 0; on < static_cast<int>(streams_.size()); ++on) end_capture(on);
+    while (!blocks_.empty()) free_any();
+    if (loan_) {
+      block unused{};
+      lend_or_return(unused);
+    }
+    if (one_in(2)) pool_.reset();
+    machine_.fail_randomly(0, 0, 0);
+    for (const graph& item : graphs_) machine_.destroy_graph(item.handle);
+    machine_.advance(1'000'000);
+    require(!pool_ || pool_->drains(), "a trim left memory behind");
+    pool_.reset();
+    machine_.end_pools();
+    check_violations();
+    const simulator::census left = machine_.count();
+    require(left.events + left.pools + left.allocations + left.user_objects == 0, "driver objects leaked");
+    require(left.streams == streams_.size() - 1, "a stream leaked");
+  }
+
+  std::mt19937_64 random_;
+  simulator::machine machine_;
+  CUstream importer_ = machine_.create_stream();
+  std::optional<subject> pool_;
+  std::size_t cap_ = 0, largest_shift_ = 0, most_blocks_ = 0, last_size_ = 1;
+  bool failing_ = false;
+  std::vector<stream> streams_;  ///< The legacy stream, the per-thread one, then created ones.
+  std::vector<block> blocks_;
+  std::map<std::uintptr_t, std::uintptr_t> ends_;  ///< Of the live blocks, to their starts.
+  std::vector<graph> graphs_;
+  std::optional<detail::loan> loan_;
+  std::uint64_t operations_ = 0;
+  std::uint32_t last_value_ = 0;
+  int last_capture_ = 0;
+};
+
+}  // namespace cupool::test

@@ -1,0 +1,105 @@
+// What stays bounded, and what a hit costs in driver calls, in simulation.
+#include <core/simulated.hpp>
+
+using namespace cupool;
+using namespace cupool::test;
+
+TEST_CASE("a hit asks the driver three questions and records no event") {
+  checked_machine machine;
+  const subject pool{{kind::device, true}};
+  CUstream stream = machine.create_stream();
+  const auto round = [&] {
+    for (const std::size_t bytes : {4 * KiB, 16 * MiB}) pool.free(stream, pool.allocate(stream, bytes));
+  };
+  for (int i = 0; i < 100; ++i) round();
+  const std::uint64_t before = machine.calls();
+  round();
+  CHECK(machine.calls() - before == 6);
+}
+
+TEST_CASE("heaps, events and memory stay bounded over a million short-lived streams") {
+  simulator::machine_description description;
+  description.recycle_stream_handles = GENERATE(true, false);
+  description.check_order = false;
+  checked_machine machine{description};
+  const subject pool{{kind::device, true}};
+#ifdef NDEBUG
+  constexpr int streams = 1'000'000;
+#else
+  constexpr int streams = 20'000;
+#endif
+  for (int i = 0; i < streams; ++i) {
+    CUstream stream = machine.create_stream();
+    void* const p = pool.allocate(stream, 4 * KiB);
+    machine.keep_busy(stream, 4);
+    pool.free(stream, p);
+    machine.destroy_stream(stream);
+    machine.advance(1);
+  }
+  CHECK(detail::state_of(pool.pool())->heaps.all().size() < 1100);
+  CHECK(machine.count().events < 1100);
+  CHECK(pool.statistics().peak_reserved_bytes <= 32 * MiB);
+  CHECK(machine.calls("cuCtxSynchronize") == 0);
+}
+
+TEST_CASE("streams that earn unfenced frees and then die strand a bounded amount") {
+  checked_machine machine;
+  const subject pool{{kind::device, true}};
+  for (int i = 0; i < 500; ++i) {
+    CUstream stream = machine.create_stream();
+    pool.make_busy_heap(stream);
+    machine.destroy_stream(stream);
+  }
+  CHECK(pool.statistics().cached_bytes <= 40 * MiB);
+  CHECK(pool.drains());
+}
+
+TEST_CASE("short-lived streams that each leave a block behind share segments") {
+  checked_machine machine;
+  const subject pool{{kind::device, true}};
+  std::vector<void*> blocks(500);
+  for (void*& block : blocks) {
+    CUstream stream = machine.create_stream();
+    block = pool.allocate(stream, 4 * KiB);
+    machine.destroy_stream(stream);
+  }
+  CHECK(pool.statistics().cached_bytes <= 4 * MiB);
+  for (void* block : blocks) pool.free(cpu, block);
+}
+
+TEST_CASE("a producer and a consumer use a bounded number of events and segments") {
+  checked_machine machine;
+  const subject pool{{kind::device, true}};
+  CUstream producer = machine.create_stream();
+  CUstream consumer = machine.create_stream();
+  for (int i = 0; i < 10000; ++i) {
+    void* const p = pool.allocate(producer, 64 * KiB);
+    machine.expect_unused(producer, p, 64 * KiB);
+    machine.wait(consumer, producer);
+    machine.keep_busy(consumer, 1);
+    machine.write(consumer, p, 64 * KiB, 1);
+    pool.free(consumer, p);
+    if (i % 100 == 99) machine.advance(100);
+  }
+  CHECK(machine.count().events <= 32);
+  CHECK(pool.statistics().cached_bytes <= 16 * MiB);
+}
+
+TEST_CASE("ended pools that wait for a device-wide synchronise do not pile up") {
+  checked_machine machine;
+  CUstream stream = machine.create_stream();
+  for (int i = 0; i < 200; ++i) subject{{kind::device, true}}.make_busy_heap(stream);
+  CHECK(machine.count().pools <= detail::most_ended_pools);
+}
+
+TEST_CASE("a shareable pool neither makes nor splits segments above the size that can be shared") {
+  const checked_machine machine;
+  memory_pool_properties properties;
+  properties.allocation_handle_type = cudaMemHandleTypePosixFileDescriptor;
+  const subject pool{{kind::device, true}, properties};
+  void* const huge = pool.allocate(cpu, 48 * KiB * MiB);
+  void* const beside = pool.allocate(cpu, 2 * MiB);
+  pool.free(cpu, huge);
+  for (const segment_info& segment : pool.pool().snapshot().segments) CHECK(segment.size <= 2 * KiB * MiB);
+  pool.free(cpu, beside);
+}

@@ -1,0 +1,222 @@
+// The life of a process. Each scenario needs a process of its own: `scenario <name>`.
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <core/rig.hpp>
+#include <core/subject.hpp>
+#include <cstdio>
+#include <map>
+#include <optional>
+#include <thread>
+
+using namespace cupool;
+using namespace cupool::test;
+
+namespace {
+
+void require(bool condition, const char* text, int line) {
+  if (condition) return;
+  std::fprintf(stderr, "line %d: not true: %s\n", line, text);
+  _exit(1);
+}
+#define REQUIRE(...) require(static_cast<bool>(__VA_ARGS__), #__VA_ARGS__, __LINE__)
+
+template <class Call>
+std::string cuda_error_of(Call call) {
+  try {
+    call();
+  } catch (const cuda_error& error) {
+    return error.what();
+  }
+  return {};
+}
+
+bool says(const std::string& message, const char* text) { return message.find(text) != std::string::npos; }
+
+/// Never destroyed: the scenarios look at what happens during exit.
+rig& gpu() {
+  static rig* const instance = new rig;
+  return *instance;
+}
+
+void round_trip(const subject& pool, CUstream stream) {
+  for (CUstream from : {stream, CUstream{}}) {
+    void* const p = pool.allocate(from, MiB);
+    gpu().write(stream, p, MiB, 5);
+    gpu().expect(stream, p, MiB, 5);
+    pool.free(stream, p);
+  }
+}
+
+/// A pool and a block of it, in a global or a thread-local.
+struct holder {
+  std::optional<subject> pool;
+  void* block = nullptr;
+  bool dies_at_exit = false;
+
+  void fill(bool at_exit) {
+    dies_at_exit = at_exit;
+    block = pool.emplace(variant{kind::device, true}).allocate(CU_STREAM_LEGACY, MiB);
+  }
+
+  ~holder() {
+    if (!pool) return;
+    const std::uint64_t calls = gpu().driver_calls();
+    pool->free(CU_STREAM_LEGACY, block);
+    if (!dies_at_exit) {
+      REQUIRE(pool->drains());
+      return;
+    }
+    REQUIRE(says(cuda_error_of([&] { (void)pool->allocate(cpu, 8); }), "after exit has begun"));
+    REQUIRE(pool->statistics().reserved_bytes == 0);
+    pool.reset();
+    REQUIRE(gpu().driver_calls() == calls);
+  }
+};
+
+holder global;
+
+void globals() {
+  global.fill(true);
+  static holder constructed_after_cuda_started;
+  constructed_after_cuda_started.fill(true);
+  std::thread{[] {
+    gpu().adopt_thread();
+    thread_local holder local;
+    local.fill(false);
+  }}.join();
+  round_trip(subject{detail::sliced_resource{device_memory_resource{}}}, gpu().stream());
+}
+
+void forked_child() {
+  std::optional<subject> pool{variant{kind::device, true}};
+  CUstream stream = gpu().stream();
+  pool->make_busy_heap(stream);
+  void* const p = pool->allocate(stream, 256);
+  gpu().write(stream, p, 256, 1);
+  const pid_t child = fork();
+  if (child == 0) {
+    const std::uint64_t calls = gpu().driver_calls();
+    pool->free(stream, p);
+    REQUIRE(says(cuda_error_of([&] { (void)pool->allocate(stream, 256); }), "forked"));
+    REQUIRE(says(cuda_error_of([] { device_memory_pool{}; }), "forked"));
+    REQUIRE(says(cuda_error_of([&] { pool->trim(); }), "forked"));
+    pool.reset();
+    _exit(gpu().driver_calls() == calls ? 0 : 1);
+  }
+  int status = -1;
+  REQUIRE(waitpid(child, &status, 0) == child && status == 0);
+  gpu().expect(stream, p, 256, 1);
+  pool->free(stream, p);
+  REQUIRE(gpu().faults().empty() && pool->drains());
+}
+
+void device_reset() {
+  for (const variant which :
+       {variant{kind::device, true}, variant{kind::device, false}, variant{kind::pinned, true}}) {
+    const subject pool{which};
+    std::optional<subject> ended_after_reset{which};
+    for (const bool runtime_first : {true, false}) {
+      CUstream stream = gpu().stream();
+      pool.make_busy_heap(stream);
+      round_trip(pool, stream);
+      round_trip(pool, CU_STREAM_LEGACY);
+      if (ended_after_reset) round_trip(*ended_after_reset, stream);
+      void* const survivor = pool.allocate(stream, MiB);
+      gpu().write(stream, survivor, MiB, 9);
+      REQUIRE(gpu().faults().empty());
+      gpu().reset_device();
+
+      if (runtime_first) gpu().restart_device();
+      pool.free(CU_STREAM_LEGACY, pool.allocate(CU_STREAM_LEGACY, 8 * MiB));
+      ended_after_reset.reset();
+      if (!runtime_first) gpu().restart_device();
+      stream = gpu().stream();
+      round_trip(pool, stream);
+      gpu().expect(stream, survivor, MiB, 9);
+      pool.free(stream, survivor);
+      REQUIRE(gpu().faults().empty());
+      REQUIRE(pool.drains());
+    }
+  }
+}
+
+void sticky_error() {
+  const subject pool{{kind::device, true}, capped_at(64 * MiB)};
+  CUstream stream = gpu().stream();
+  CUstream other = gpu().stream();
+  void* const p = pool.allocate(stream, 32 * MiB);
+  void* const q = pool.allocate(stream, 16 * MiB);
+  gpu().busy(other);
+  pool.free(other, q);
+  gpu().raise_sticky_error();
+  pool.free(stream, p);
+  REQUIRE(says(cuda_error_of([&] { (void)pool.allocate(other, 64 * MiB); }), "failed"));
+  REQUIRE(says(cuda_error_of([&] { pool.trim(); }), "failed"));
+  REQUIRE(pool.statistics().live_bytes == 0);
+}
+
+void first_call_in_capture() {
+  CUstream stream = gpu().stream();
+  CUstream other = gpu().stream();
+  gpu().begin_capture(stream);
+  const subject pool{detail::sliced_resource{device_memory_resource{}}};
+  void* const p = pool.allocate(stream, MiB);
+  gpu().write(stream, p, MiB, 1);
+  std::thread{[&] {
+    const subject pinned{detail::sliced_resource{pinned_memory_resource{}}};
+    pinned.free(other, pinned.allocate(cpu, MiB));
+    pool.free(other, pool.allocate(other, MiB));
+    REQUIRE(pool.statistics().live_bytes == MiB);
+  }}.join();
+  gpu().expect(stream, p, MiB, 1);
+  pool.free(stream, p);
+  const rig::graph captured = gpu().end_capture(stream);
+  REQUIRE(captured.handle != nullptr);
+  gpu().launch(gpu().instantiate(captured), stream);
+  REQUIRE(gpu().faults().empty());
+}
+
+/// For compute-sanitizer to find.
+void misuse(bool after_free) {
+  const subject pool{{kind::device, true}};
+  CUstream stream = gpu().stream();
+  void* const p = pool.allocate(stream, 100);
+  if (after_free) {
+    pool.free(stream, p);
+    gpu().synchronize(stream);
+    gpu().expect(stream, p, 1, 0);
+  } else {
+    gpu().write(stream, p, 101, 0);
+  }
+  std::puts(gpu().faults().c_str());
+}
+
+void no_driver() {
+  for (int tries = 0; tries < 2; ++tries) {
+    const std::string message = cuda_error_of([] { device_memory_resource{}; });
+    REQUIRE(says(message, "cannot load the CUDA driver") || says(message, "cuInit failed"));
+  }
+  REQUIRE(!managed_memory_pool::is_supported());
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  const std::map<std::string, void (*)()> scenarios{{"globals", globals},
+                                                    {"fork", forked_child},
+                                                    {"reset", device_reset},
+                                                    {"sticky-error", sticky_error},
+                                                    {"first-call-in-capture", first_call_in_capture},
+                                                    {"overrun", [] { misuse(false); }},
+                                                    {"use-after-free", [] { misuse(true); }},
+                                                    {"no-driver", no_driver}};
+  REQUIRE(argc == 2 && scenarios.count(argv[1]) == 1);
+  const auto run = scenarios.at(argv[1]);
+  if (run != no_driver) {
+    if (!rig::available()) return std::puts("skipped: no GPU"), 4;
+    gpu();
+  }
+  run();
+  return 0;
+}

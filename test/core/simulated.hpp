@@ -1,0 +1,28 @@
+// For the tests that need what only the simulated driver has.
+#pragma once
+
+#include <core/fixture.hpp>
+#include <simulator/machine.hpp>
+
+namespace cupool::test {
+
+/// A simulated machine that fails the test case on any violation or leak.
+struct checked_machine : simulator::machine {
+  using machine::machine;
+
+  ~checked_machine() {
+    if (std::uncaught_exceptions() != 0) return;
+    end_pools();
+    CHECK(take_violations() == std::vector<std::string>{});
+    const simulator::census left = count();
+    CHECK(left.events + left.pools + left.allocations + left.user_objects == 0);
+  }
+};
+
+inline simulator::machine_description with_gpus(std::size_t count) {
+  simulator::machine_description description;
+  description.gpus.resize(count);
+  return description;
+}
+
+}  // namespace cupool::test

@@ -1,0 +1,64 @@
+// A resource of any kind, for tests that run on all of them. Its calls are compiled once, in subject.cpp.
+#pragma once
+
+#include <cupool/cupool.hpp>
+#include <string>
+
+namespace cupool::test {
+
+inline constexpr std::size_t KiB = 1024;
+inline constexpr std::size_t MiB = 1024 * KiB;
+
+using kind = detail::pool_kind;
+
+struct variant {
+  kind memory;
+  bool cache;
+
+  [[nodiscard]] std::string name() const;
+};
+
+class subject {
+ public:
+  explicit subject(variant which, memory_pool_properties properties = {});
+  explicit subject(const detail::sliced_resource& resource) : resource_{resource} {}
+
+  /// A null stream means the synchronous call.
+  [[nodiscard]] void* allocate(CUstream stream, std::size_t bytes, std::size_t alignment = 256) const;
+  void free(CUstream stream, void* pointer) const noexcept;
+  void record_stream(const void* pointer, CUstream stream) const;
+  void trim(std::size_t keep = 0) const;
+  [[nodiscard]] pool_statistics statistics() const;
+
+  /// Allocates and frees until the stream's heap no longer fences its frees.
+  void make_busy_heap(CUstream stream) const;
+  /// Trims, and says whether the pool then holds nothing.
+  [[nodiscard]] bool drains() const;
+  /// Empty if the snapshot is well formed and agrees with the statistics.
+  [[nodiscard]] std::string inconsistency() const;
+
+  /// False under compute-sanitizer, whatever the variant.
+  [[nodiscard]] bool caches() const { return detail::state_of(pool())->properties.cache; }
+  [[nodiscard]] const memory_pool_base& pool() const { return resource_.pool(); }
+  [[nodiscard]] const detail::sliced_resource& resource() const { return resource_; }
+
+ private:
+  detail::sliced_resource resource_;
+};
+
+inline memory_pool_properties capped_at(std::size_t bytes) {
+  memory_pool_properties properties;
+  properties.max_pool_size = bytes;
+  return properties;
+}
+
+inline bool overlap(const void* a, const void* b, std::size_t bytes) {
+  const auto x = reinterpret_cast<std::uintptr_t>(a);
+  const auto y = reinterpret_cast<std::uintptr_t>(b);
+  return x < y + bytes && y < x + bytes;
+}
+
+/// Defined in a file that is built for per-thread default streams.
+device_memory_resource resource_from_per_thread_file(const device_memory_pool& pool);
+
+}  // namespace cupool::test
