@@ -200,7 +200,8 @@ void machine::expect_unused(CUstream stream, const void* pointer, std::size_t by
   w.graph_memory.inspect(where, [&](const std::vector<graph_use>& uses) {
     for (const graph_use& use : uses) {
       const std::shared_ptr<graph> by = use.by.lock();
-      if (by && (on == nullptr || on->capture != by || !comes_before(use.at, on->frontier))) {
+      if (by && !by->invalidated &&
+          (on == nullptr || on->capture != by || !comes_before(use.at, on->frontier))) {
         w.violate("memory was handed out while a graph could still use it");
       }
     }

@@ -262,7 +262,10 @@ struct world {
   bool is_used_by_a_graph(range where) const {
     bool used = false;
     graph_memory.inspect(where, [&](const std::vector<graph_use>& uses) {
-      for (const graph_use& use : uses) used = used || !use.by.expired();
+      for (const graph_use& use : uses) {
+        const std::shared_ptr<graph> by = use.by.lock();
+        used = used || (by && !by->invalidated);
+      }
     });
     return used;
   }

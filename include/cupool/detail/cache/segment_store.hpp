@@ -94,6 +94,9 @@ class segment_store {
     segments_.erase(entry);
   }
 
+  /// After a trim, the driver no longer has the memory of the old peak.
+  void reset_peak() noexcept { peak_bytes_ = bytes_; }
+
   [[nodiscard]] bool over_cache_limit() const noexcept { return lasting_bytes_ > rules.cache_limit; }
 
   /// Also needs the lock of the segment's heap, if it has one.

@@ -151,17 +151,25 @@ class supply {
 
   /// Returns idle segments that are of no use to the request. The driver can remap them into the new one.
   void make_way(const std::vector<stream_heap*>& donors, std::size_t size) {
-    std::size_t returned = 0;
-    const auto give_back_from = [&](stream_heap& donor) {
-      give_back(cache_, donor, ordered_heap(), [&](segment& idle) {
-        if (returned >= size || (&donor != heap_ && !can_spare(donor, idle))) return false;
+    const segment_store& store = cache_.store;
+    // Below the pool's peak, keeping them costs no memory and saves the next miss.
+    if (store.bytes() + size <= store.peak_bytes() && size <= store.room_in_cache()) return;
+
+    // Small and large segments make way for each other only when that frees much, or they would take turns.
+    const std::size_t small = heap_->owned_bytes(segment_kind::small);
+    const std::size_t large = heap_->owned_bytes(segment_kind::large);
+    const bool any_kind = std::min(small, large) > std::max(32 * mebibyte, (small + large) / 32);
+    std::size_t returned = give_back(cache_, *heap_, ordered_heap(), [&](segment& idle) {
+      return any_kind || idle.kind == kind_for(wanted_.padded());
+    });
+
+    for (stream_heap* donor : donors) {
+      if (donor == heap_) continue;
+      give_back(cache_, *donor, ordered_heap(), [&](segment& idle) {
+        if (returned >= size || !can_spare(*donor, idle)) return false;
         returned += idle.size;
         return true;
       });
-    };
-    give_back_from(*heap_);
-    for (stream_heap* donor : donors) {
-      if (donor != heap_) give_back_from(*donor);
     }
     fence_driver_frees();
   }

@@ -10,6 +10,7 @@ namespace cupool::detail {
 inline std::size_t shrink(cache_state& cache, std::size_t keep) {
   const std::lock_guard lock{cache.mutex};
   give_back_finished(cache, keep);
+  cache.store.reset_peak();
   return cache.store.bytes();
 }
 

@@ -44,10 +44,11 @@ inline pending_work find_pending_work(cache_state& cache, wanted_memory wanted) 
 }
 
 /// Polls until any of `fences` has got further, and drops the ones that are done. Blocking on one event could
-/// wait for a long kernel when a short one would have freed enough.
+/// wait for a long kernel when a short one would have freed enough. Also returns now and then without
+/// progress, since another thread may have freed memory.
 inline void wait_for_progress(cache_state& cache, std::vector<heap_epoch>& fences) {
   const profiler_range range{"wait for streams"};
-  for (;; driver().pause()) {
+  for (int pauses = 0; pauses < 64; ++pauses, driver().pause()) {
     require_driver_usable();
     const std::lock_guard lock{cache.mutex};
     bool progress = false;

@@ -1,0 +1,136 @@
+// cupool through its public resources with default properties, the driver's allocators, and the floor.
+#include <cupool/cupool.hpp>
+
+#include "contender.hpp"
+
+namespace cupool::bench {
+namespace {
+
+template <class Pool, class Resource>
+struct cupool_calls : basic_calls {
+  Resource resource{Pool{}};
+
+  ~cupool_calls() { resource.pool().trim_to(0); }
+  CUPOOL_INLINE void* allocate(cudaStream_t stream, std::size_t bytes) {
+    return resource.allocate(stream, bytes);
+  }
+  CUPOOL_INLINE void deallocate(cudaStream_t stream, void* block, std::size_t bytes) {
+    resource.deallocate(stream, block, bytes);
+  }
+  std::size_t peak_reserved_bytes() { return resource.pool().statistics().peak_reserved_bytes; }
+};
+
+struct cupool_sync_calls : cupool_calls<pinned_memory_pool, pinned_memory_resource> {
+  void* allocate(cudaStream_t, std::size_t bytes) { return resource.allocate_sync(bytes); }
+  void deallocate(cudaStream_t, void* block, std::size_t bytes) { resource.deallocate_sync(block, bytes); }
+};
+
+/// The device's default pool, with its release threshold raised.
+struct malloc_async_calls : basic_calls {
+  cudaMemPool_t pool = nullptr;
+
+  malloc_async_calls() {
+    check(cudaDeviceGetDefaultMemPool(&pool, 0));
+    std::uint64_t value = UINT64_MAX;
+    check(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &value));
+    value = 0;
+    check(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReservedMemHigh, &value));
+  }
+  ~malloc_async_calls() { cudaMemPoolTrimTo(pool, 0); }
+
+  static void* allocate(cudaStream_t stream, std::size_t bytes) {
+    void* block = nullptr;
+    check(cudaMallocAsync(&block, bytes, stream));
+    return block;
+  }
+  static void deallocate(cudaStream_t stream, void* block, std::size_t) {
+    check(cudaFreeAsync(block, stream));
+  }
+
+  [[nodiscard]] std::size_t peak_reserved_bytes() const {
+    std::uint64_t value = 0;
+    check(cudaMemPoolGetAttribute(pool, cudaMemPoolAttrReservedMemHigh, &value));
+    return value;
+  }
+};
+
+/// A driver pool in the same place as cupool's, which only creates it.
+template <class Pool>
+struct driver_pool_calls : basic_calls {
+  Pool owner;
+
+  driver_pool_calls() { owner.set_attribute(attributes::reuse_allow_internal_dependencies, true); }
+
+  void* allocate(cudaStream_t stream, std::size_t bytes) {
+    void* block = nullptr;
+    check(cudaMallocFromPoolAsync(&block, bytes, owner.get(), stream));
+    return block;
+  }
+  static void deallocate(cudaStream_t stream, void* block, std::size_t) {
+    check(cudaFreeAsync(block, stream));
+  }
+};
+
+struct driver_pool_sync_calls : driver_pool_calls<pinned_memory_pool> {
+  void* allocate(cudaStream_t stream, std::size_t bytes) {
+    void* const block = driver_pool_calls::allocate(stream, bytes);
+    check(cudaStreamSynchronize(stream));
+    return block;
+  }
+};
+
+struct malloc_host_calls : basic_calls {
+  static void* allocate(cudaStream_t, std::size_t bytes) {
+    void* block = nullptr;
+    check(cudaMallocHost(&block, bytes));
+    return block;
+  }
+  static void deallocate(cudaStream_t, void* block, std::size_t) { check(cudaFreeHost(block)); }
+};
+
+/// No allocator: only the driver calls that a safe hit cannot avoid.
+struct floor_calls : basic_calls {
+  CUevent fence = nullptr;
+
+  floor_calls() {
+    detail::load_driver();
+    detail::driver().event_create.checked(&fence, CU_EVENT_DISABLE_TIMING);
+  }
+  ~floor_calls() { detail::driver().event_destroy(fence); }
+
+  static void* allocate(cudaStream_t stream, std::size_t) {
+    unsigned long long id = 0;
+    if (detail::surely_not_capturing(stream)) detail::driver().stream_id(stream, &id);
+    return nullptr;
+  }
+  void deallocate(cudaStream_t stream, void*, std::size_t) const {
+    if (!detail::surely_not_capturing(stream) || !crossing) return;
+    unsigned long long id = 0;
+    detail::driver().stream_id(stream, &id);
+    detail::driver().event_record(fence, stream);
+  }
+};
+
+}  // namespace
+
+std::vector<contender> built_in_contenders() {
+  std::vector<contender> all{
+      make_contender<cupool_calls<device_memory_pool, device_memory_resource>>("cupool"),
+      make_contender<malloc_async_calls>("driver"),
+      make_contender<floor_calls>("floor"),
+      make_contender<cupool_calls<pinned_memory_pool, pinned_memory_resource>>("cupool", memory::pinned),
+      make_contender<driver_pool_calls<pinned_memory_pool>>("driver", memory::pinned),
+      make_contender<floor_calls>("floor", memory::pinned),
+      make_contender<cupool_sync_calls>("cupool", memory::pinned_sync),
+      make_contender<driver_pool_sync_calls>("driver", memory::pinned_sync),
+      make_contender<malloc_host_calls>("cudaMallocHost", memory::pinned_sync)};
+  if (managed_memory_pool::is_supported()) {
+    all.push_back(make_contender<cupool_calls<managed_memory_pool, managed_memory_resource>>(
+        "cupool", memory::managed));
+    all.push_back(make_contender<driver_pool_calls<managed_memory_pool>>("driver", memory::managed));
+    all.push_back(make_contender<floor_calls>("floor", memory::managed));
+  }
+  return all;
+}
+
+}  // namespace cupool::bench

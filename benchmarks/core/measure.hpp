@@ -1,0 +1,20 @@
+// Timing and weighing one fresh allocator on one workload.
+#pragma once
+
+#include <map>
+
+#include "workloads.hpp"
+
+namespace cupool::bench {
+
+struct measurement {
+  double seconds_per_pair = 0;  ///< Warm, on each thread.
+  std::map<std::string, double> counters;
+};
+
+measurement measure(allocator& target, const workload& load, const std::vector<script>& scripts);
+
+/// Synchronises each stream after its turn.
+measurement measure_turns(allocator& target, const script& turns);
+
+}  // namespace cupool::bench
