@@ -104,6 +104,23 @@ TEST_CASE("driver: the legacy stream cannot be touched while a blocking stream c
   gpu.destroy(captured);
 }
 
+TEST_CASE("driver: a trim releases a free after a synchronise, but not after an event query") {
+  driver_rig gpu;
+  const device_memory_pool pool;
+  CUstream stream = gpu.stream();
+  CUdeviceptr block = 0;
+  driver().pool_allocate.checked(&block, MiB, pool.get(), stream);
+  driver().pool_free.checked(block, stream);
+  CUevent event = event_after(stream);
+  while (driver().event_query(event) == CUDA_ERROR_NOT_READY) driver().pause();
+  driver().pool_trim.checked(pool.get(), 0);
+  CHECK(pool.attribute(attributes::reserved_mem_current) == 32 * MiB);
+  driver().context_synchronize.checked();
+  driver().pool_trim.checked(pool.get(), 0);
+  CHECK(pool.attribute(attributes::reserved_mem_current) == 0);
+  driver().event_destroy(event);
+}
+
 TEST_CASE("driver: a pool reserves 32 MiB at a time and rounds its limit up to that") {
   driver_rig gpu;
   const device_memory_pool pool{capped_at(40 * MiB)};

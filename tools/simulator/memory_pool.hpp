@@ -68,10 +68,10 @@ class memory_pool {
     pending_.push_back({{where.begin, where.begin + spaced(where.end - where.begin)}, freed, ends_at});
   }
 
-  /// Only frees that the host has seen end count.
+  /// Only frees that a synchronise has covered count.
   void trim(std::size_t keep) {
     if (reserved() <= keep) return;
-    release_frees([](const pending_free& free) { return free.freed.observed(); });
+    release_frees([](const pending_free& free) { return free.freed.synchronized(); });
     attributes[CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT] =
         std::max(chunk_users_.size() * chunk, (keep + chunk - 1) / chunk * chunk);
   }

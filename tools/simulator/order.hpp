@@ -12,12 +12,14 @@ namespace cupool::simulator {
 struct queue {
   const std::uint64_t* context_observed;
   std::uint64_t observed = 0;
+  std::uint64_t synchronized = 0;  ///< Observed by a synchronise, and not only by a query.
 };
 
 struct work {
   std::shared_ptr<queue> on;
   std::uint64_t number = 0;
 
+  [[nodiscard]] bool synchronized() const { return number <= std::max(on->synchronized, *on->context_observed); }
   [[nodiscard]] bool observed() const {
     return !on || number <= std::max(on->observed, *on->context_observed);
   }

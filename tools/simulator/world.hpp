@@ -227,6 +227,7 @@ struct world {
   void wait_for(const clock& point) {
     pass_time_to(point.ends_at);
     point.observe();
+    for (const work& known : point.latest) known.on->synchronized = known.on->observed;
     release_above_thresholds();
   }
 

@@ -4,6 +4,10 @@
 
 #include "../contender.hpp"
 
+namespace c10::cuda::_internal {
+void setHasPrimaryContext(bool (*)(DeviceIndex));  // Otherwise set by libtorch_cuda, which is not needed here.
+}
+
 namespace {
 
 using namespace cupool::bench;
@@ -11,6 +15,7 @@ namespace caching = c10::cuda::CUDACachingAllocator;
 
 struct torch_calls : basic_calls {
   torch_calls() {
+    c10::cuda::_internal::setHasPrimaryContext([](c10::DeviceIndex) { return true; });
     caching::init(1);
     caching::resetPeakStats(0);
   }

@@ -13,14 +13,18 @@
 
 namespace cupool::detail {
 
+inline bool under_compute_sanitizer() noexcept {
+  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
+    if (std::string_view{*entry}.rfind("NV_SANITIZER_INJECTION_", 0) == 0) return true;
+  }
+  return false;
+}
+
 /// compute-sanitizer cannot see into a segment, so the cache is off under it unless CUPOOL_CACHE=1.
 inline bool environment_allows_cache() noexcept {
   const char* const setting = std::getenv("CUPOOL_CACHE");
   if (setting != nullptr && *setting != '\0') return std::string_view{setting} != "0";
-  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
-    if (std::string_view{*entry}.rfind("NV_SANITIZER_INJECTION_", 0) == 0) return false;
-  }
-  return true;
+  return !under_compute_sanitizer();
 }
 
 class pool_state : public cache_state {

@@ -48,9 +48,10 @@ inline bool wind_down(pool_registry::remains& ended, bool may_wait) {
 
   // The next pool at this address would inherit the peers, but they cannot be revoked under running work.
   const std::vector<int> peers = pool.peers();
-  if (peers.empty()) give_back_behind_fences(pool);
-  if (has_leftovers(pool) ||
-      (!peers.empty() && find_pending_work(pool, wanted_memory::idle_segments).any())) {
+  // And compute-sanitizer can crash after a pool was destroyed with frees pending.
+  const bool must_drain = !peers.empty() || under_compute_sanitizer();
+  if (!must_drain) give_back_behind_fences(pool);
+  if (has_leftovers(pool) || (must_drain && find_pending_work(pool, wanted_memory::idle_segments).any())) {
     return false;
   }
   if (pool.store.bytes() == 0) {

@@ -21,6 +21,11 @@ inline bool free_segment(cache_state& cache, segment& item, CUstream stream) noe
   return true;
 }
 
+inline void note_driver_free(cache_state& cache, stream_heap& via) noexcept {
+  via.last_driver_free = via.epoch();
+  ++cache.frees_on_user_streams;
+}
+
 /// Returns those idle segments of `from` that `choose` accepts, and gives their size. They go on the stream
 /// of `via`, which may then include its own unfinished ones, or else on the service stream.
 template <class Choose>
@@ -50,7 +55,7 @@ std::size_t give_back(cache_state& cache, stream_heap& from, stream_heap* via, C
       from.release(idle->first());
     }
   }
-  if (via != nullptr) via->last_driver_free = via->epoch();
+  if (via != nullptr) note_driver_free(cache, *via);
   return returned;
 }
 

@@ -68,9 +68,10 @@ class ordered_free {
 
   /// Keeps the block from anything that is not ordered after the work now queued on `stream`.
   void follow(CUstream stream, bool checked, bool last) {
-    const bool has_context = current_context().handle != nullptr;
-    if (!has_context && is_default_stream(stream)) return follow_in_every_context(stream);
-    const context_guard guard{has_context ? nullptr : cache_.home.context()};
+    if (is_default_stream(stream) && current_context().handle == nullptr) return follow_in_every_context(stream);
+    CUcontext current = nullptr;
+    driver().context_current.checked(&current);
+    const context_guard guard{current != nullptr ? nullptr : cache_.home.context()};
     follow(checked ? identify_ordinary(stream) : identify(stream), last);
   }
 
@@ -105,7 +106,7 @@ class ordered_free {
   void follow_ordinary(stream_heap& on, bool last) {
     if (last && can_go_to_driver(on) && free_segment(cache_, home_, on.stream)) {
       item_ = nullptr;
-      on.last_driver_free = on.epoch();
+      note_driver_free(cache_, on);
     } else if (&on == &owner_) {
       const heap_lock lock{on};
       home_.stamp = on.epoch();

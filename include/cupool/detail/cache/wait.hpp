@@ -69,6 +69,7 @@ inline void wait_for_progress(cache_state& cache, std::vector<heap_epoch>& fence
 inline void wait_for_everything(cache_state& cache) {
   const profiler_range range{"wait for the device"};
   std::vector<heap_epoch> ended;
+  std::uint64_t driver_frees = 0;
   std::vector<context_ref> known{current_context()};
   {
     const std::lock_guard pool_lock{cache.mutex};
@@ -77,6 +78,7 @@ inline void wait_for_everything(cache_state& cache) {
       ended.push_back({&item, item.end_epoch()});
     }
     for (const event_pool& events : cache.heaps.contexts()) known.push_back(events.context());
+    driver_frees = cache.frees_on_user_streams;
   }
 
   // An unfenced free may have come from a stream of any device that has inherited a handle.
@@ -92,6 +94,7 @@ inline void wait_for_everything(cache_state& cache) {
   }
 
   const std::lock_guard pool_lock{cache.mutex};
+  cache.synchronized_frees = std::max(cache.synchronized_frees, driver_frees);
   for (const heap_epoch& item : ended) {
     cache.heaps.complete_through(*item.heap, item.epoch);
     cache.heaps.revoke_allowance(*item.heap);  // Frees the places of streams that are gone.
