@@ -1,6 +1,8 @@
 # What is written against `rig` is compiled once, and linked with the simulated driver and with the GPU.
 function(cupool_add_objects name)
   add_library(${name} OBJECT ${ARGN})
+  # Optimising tests further only slows their build.
+  target_compile_options(${name} PRIVATE $<$<AND:$<CONFIG:Release>,$<COMPILE_LANGUAGE:CXX>>:-O1>)
   target_include_directories(${name} PUBLIC ${PROJECT_SOURCE_DIR}/test)
   target_link_libraries(${name} PUBLIC cupool::cupool cupool_options Catch2::Catch2)
 endfunction()
@@ -8,14 +10,16 @@ endfunction()
 cupool_add_objects(core_subject subject.cpp)
 cupool_add_objects(core_common conformance.cpp streams.cpp graphs.cpp exhaustion.cpp pools.cpp
                                driver_behaviour.cpp stress.cpp per_thread_file.cpp)
+cupool_add_objects(core_simulated_only topology.cpp scale.cpp failures.cpp property.cpp)
 cupool_add_objects(core_scenarios scenarios.cpp)
 cupool_add_objects(core_rig_simulated rig_simulated.cpp)
 cupool_add_objects(core_rig_gpu rig_gpu.cu)
+target_compile_options(core_subject PRIVATE $<$<CONFIG:Release>:-O3>)  # The library, as users build it.
 target_link_libraries(core_rig_simulated PUBLIC cupool_simulator)
+target_link_libraries(core_simulated_only PUBLIC cupool_simulator)
 set_source_files_properties(per_thread_file.cpp PROPERTIES COMPILE_DEFINITIONS CUDA_API_PER_THREAD_DEFAULT_STREAM)
 
-cupool_add_test(core_simulated SANITIZE SOURCES topology.cpp scale.cpp failures.cpp property.cpp
-                LIBRARIES core_subject core_common core_rig_simulated)
+cupool_add_test(core_simulated SANITIZE LIBRARIES core_subject core_common core_simulated_only core_rig_simulated)
 cupool_add_test(core_gpu GPU LIBRARIES core_subject core_common core_rig_gpu)
 
 # Each of these ends, forks or damages its process, so it gets one of its own.
@@ -37,3 +41,12 @@ add_test(NAME "core_gpu: compute-sanitizer reports misuse and nothing else"
                  $<TARGET_FILE:scenario_gpu> $<TARGET_FILE:core_gpu>)
 set_tests_properties("core_gpu: compute-sanitizer reports misuse and nothing else" PROPERTIES
                      LABELS gpu SKIP_RETURN_CODE 4 TIMEOUT 600)
+
+# For plant_faults.py: only subject.cpp is built again, against broken headers, and is linked first.
+cupool_add_objects(core_faulty_subject EXCLUDE_FROM_ALL subject.cpp)
+target_include_directories(core_faulty_subject BEFORE PRIVATE ${PROJECT_BINARY_DIR}/faulty)
+target_compile_options(core_faulty_subject PRIVATE -O0 -w)
+cupool_add_executable(core_faulty LIBRARIES core_faulty_subject core_common core_simulated_only core_rig_simulated
+                                            Catch2::Catch2WithMain)
+cupool_add_executable(scenario_faulty LIBRARIES core_faulty_subject core_scenarios core_rig_simulated)
+set_target_properties(core_faulty scenario_faulty PROPERTIES EXCLUDE_FROM_ALL ON)

@@ -324,7 +324,8 @@ class random_program {
     machine_.end_pools();
     check_violations();
     const simulator::census left = machine_.count();
-    require(left.events + left.pools + left.allocations + left.user_objects == 0, "driver objects leaked");
+    require(left.allocations + left.pools == 0, "memory leaked");
+    require(left.events + left.user_objects == 0, "an event or a user object leaked");
     require(left.streams == streams_.size() - 1, "a stream leaked");
   }
 

@@ -17,7 +17,7 @@ TEST_CASE("a hit asks the driver three questions and records no event") {
   CHECK(machine.calls() - before == 6);
 }
 
-TEST_CASE("heaps, events and memory stay bounded over a million short-lived streams") {
+TEST_CASE("heaps, events and memory stay bounded over a million short-lived streams", "[slow]") {
   simulator::machine_description description;
   description.recycle_stream_handles = GENERATE(true, false);
   description.check_order = false;

@@ -39,7 +39,6 @@ CUPOOL_PROCESS_WIDE inline pool_registry& registry() {
 inline bool wind_down(pool_registry::remains& ended, bool may_wait) {
   pool_state& pool = *ended.pool;
   const driver_scope scope{pool.home};
-  if (may_wait && find_pending_work(pool, wanted_memory::idle_segments).unfenced) wait_for_everything(pool);
   if (shrink(pool, 0) != 0 && pool.owns_native && !ended.trimmed) {
     write_attribute(pool.native, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, 0);
     trim_native(pool, 0);
@@ -51,6 +50,11 @@ inline bool wind_down(pool_registry::remains& ended, bool may_wait) {
   // And compute-sanitizer can crash after a pool was destroyed with frees pending.
   const bool must_drain = !peers.empty() || under_compute_sanitizer();
   if (!must_drain) give_back_behind_fences(pool);
+  if (may_wait && find_pending_work(pool, wanted_memory::idle_segments).any() &&
+      (must_drain || has_leftovers(pool))) {
+    wait_for_everything(pool);
+    shrink(pool, 0);
+  }
   if (has_leftovers(pool) || (must_drain && find_pending_work(pool, wanted_memory::idle_segments).any())) {
     return false;
   }

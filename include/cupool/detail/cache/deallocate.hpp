@@ -35,19 +35,24 @@ class ordered_free {
   }
 
  private:
-  /// A free cannot fail. What cannot be ordered waits for the whole device; what a graph may use is never
-  /// reused.
+  /// A free cannot fail, so `step` gets a second try, and then the most cautious holds stand in for it.
   template <class Step>
   void persevere(Step step) noexcept {
     for (int tries = 0; tries < 3; ++tries) {
       try {
         if (tries < 2) return step();
-        if (!saw_capture_ && owner_.arena == nullptr)
-          return cache_.heaps.hold(cache_.heaps.orphans(), *item_);
+        if (!in_unwatched_capture_) return hold_for_everything();
       } catch (...) {  // NOLINT(bugprone-empty-catch)
       }
     }
-    withheld_ = true;
+    withheld_ = true;  // A graph may use the block, and nothing will say when that graph is gone.
+  }
+
+  void hold_for_everything() {
+    for (graph_arena* arena : {capture_, owner_.arena}) {
+      if (arena != nullptr) graph_set::hold(*arena, *item_);
+    }
+    cache_.heaps.hold(cache_.heaps.orphans(), *item_);
   }
 
   void follow_recorded_streams() noexcept {
@@ -68,7 +73,8 @@ class ordered_free {
 
   /// Keeps the block from anything that is not ordered after the work now queued on `stream`.
   void follow(CUstream stream, bool checked, bool last) {
-    if (is_default_stream(stream) && current_context().handle == nullptr) return follow_in_every_context(stream);
+    if (is_default_stream(stream) && current_context().handle == nullptr)
+      return follow_in_every_context(stream);
     CUcontext current = nullptr;
     driver().context_current.checked(&current);
     const context_guard guard{current != nullptr ? nullptr : cache_.home.context()};
@@ -86,8 +92,9 @@ class ordered_free {
 
   void follow(const stream_identity& stream, bool last) {
     if (stream.capturing()) {
-      saw_capture_ = true;
-      graph_arena& arena = cache_.graphs.of(stream);
+      in_unwatched_capture_ = true;
+      graph_arena& arena = *(capture_ = &cache_.graphs.of(stream));
+      in_unwatched_capture_ = false;
       if (&arena == owner_.arena) {
         if (&cache_.graphs.lane_of(stream) != &owner_) graph_set::hand_over(arena, *item_, stream.position);
         return;
@@ -130,7 +137,8 @@ class ordered_free {
   block* item_;  ///< Null once the driver has it.
   segment& home_;
   stream_heap& owner_;
-  bool saw_capture_ = false;
+  graph_arena* capture_ = nullptr;
+  bool in_unwatched_capture_ = false;
   bool withheld_ = false;
 };
 

@@ -15,6 +15,8 @@ class heap {
   using idle_list = list<segment, &segment::among_idle>;
   using segment_list = list<segment, &segment::among_owned>;
 
+  explicit heap(record_depot& depot) : table_{depot} {}
+
   /// Null if no free block fits. `size` is a multiple of the granule.
   CUPOOL_INLINE block* take(std::size_t size) {
     if (stash_ != nullptr && stash_->size == size) return &hand_out(*std::exchange(stash_, nullptr));
@@ -137,13 +139,11 @@ class heap {
     heap& from = *moved.owner;
     std::size_t records = 0;
     moved.for_each_block([&](block&) { ++records; });
-    table_.reserve(records);
+    table_.expect(records);
 
     if (moved.used == 0) from.leave_idle(moved);
     from.disown(moved);
     moved.for_each_block([&](block& item) {
-      // Paying for each record with a spare keeps one-way traffic from growing either table for ever.
-      from.table_.recycle(table_.new_record());
       if (item.state == block::status::live) {
         from.table_.remove(item);
         from.live_bytes_ -= item.size;
@@ -154,6 +154,7 @@ class heap {
         index_of(moved.kind).insert(item);
       }
     });
+    from.table_.forget(records);
     moved.stamp = 0;
     own(moved);
     if (moved.used == 0) enter_idle(moved);

@@ -12,7 +12,9 @@ namespace cupool::detail {
 /// Needs the pool's mutex, apart from `directory` and `host`.
 class heap_set {
  public:
-  heap_set() : host_{&all_.emplace_back(heap_role::host)}, orphans_{&all_.emplace_back(heap_role::orphans)} {}
+  heap_set()
+      : host_{&all_.emplace_back(depot_, heap_role::host)},
+        orphans_{&all_.emplace_back(depot_, heap_role::orphans)} {}
   heap_set(const heap_set&) = delete;
   heap_set& operator=(const heap_set&) = delete;
   ~heap_set() {
@@ -197,7 +199,7 @@ class heap_set {
   }
 
   stream_heap& blank(heap_role role, CUstream stream) {
-    stream_heap& item = spare_.empty() ? all_.emplace_back(role) : spare_.front();
+    stream_heap& item = spare_.empty() ? all_.emplace_back(depot_, role) : spare_.front();
     spare_.remove(item);
     item.role = role;
     item.stream = stream;
@@ -229,6 +231,7 @@ class heap_set {
     allowances_ += bytes - std::exchange(item.allowance, bytes);
   }
 
+  record_depot depot_;
   std::list<event_pool> contexts_;
   std::deque<stream_heap> all_;
   stream_heap* host_;

@@ -20,12 +20,9 @@ struct growth_rules {
 
   /// For a heap that has `owned` bytes in segments of this kind, and no room for `needed`.
   [[nodiscard]] std::size_t segment_size(std::size_t needed, std::size_t owned) const noexcept {
-    std::size_t size = owned / 16;
-    if (kind_for(needed) == segment_kind::small) {
-      size = round_up(size + 1, 2 * mebibyte);
-    } else if (frugal) {
-      size = std::min(size, needed + needed / 10);
-    }
+    // Rounding up lets a segment serve again when the next request is a little larger.
+    std::size_t size = round_up(std::max(needed, owned / 16), 2 * mebibyte);
+    if (frugal && kind_for(needed) == segment_kind::large) size = std::min(size, needed + needed / 10);
     size = std::min({size, largest_segment, capacity / 16, cache_limit / 4});
     return std::max(needed, size / granule * granule);
   }

@@ -43,7 +43,7 @@ struct stream_heap : heap_header, heap {
     block* item;
   };
 
-  explicit stream_heap(heap_role initial) : role{initial} {}
+  stream_heap(record_depot& depot, heap_role initial) : heap{depot}, role{initial} {}
 
   /// Whether no work of this heap's stream can touch the free memory of `owned`, as of the last poll.
   [[nodiscard]] bool has_finished_with(const segment& owned) const noexcept {

@@ -42,7 +42,7 @@ class event_pool {
   static constexpr std::size_t most_spare = 256;
 
   void destroy(CUevent event) const noexcept {
-    if (context_.status() == CUDA_SUCCESS) driver().event_destroy(event);
+    if (context_.surely_alive()) driver().event_destroy(event);
   }
 
   context_ref context_;

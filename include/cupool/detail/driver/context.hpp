@@ -55,6 +55,12 @@ struct context_ref {
     return gone ? CUDA_ERROR_CONTEXT_IS_DESTROYED : result;
   }
 
+  /// For clean-up, which gets no later chance, and so asks twice.
+  [[nodiscard]] bool surely_alive() const noexcept {
+    const CUresult first = status();
+    return (first == CUDA_SUCCESS ? first : status()) == CUDA_SUCCESS;
+  }
+
   [[nodiscard]] bool destroyed() const {
     const CUresult result = status();
     if (result != CUDA_SUCCESS && result != CUDA_ERROR_CONTEXT_IS_DESTROYED) {
@@ -117,7 +123,7 @@ class home_context {
   home_context(const home_context&) = delete;
   home_context& operator=(const home_context&) = delete;
   ~home_context() {
-    if (stream_ != nullptr && context_.status() == CUDA_SUCCESS) driver().stream_destroy(stream_);
+    if (stream_ != nullptr && context_.surely_alive()) driver().stream_destroy(stream_);
   }
 
   [[nodiscard]] int device() const noexcept { return device_; }
