@@ -104,10 +104,10 @@ struct floor_calls : basic_calls {
     return nullptr;
   }
   void deallocate(cudaStream_t stream, void*, std::size_t) const {
-    if (!detail::surely_not_capturing(stream) || !crossing) return;
+    if (!detail::surely_not_capturing(stream)) return;
     unsigned long long id = 0;
-    detail::driver().stream_id(stream, &id);
-    detail::driver().event_record(fence, stream);
+    if (crossing || detail::is_default_stream(stream)) detail::driver().stream_id(stream, &id);
+    if (crossing) detail::driver().event_record(fence, stream);
   }
 };
 

@@ -22,8 +22,9 @@ class player {
  public:
   player(allocator& target, const script& played, bool launches = false) : target_{target}, script_{played} {
     state_.streams.resize(played.streams);
-    for (cudaStream_t& stream : state_.streams)
-      check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+    for (cudaStream_t& stream : state_.streams) {
+      if (!played.on_default_stream) check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+    }
     state_.blocks.resize(played.slots);
     if (launches) state_.use = launch_kernel;
     run(played.prologue);
@@ -32,7 +33,9 @@ class player {
   player& operator=(const player&) = delete;
 
   ~player() {
-    for (const cudaStream_t stream : state_.streams) cudaStreamDestroy(stream);
+    for (const cudaStream_t stream : state_.streams) {
+ if (stream != nullptr) cudaStreamDestroy(stream);
+}
   }
 
   void play(std::size_t events) {

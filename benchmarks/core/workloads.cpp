@@ -99,6 +99,11 @@ std::vector<workload> all_workloads(const std::string& trace_folder) {
   }
 
   add("freed on another stream", pairs(4 * KiB, 1)).crossing = true;
+  add("4 KiB on the default stream", [](unsigned thread) {
+    script result = pairs(4 * KiB)(thread);
+    result.on_default_stream = true;
+    return result;
+  });
   add("pinned 4 KiB", pairs(4 * KiB)).kind = memory::pinned;
   add("managed 4 KiB", pairs(4 * KiB)).kind = memory::managed;
   add("pinned synchronous", pairs(4 * KiB)).kind = memory::pinned_sync;

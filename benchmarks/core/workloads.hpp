@@ -13,6 +13,7 @@ struct script {
   std::vector<event> loop;
   std::size_t slots = 1;
   std::size_t streams = 1;
+  bool on_default_stream = false;
 };
 
 struct workload {
