@@ -8,7 +8,8 @@ function(cupool_add_objects name)
 endfunction()
 
 cupool_add_objects(core_subject subject.cpp)
-cupool_add_objects(core_common conformance.cpp streams.cpp graphs.cpp exhaustion.cpp pools.cpp
+cupool_add_objects(core_conformance conformance.cpp)
+cupool_add_objects(core_common streams.cpp graphs.cpp exhaustion.cpp pools.cpp
                                driver_behaviour.cpp stress.cpp per_thread_file.cpp)
 cupool_add_objects(core_simulated_only topology.cpp scale.cpp failures.cpp property.cpp)
 cupool_add_objects(core_scenarios scenarios.cpp)
@@ -19,6 +20,8 @@ target_link_libraries(core_rig_simulated PUBLIC cupool_simulator)
 target_link_libraries(core_simulated_only PUBLIC cupool_simulator)
 set_source_files_properties(per_thread_file.cpp PROPERTIES COMPILE_DEFINITIONS CUDA_API_PER_THREAD_DEFAULT_STREAM)
 
+cupool_add_test(conformance_simulated SANITIZE VERSIONS LIBRARIES core_subject core_conformance core_rig_simulated)
+cupool_add_test(conformance_gpu GPU VERSIONS LIBRARIES core_subject core_conformance core_rig_gpu)
 cupool_add_test(core_simulated SANITIZE LIBRARIES core_subject core_common core_simulated_only core_rig_simulated)
 cupool_add_test(core_gpu GPU LIBRARIES core_subject core_common core_rig_gpu)
 
@@ -36,9 +39,18 @@ add_dependencies(cupool_sanitized_tests scenario_simulated)
 add_test(NAME "scenario: no-driver" COMMAND scenario_simulated no-driver)
 set_tests_properties("scenario: no-driver" PROPERTIES LABELS host ENVIRONMENT CUDA_VISIBLE_DEVICES=)
 
+if(TARGET CUDA::nvtx3)
+  add_library(profiler_tool MODULE profiler_tool.cpp)
+  target_link_libraries(profiler_tool PRIVATE cupool::cupool cupool_options)
+  add_test(NAME "scenario: growth, waits and trims are NVTX ranges" COMMAND scenario_simulated ranges)
+  set_tests_properties("scenario: growth, waits and trims are NVTX ranges" PROPERTIES LABELS host
+    ENVIRONMENT NVTX_INJECTION64_PATH=$<TARGET_FILE:profiler_tool>
+    PASS_REGULAR_EXPRESSION "grow.*reclaim.*wait for streams.*trim.*wait for the device")
+endif()
+
 add_test(NAME "core_gpu: compute-sanitizer reports misuse and nothing else"
          COMMAND ${PROJECT_SOURCE_DIR}/test/support/run-on-gpu.sh ${CMAKE_CURRENT_SOURCE_DIR}/sanitizer.sh
-                 $<TARGET_FILE:scenario_gpu> $<TARGET_FILE:core_gpu>)
+                 $<TARGET_FILE:scenario_gpu> $<TARGET_FILE:conformance_gpu> $<TARGET_FILE:core_gpu>)
 set_tests_properties("core_gpu: compute-sanitizer reports misuse and nothing else" PROPERTIES
                      LABELS gpu SKIP_RETURN_CODE 4 TIMEOUT 600)
 
@@ -46,7 +58,7 @@ set_tests_properties("core_gpu: compute-sanitizer reports misuse and nothing els
 cupool_add_objects(core_faulty_subject EXCLUDE_FROM_ALL subject.cpp)
 target_include_directories(core_faulty_subject BEFORE PRIVATE ${PROJECT_BINARY_DIR}/faulty)
 target_compile_options(core_faulty_subject PRIVATE -O0 -w)
-cupool_add_executable(core_faulty LIBRARIES core_faulty_subject core_common core_simulated_only core_rig_simulated
-                                            Catch2::Catch2WithMain)
+cupool_add_executable(core_faulty LIBRARIES core_faulty_subject core_conformance core_common core_simulated_only
+                                            core_rig_simulated Catch2::Catch2WithMain)
 cupool_add_executable(scenario_faulty LIBRARIES core_faulty_subject core_scenarios core_rig_simulated)
 set_target_properties(core_faulty scenario_faulty PROPERTIES EXCLUDE_FROM_ALL ON)

@@ -192,6 +192,18 @@ void misuse(bool after_free) {
   std::puts(gpu().faults().c_str());
 }
 
+/// For a profiler to see.
+void ranges() {
+  const subject pool{{kind::device, true}, capped_at(64 * MiB)};
+  CUstream stream = gpu().stream();
+  void* const all = pool.allocate(stream, 64 * MiB);
+  gpu().busy(stream);
+  pool.free(stream, all);
+  pool.free(cpu, pool.allocate(cpu, 64 * MiB));
+  pool.make_busy_heap(stream);
+  pool.trim();
+}
+
 void no_driver() {
   for (int tries = 0; tries < 2; ++tries) {
     const std::string message = cuda_error_of([] { device_memory_resource{}; });
@@ -210,6 +222,7 @@ int main(int argc, char** argv) {
                                                     {"first-call-in-capture", first_call_in_capture},
                                                     {"overrun", [] { misuse(false); }},
                                                     {"use-after-free", [] { misuse(true); }},
+                                                    {"ranges", ranges},
                                                     {"no-driver", no_driver}};
   REQUIRE(argc == 2 && scenarios.count(argv[1]) == 1);
   const auto run = scenarios.at(argv[1]);

@@ -130,7 +130,7 @@ inline std::shared_ptr<pool_state> make_view(pool_kind kind, CUmemoryPool native
   if (native == nullptr) refuse("wrap a null cudaMemPool_t", "pass no argument for the default pool");
   load_driver();
   std::unique_lock lock{registry().mutex};
-  pool_registry::view& view = registry().views[native];
+  pool_registry::view& view = registry().views.try_emplace(native).first->second;
   if (view.pool == nullptr) {
     view.pool = new_state(kind, current_device());
     view.pool->wrap(native);

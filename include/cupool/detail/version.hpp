@@ -39,6 +39,10 @@ struct cccl_queries {
     return static_cast<const Resource&>(*this);
   }
 #endif
+
+ private:
+  friend Resource;
+  cccl_queries() = default;
 };
 
 }  // namespace cupool::detail
