@@ -14,7 +14,7 @@ add_library(cupool INTERFACE)
 add_library(cupool::cupool ALIAS cupool)
 target_include_directories(cupool INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                             $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_compile_features(cupool INTERFACE cxx_std_17)
+target_compile_features(cupool INTERFACE cxx_std_17 cuda_std_17)
 target_link_libraries(cupool INTERFACE cupool::dependencies)
 
 if(CUPOOL_BUILD_TOOLS OR CUPOOL_BUILD_TESTS OR CUPOOL_BUILD_EXAMPLES OR CUPOOL_BUILD_BENCHMARKS)

@@ -33,6 +33,10 @@ if(CUPOOL_BUILD_TESTS OR CUPOOL_BUILD_EXAMPLES OR CUPOOL_BUILD_BENCHMARKS)
     set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
   endif()
   enable_language(CUDA)
+  if(CMAKE_VERSION VERSION_LESS 3.25.2)  # It would drop a request for C++20 in silence.
+    set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+    list(APPEND CMAKE_CUDA_COMPILE_FEATURES cuda_std_20)
+  endif()
 endif()
 
 # Where ci/setup puts what the system lacks.

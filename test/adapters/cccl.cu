@@ -125,7 +125,7 @@ RESOURCE_TEST("cuda::buffer and make_buffer allocate from the pool, with its acc
     static_assert(cuda::has_property<decltype(made), cuda::mr::host_accessible> ==
                   cuda::has_property<TestType, cuda::mr::host_accessible>);
     cuda::buffer<int, cuda::mr::device_accessible> plain{own.get(), resource, 1024, cuda::no_init};
-    auto copy = made;
+    decltype(made) copy{made};
     CHECK(resource.pool().statistics().live_bytes == 3 * 1024 * sizeof(int));
     CHECK(count_of(7, copy.data(), 1024) == 1024);
   }

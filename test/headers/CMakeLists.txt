@@ -25,7 +25,8 @@ endforeach()
 if(CUPOOL_EXPECTED_CCCL MATCHES "([0-9]+)[.]([0-9]+)")
   foreach(source version.cpp version.cu)
     file(CONFIGURE OUTPUT ${source} CONTENT "#include <cuda/version>
-static_assert(CCCL_MAJOR_VERSION == ${CMAKE_MATCH_1} && CCCL_MINOR_VERSION == ${CMAKE_MATCH_2});\n")
+static_assert(CCCL_MAJOR_VERSION == ${CMAKE_MATCH_1} && CCCL_MINOR_VERSION == ${CMAKE_MATCH_2});
+static_assert(__cplusplus / 100 == 20${CMAKE_CXX_STANDARD});\n")
     target_sources(cupool_headers PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${source})
   endforeach()
 endif()

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <stdexcept>
 #include <string>
+#include <type_traits>
 
 namespace cupool::detail {
 
@@ -21,11 +22,20 @@ std::size_t bytes_of(std::size_t count) {
   return count * sizeof(T);
 }
 
+template <class Integer>
+constexpr bool is_negative([[maybe_unused]] Integer value) noexcept {
+  if constexpr (std::is_signed_v<Integer>) {
+    return value < 0;
+  } else {
+    return false;
+  }
+}
+
 /// Throws `std::invalid_argument` unless an array with these extents lies within `count` elements.
 template <class... Extents>
 void require_shape_fits(std::size_t count, Extents... extents) {
   std::size_t product = 1;
-  const bool negative = ((extents < 1 && extents != 0) || ...);
+  const bool negative = (is_negative(extents) || ...);
   if (!negative && !(__builtin_mul_overflow(product, extents, &product) || ...) && product <= count) return;
 
   std::string shape;
