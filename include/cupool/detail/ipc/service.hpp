@@ -8,6 +8,7 @@
 #include <csignal>
 #include <cupool/detail/ipc/driver.hpp>
 #include <cupool/detail/ipc/socket.hpp>
+#include <memory>
 #include <mutex>
 #include <set>
 #include <thread>
