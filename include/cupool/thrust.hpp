@@ -27,7 +27,8 @@ namespace cupool {
 /// the CPU, and waits for that itself; so before it does, this allocator waits for its own stream.
 template <class T, class Resource = device_memory_resource>
 class thrust_allocator {
-  static constexpr bool on_host = cuda::has_property<Resource, cuda::mr::host_accessible>;
+  // Without the parentheses, nvcc misreads the comma in C++20.
+  static constexpr bool on_host = (cuda::has_property<Resource, cuda::mr::host_accessible>);
 
   // The pointer type decides where an algorithm without a policy runs: on the CPU only for pinned memory.
   template <class U>
