@@ -4,7 +4,6 @@ if(TARGET cupool::dependencies)
   return()
 endif()
 
-find_package(Threads REQUIRED)
 find_package(CUDAToolkit 12.9 REQUIRED)
 
 # In order: a CCCL that the project already has, CCCL_DIR, CCCL_ROOT or CMAKE_PREFIX_PATH, the toolkit's own.
@@ -14,7 +13,8 @@ if(NOT TARGET CCCL::CCCL)
 endif()
 
 add_library(cupool::dependencies INTERFACE IMPORTED GLOBAL)
-target_link_libraries(cupool::dependencies INTERFACE ${CMAKE_DL_LIBS} Threads::Threads CUDA::toolkit)
+# Not Threads::Threads, which a project whose only language is CUDA cannot find.
+target_link_libraries(cupool::dependencies INTERFACE ${CMAKE_DL_LIBS} pthread CUDA::toolkit)
 
 if(TARGET CCCL::CCCL)
   target_link_libraries(cupool::dependencies INTERFACE CCCL::CCCL)

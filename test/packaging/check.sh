@@ -1,0 +1,60 @@
+#!/usr/bin/env bash
+# check.sh install|archive|subdirectory|fetch <version>: builds and runs consumer/ outside the checkout.
+set -euo pipefail
+way=$1
+version=$2
+cmake=${CMAKE:-cmake}
+here=$(cd "$(dirname "$0")" && pwd)
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+cd "$work"
+
+fail() { echo "FAILED: $*" >&2; exit 1; }
+
+mkdir cupool
+cp -r "$here"/../../{CMakeLists.txt,LICENSE,cmake,include,tools,test,examples} cupool
+cp -r "$here/consumer" consumer
+
+configure_package() {
+  "$cmake" -S cupool -B package -DCUPOOL_BUILD_{TOOLS,TESTS,EXAMPLES}=OFF
+}
+
+# The sources are deleted and the package is moved before use: it must stand alone and be relocatable.
+case $way in
+  install)
+    configure_package
+    "$cmake" --install package --prefix staged
+    mv staged prefix
+    rm -rf cupool package
+    options=(-DCMAKE_PREFIX_PATH="$work/prefix" -DWANTED_VERSION="$version")
+    if "$cmake" -S consumer -B too-new "${options[@]}" -DWANTED_VERSION=99 > log 2>&1; then
+      fail "version $version was accepted for version 99"
+    fi
+    grep -q "version: $version" log || fail "version 99 was refused for another reason: $(cat log)"
+    ;;
+  archive)
+    configure_package
+    "$cmake" --build package --target package
+    tar -xzf "package/cupool-$version.tar.gz"
+    rm -rf cupool package
+    options=(-DCMAKE_PREFIX_PATH="$work/cupool-$version" -DWANTED_VERSION="$version" -DLANGUAGE=CUDA)
+    ;;
+  subdirectory)
+    options=(-DSOURCE_FOLDER="$work/cupool")
+    ;;
+  fetch)
+    git -C cupool init --quiet --initial-branch=main
+    git -C cupool add .
+    git -C cupool -c user.name=cupool -c user.email=cupool@localhost commit --quiet --no-gpg-sign -m Snapshot
+    options=(-DSOURCE_URL="file://$work/cupool")
+    ;;
+  *) fail "unknown way: $way" ;;
+esac
+
+"$cmake" -S consumer -B build "${options[@]}"
+"$cmake" --build build
+build/consumer
+
+extra=$(find build -name '*-subbuild' -prune -o -type d -name '*.dir' ! -name consumer.dir -print)
+[[ -z $extra ]] || fail "cupool added targets to the consumer's build: $extra"
+[[ $(readelf --dynamic build/consumer) != *libcuda.so* ]] || fail "the consumer links the driver"

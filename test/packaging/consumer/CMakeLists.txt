@@ -1,0 +1,21 @@
+cmake_minimum_required(VERSION 3.25)
+set(LANGUAGE CXX CACHE STRING "The only language of the project: CXX or CUDA")
+project(consumer LANGUAGES ${LANGUAGE})
+enable_testing()
+
+# Lower than cupool needs: its target must raise the standard.
+set(CMAKE_${LANGUAGE}_STANDARD 14)
+
+if(SOURCE_FOLDER)
+  add_subdirectory(${SOURCE_FOLDER} cupool)
+elseif(SOURCE_URL)
+  include(FetchContent)
+  FetchContent_Declare(cupool GIT_REPOSITORY ${SOURCE_URL} GIT_TAG main)
+  FetchContent_MakeAvailable(cupool)
+else()
+  find_package(cupool ${WANTED_VERSION} REQUIRED)
+endif()
+
+set_source_files_properties(main.cpp PROPERTIES LANGUAGE ${LANGUAGE})
+add_executable(consumer main.cpp)
+target_link_libraries(consumer PRIVATE cupool::cupool)
