@@ -11,7 +11,7 @@ cupool_add_objects(core_subject subject.cpp)
 cupool_add_objects(core_conformance conformance.cpp)
 cupool_add_objects(core_common streams.cpp graphs.cpp exhaustion.cpp pools.cpp
                                driver_behaviour.cpp stress.cpp per_thread_file.cpp)
-cupool_add_objects(core_simulated_only topology.cpp scale.cpp failures.cpp property.cpp)
+cupool_add_objects(core_simulated_only topology.cpp scale.cpp failures.cpp contention.cpp property.cpp)
 cupool_add_objects(core_scenarios scenarios.cpp)
 cupool_add_objects(core_rig_simulated rig_simulated.cpp)
 cupool_add_objects(core_rig_gpu rig_gpu.cu)

@@ -58,6 +58,7 @@ TEST_CASE("driver: default streams have an id for each thread, and none without 
 
 TEST_CASE("driver: an event and a context synchronise both cover a destroyed stream") {
   driver_rig gpu;
+  if (detail::under_compute_sanitizer()) SKIP("under compute-sanitizer, destroying a stream waits for it");
   CUstream stream = gpu.stream();
   gpu.busy(stream, 500);
   CUevent event = event_after(stream);
@@ -115,7 +116,7 @@ TEST_CASE("driver: a trim releases a free after a synchronise, but not after an 
   while (driver().event_query(event) == CUDA_ERROR_NOT_READY) driver().pause();
   driver().pool_trim.checked(pool.get(), 0);
   CHECK(pool.attribute(attributes::reserved_mem_current) == 32 * MiB);
-  driver().context_synchronize.checked();
+  driver().event_synchronize.checked(event);
   driver().pool_trim.checked(pool.get(), 0);
   CHECK(pool.attribute(attributes::reserved_mem_current) == 0);
   driver().event_destroy(event);

@@ -80,6 +80,15 @@ TEST_CASE("a wrapped pool is not tuned, cached or destroyed") {
   CHECK_THROWS_AS(device_memory_resource{cudaMemPool_t{}}, std::invalid_argument);
 }
 
+TEST_CASE("a wrapped pool can be destroyed before its resource") {
+  checked_rig gpu;
+  detail::load_driver();
+  CUmemoryPool native = detail::create(kind::device, location::device(0), {}, "").handle;
+  const device_memory_resource view{native};
+  view.deallocate_sync(view.allocate_sync(100), 100);
+  CHECK(detail::driver().pool_destroy(native) == CUDA_SUCCESS);
+}
+
 TEST_CASE("contradictory properties and missing places are refused with the reason") {
   checked_rig gpu;
   memory_pool_properties properties = capped_at(MiB);
@@ -143,7 +152,7 @@ TEST_CASE("pinned segments are at most a tenth larger than a large request") {
 
 TEST_CASE("CUPOOL_CACHE=0 makes every block a driver allocation") {
   checked_rig gpu;
-  CHECK(cached_device_pool().caches());
+  cached_device_pool();
   setenv("CUPOOL_CACHE", "0", 1);
   const subject pool{{kind::device, true}};
   unsetenv("CUPOOL_CACHE");

@@ -85,11 +85,37 @@ TEST_CASE("a producer and a consumer use a bounded number of events and segments
   CHECK(pool.statistics().cached_bytes <= 16 * MiB);
 }
 
-TEST_CASE("ended pools that wait for a device-wide synchronise do not pile up") {
-  checked_machine machine;
+TEST_CASE("ended pools make way when no new one can be created, and not before") {
+  simulator::machine_description description;
+  description.most_pools = 20;
+  checked_machine machine{description};
   CUstream stream = machine.create_stream();
-  for (int i = 0; i < 200; ++i) subject{{kind::device, true}}.make_busy_heap(stream);
-  CHECK(machine.count().pools <= detail::most_ended_pools);
+  for (int i = 0; i < 50; ++i) subject{{kind::device, true}}.make_busy_heap(stream);
+  CHECK(machine.calls("cuCtxSynchronize") <= 2 * description.most_pools);
+  CHECK(machine.count().pools == 10);
+}
+
+TEST_CASE("a nearly full GPU still serves small blocks from the cache") {
+  simulator::machine_description description;
+  description.gpus[0].memory = 1024 * MiB;
+  description.check_order = false;
+  simulator::machine machine{description};
+  const subject pool{{kind::device, true}};
+  CUstream stream = machine.create_stream();
+  for (int i = 0; i < 16 * 1024; ++i) (void)pool.allocate(stream, 64 * KiB);
+  CHECK(pool.statistics().driver_calls < 200);
+}
+
+TEST_CASE("a heap that hands its segments on does not keep their records") {
+  simulator::machine_description description;
+  description.recycle_stream_handles = false;
+  simulator::machine machine{description};
+  const subject pool{{kind::device, true}};
+  for (int i = 0; i < 300; ++i) {
+    CUstream stream = machine.create_stream();
+    for (int block = 0; block < 10; ++block) (void)pool.allocate(stream, 256);
+  }
+  CHECK(detail::state_of(pool.pool())->heaps.records() < 20'000);
 }
 
 TEST_CASE("a shareable pool neither makes nor splits segments above the size that can be shared") {

@@ -98,6 +98,7 @@ CUresult capture_info(world& w, CUstream handle, CUstreamCaptureStatus* status, 
 
 CUresult pool_create(world& w, CUmemoryPool* handle, const CUmemPoolProps* wanted) {
   if (const CUresult result = unsafe_call(w)) return result;
+  if (w.pools.size() >= w.description.most_pools) return CUDA_ERROR_OUT_OF_MEMORY;
   const bool managed = wanted->allocType != CU_MEM_ALLOCATION_TYPE_PINNED;
   const bool anywhere = wanted->location.type == CU_MEM_LOCATION_TYPE_HOST;
   const std::vector<int>& refused = w.description.refused_nodes;
@@ -122,6 +123,8 @@ CUresult pool_destroy(world& w, CUmemoryPool handle) {
   return on_pool(w, handle, [&](memory_pool& pool) {
     pool.access.erase(pool.properties.location.id);
     w.dead_pools.emplace_back(handle, pool.on_device() ? pool.access : std::set<int>{});
+    if (pool.on_device() && pool.last_free_at > w.now)
+      w.closing_pools.emplace_back(pool.last_free_at, pool.reserved());
     w.pools.erase(handle);
     return ok;
   });
@@ -153,6 +156,8 @@ CUresult pool_allocate(world& w, CUdeviceptr* address, std::size_t bytes, CUmemo
               other->on_device() && other->properties.location.id == pool.properties.location.id;
           if (competes && other.get() != &pool) limit -= other->reserved();
         }
+        for (const auto& [ends_at, held] : w.closing_pools)
+          limit -= ends_at > w.now ? std::min(held, limit) : 0;
       }
       *address = pool.allocate(bytes, target.before, w.now, limit);
       if (*address == 0) return CUDA_ERROR_OUT_OF_MEMORY;
@@ -325,6 +330,10 @@ void define_events(const detail::driver_api& api) {
         return point.before = found.before, ok;
       });
     });
+  });
+  define(api.event_synchronize, fails::with_the_gpu, [](world& w, CUevent handle) {
+    if (const CUresult result = unsafe_call(w)) return result;
+    return on_event(w, handle, [&](event& point) { return w.wait_for(point.before), ok; });
   });
   define(api.event_query, fails::with_the_gpu, [](world& w, CUevent handle) {
     if (const CUresult result = unsafe_call(w)) return result;

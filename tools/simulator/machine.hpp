@@ -27,6 +27,7 @@ struct machine_description {
   std::string numa_nodes = "0";
   std::vector<int> refused_nodes{};
   int driver_version = 13000;
+  std::size_t most_pools = 400;  ///< Before address space runs out.
   bool recycle_stream_handles = true;
   /// Off, only streams and the pools' sizes are simulated, which is quicker.
   bool check_order = true;

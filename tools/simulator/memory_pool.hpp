@@ -41,6 +41,7 @@ class memory_pool {
 
   CUmemPoolProps properties;
   std::set<int> access;
+  std::uint64_t last_free_at = 0;
   /// By CUmemPool_attribute.
   std::array<std::uint64_t, 9> attributes{0, 1, 1, 1};
 
@@ -64,6 +65,7 @@ class memory_pool {
   }
 
   void free(range where, const work& freed, std::uint64_t ends_at) {
+    last_free_at = std::max(last_free_at, ends_at);
     attributes[CU_MEMPOOL_ATTR_USED_MEM_CURRENT] -= where.end - where.begin;
     pending_.push_back({{where.begin, where.begin + spaced(where.end - where.begin)}, freed, ends_at});
   }

@@ -19,7 +19,9 @@ struct work {
   std::shared_ptr<queue> on;
   std::uint64_t number = 0;
 
-  [[nodiscard]] bool synchronized() const { return number <= std::max(on->synchronized, *on->context_observed); }
+  [[nodiscard]] bool synchronized() const {
+    return number <= std::max(on->synchronized, *on->context_observed);
+  }
   [[nodiscard]] bool observed() const {
     return !on || number <= std::max(on->observed, *on->context_observed);
   }
@@ -48,7 +50,7 @@ struct clock {
   void join(const clock& other) {
     if (&other == this) return;
     for (const work& earlier : other.latest) add(earlier);
-    latest.erase(std::remove_if(latest.begin(), latest.end(), [](const work& w) { return w.observed(); }),
+    latest.erase(std::remove_if(latest.begin(), latest.end(), [](const work& w) { return w.synchronized(); }),
                  latest.end());
     ends_at = std::max(ends_at, other.ends_at);
   }

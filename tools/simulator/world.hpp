@@ -109,6 +109,8 @@ struct world {
   std::unordered_map<CUuserObject, user_object> user_objects;
   std::map<CUmemoryPool, std::shared_ptr<memory_pool>> pools;
   std::vector<std::pair<CUmemoryPool, std::set<int>>> dead_pools;  ///< With the peers that they leave behind.
+  /// Until when, and how much, destroyed pools hold because their frees are pending.
+  std::vector<std::pair<std::uint64_t, std::size_t>> closing_pools;
   std::map<std::uintptr_t, allocation> allocations;
   range_map<history> memory;
   range_map<std::vector<graph_use>> graph_memory;
@@ -227,7 +229,8 @@ struct world {
   void wait_for(const clock& point) {
     pass_time_to(point.ends_at);
     point.observe();
-    for (const work& known : point.latest) known.on->synchronized = known.on->observed;
+    for (const work& known : point.latest)
+      known.on->synchronized = std::max(known.on->synchronized, known.number);
     release_above_thresholds();
   }
 

@@ -1,8 +1,6 @@
 // What all handles and resources of one pool share: the driver pool, its settings and its cache.
 #pragma once
 
-#include <unistd.h>
-
 #include <cstdlib>
 #include <cupool/detail/cache/allocate.hpp>
 #include <cupool/detail/cache/borrow.hpp>
@@ -12,13 +10,6 @@
 #include <string_view>
 
 namespace cupool::detail {
-
-inline bool under_compute_sanitizer() noexcept {
-  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
-    if (std::string_view{*entry}.rfind("NV_SANITIZER_INJECTION_", 0) == 0) return true;
-  }
-  return false;
-}
 
 /// compute-sanitizer cannot see into a segment, so the cache is off under it unless CUPOOL_CACHE=1.
 inline bool environment_allows_cache() noexcept {

@@ -12,6 +12,7 @@
 #include <cstdlib>
 #include <cupool/detail/compiler.hpp>
 #include <cupool/errors.hpp>
+#include <string_view>
 
 namespace cupool::detail {
 
@@ -75,6 +76,16 @@ CUPOOL_PROCESS_WIDE inline void watch_exit_and_fork() {
   if (on_main_thread) {
     [[maybe_unused]] thread_local const exit_sentinel sentinel;
   }
+}
+
+inline bool under_compute_sanitizer() noexcept {
+  static const bool found = [] {
+    for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
+      if (std::string_view{*entry}.rfind("NV_SANITIZER_INJECTION_", 0) == 0) return true;
+    }
+    return false;
+  }();
+  return found;
 }
 
 /// Stops `dlclose` from unloading the library that holds `code`, which is about to be kept as a callback.

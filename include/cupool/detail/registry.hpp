@@ -25,6 +25,9 @@ struct pool_registry {
 
   std::mutex mutex;
   std::list<remains> ended;
+  int sweeps = 0;
+  std::atomic<bool> frees_in_flight{
+      false};  ///< A destroyed pool's memory may still be on its way to the driver.
   std::map<CUmemoryPool, view> views;
 };
 
@@ -49,6 +52,8 @@ inline bool wind_down(pool_registry::remains& ended, bool may_wait) {
   const std::vector<int> peers = pool.peers();
   // And compute-sanitizer can crash after a pool was destroyed with frees pending.
   const bool must_drain = !peers.empty() || under_compute_sanitizer();
+  if (!find_pending_work(pool, wanted_memory::idle_segments).fenced.empty())
+    registry().frees_in_flight = true;
   if (!must_drain) give_back_behind_fences(pool);
   if (may_wait && find_pending_work(pool, wanted_memory::idle_segments).any() &&
       (must_drain || has_leftovers(pool))) {
@@ -68,7 +73,13 @@ inline bool wind_down(pool_registry::remains& ended, bool may_wait) {
 inline void sweep_ended_pools(bool may_wait) noexcept {
   std::list<pool_registry::remains> ended;
   std::unique_lock lock{registry().mutex};
+  while (may_wait && registry().sweeps != 0) {  // Another thread has some of them.
+    lock.unlock();
+    driver().pause();
+    lock.lock();
+  }
   ended.swap(registry().ended);
+  ++registry().sweeps;
   lock.unlock();
   ended.remove_if([&](pool_registry::remains& item) {
     try {
@@ -78,24 +89,27 @@ inline void sweep_ended_pools(bool may_wait) noexcept {
     }
   });
   lock.lock();
+  --registry().sweeps;
   registry().ended.splice(registry().ended.begin(), ended);
-}
+  lock.unlock();
 
-/// Each uncapped pool keeps twice the GPU's memory in address space, so only so many can be left waiting.
-inline constexpr std::size_t most_ended_pools = 64;
+  try {
+    if (may_wait && registry().frees_in_flight.exchange(false)) synchronize(active_primary_contexts());
+  } catch (...) {
+    registry().frees_in_flight = true;
+  }
+}
 
 inline void end_pool(pool_state* pool) noexcept {
   // After exit has begun, or in a forked child, even destroying the state would call the driver.
   if (!driver_usable()) return;
   std::unique_lock lock{registry().mutex};
   registry().ended.emplace_back().pool.reset(pool);
-  const bool crowded = registry().ended.size() > most_ended_pools;
   lock.unlock();
-  sweep_ended_pools(crowded);
+  sweep_ended_pools(false);
 }
 
 inline std::unique_ptr<pool_state> new_state(pool_kind kind, int device) {
-  [[maybe_unused]] static const bool kept = (keep_loaded(&sweep_ended_pools), true);
   trace::start_from_environment();
   auto pool = std::make_unique<pool_state>(kind, device);
   pool->reclaim_elsewhere = &sweep_ended_pools;
@@ -108,10 +122,22 @@ inline std::shared_ptr<pool_state> make_pool(pool_kind kind, location place,
   load_driver();
   const bool on_device = place.type == location::kind::device;
   if (on_device) require_device(place.id, creation_of(kind, place));
-  sweep_ended_pools(false);
-  std::unique_ptr<pool_state> pool = new_state(kind, on_device ? place.id : current_device());
-  pool->create(place, properties);
-  return {pool.release(), &end_pool};
+  const int device = on_device ? place.id : current_device();
+  const auto create = [&](bool may_wait) -> std::shared_ptr<pool_state> {
+    sweep_ended_pools(may_wait);
+    std::unique_ptr<pool_state> pool = new_state(kind, device);
+    pool->create(place, properties);
+    return {pool.release(), &end_pool};
+  };
+  // Ended pools keep memory, and twice the GPU's size in address space, which runs out after a few hundred.
+  try {
+    return create(false);
+  } catch (const out_of_memory&) {
+    return create(true);
+  } catch (const cuda_error& error) {
+    if (error.code() != cudaErrorMemoryAllocation) throw;
+    return create(true);
+  }
 }
 
 /// A view outlives its last resource while it has blocks, for the next resource over the same pool to free.
@@ -119,7 +145,7 @@ inline void end_view(pool_state* pool) noexcept {
   if (!driver_usable()) return;
   std::unique_lock lock{registry().mutex};
   const auto entry = registry().views.find(pool->native);
-  if (--entry->second.users != 0 || read_statistics(*pool).live_bytes != 0) return;
+  if (--entry->second.users != 0 || count_blocks(*pool).live_bytes != 0) return;
   pool_state* const last = entry->second.pool.release();
   registry().views.erase(entry);
   lock.unlock();

@@ -13,30 +13,39 @@ inline constexpr int patience_with_graphs = 100;
 
 inline bool could_ever_fit(cache_state& cache, const request& wanted) {
   const std::size_t capacity = cache.store.rules.capacity;
-  return capacity == SIZE_MAX || read_statistics(cache).live_bytes + wanted.size() <= capacity;
+  return capacity == SIZE_MAX || count_blocks(cache).live_bytes + wanted.size() <= capacity;
 }
 
 /// Waits for the streams that hold freed memory, and for the whole device only if nothing else helps.
 inline void* wait_for_memory(cache_state& cache, const request& wanted) {
   const bool may_wait_for_all = !wanted.stream || wanted.stream->ordinary();
-  bool waited_for_all = false;
-  // Other threads may take what this one waited for and free it again, so one round is not always enough.
+  bool others_may_have_frees = !cache.owns_native;
+  // Other threads go on allocating and freeing, so there may never be a moment with nothing pending.
   for (int round = 0; round < 16; ++round) {
+    if (round >= 1) freeze_busy_heaps(cache);
     pending_work work = find_pending_work(cache, wanted_memory::any_free_block);
-    // Others may have frees pending in a wrapped pool.
-    const bool unseen_work = work.unfenced || (!cache.owns_native && !waited_for_all);
-    if (work.fenced.empty()) {
-      if (!unseen_work || !may_wait_for_all) break;
+    if (may_wait_for_all && (work.unfenced || others_may_have_frees) && (work.fenced.empty() || round >= 2)) {
       wait_for_everything(cache);
-      waited_for_all = true;
+      others_may_have_frees = false;
+    } else if (work.fenced.empty()) {
+      break;
     }
     do {
       if (!work.fenced.empty()) wait_for_progress(cache, work.fenced);
       if (void* found = supply{cache, wanted}.pressed()) return found;
     } while (!work.fenced.empty());
   }
-  cache.reclaim_elsewhere(may_wait_for_all);
+  std::unique_lock lock{cache.mutex};
+  const bool driver_refused = wanted.padded() <= cache.store.room();
+  lock.unlock();
+  cache.reclaim_elsewhere(may_wait_for_all && driver_refused);
   return supply{cache, wanted}.pressed();
+}
+
+/// Whether another thread's new segment, or the end of a graph, may yet bring room.
+inline bool worth_a_pause(cache_state& cache, int pauses) {
+  const std::lock_guard lock{cache.mutex};
+  return cache.store.is_growing() || (!cache.graphs.empty() && pauses < patience_with_graphs);
 }
 
 inline void* allocate_under_pressure(cache_state& cache, const request& wanted) {
@@ -48,14 +57,11 @@ inline void* allocate_under_pressure(cache_state& cache, const request& wanted) 
   if (void* found = wait_for_memory(cache, wanted)) return found;
 
   for (int pauses = 0; pauses < patience_with_importers; ++pauses) {
-    const bool more = run_reclaimers(cache, true);
+    const bool more = run_reclaimers(cache, true) || worth_a_pause(cache, pauses);
     if (pauses % 16 == 0 || !more) {
       if (void* found = supply{cache, wanted}.pressed()) return found;
     }
-    if (!more) {
-      const std::lock_guard lock{cache.mutex};
-      if (cache.graphs.empty() || pauses >= patience_with_graphs) break;
-    }
+    if (!more) break;
     driver().pause();
   }
   return wait_for_memory(cache, wanted);

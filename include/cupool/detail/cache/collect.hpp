@@ -21,11 +21,6 @@ inline bool free_segment(cache_state& cache, segment& item, CUstream stream) noe
   return true;
 }
 
-inline void note_driver_free(cache_state& cache, stream_heap& via) noexcept {
-  via.last_driver_free = via.epoch();
-  ++cache.frees_on_user_streams;
-}
-
 /// Returns those idle segments of `from` that `choose` accepts, and gives their size. They go on the stream
 /// of `via`, which may then include its own unfinished ones, or else on the service stream.
 template <class Choose>
@@ -55,7 +50,7 @@ std::size_t give_back(cache_state& cache, stream_heap& from, stream_heap* via, C
       from.release(idle->first());
     }
   }
-  if (via != nullptr) note_driver_free(cache, *via);
+  if (via != nullptr) via->note_driver_free();
   return returned;
 }
 
@@ -89,7 +84,10 @@ inline std::vector<stream_heap*> collect(cache_state& cache, std::size_t most = 
 
 /// Polls every heap, then returns finished idle segments until only `keep` bytes of segments are left.
 inline void give_back_finished(cache_state& cache, std::size_t keep = 0) {
-  for (stream_heap& item : cache.heaps.all()) cache.heaps.poll(item);
+  for (stream_heap& item : cache.heaps.all()) {
+    cache.heaps.poll(item);
+    item.fences.tell_driver();
+  }
   for (stream_heap* item : collect(cache)) {
     std::size_t left = cache.store.bytes();
     give_back(cache, *item, nullptr, [&](segment& idle) {

@@ -113,7 +113,7 @@ class ordered_free {
   void follow_ordinary(stream_heap& on, bool last) {
     if (last && can_go_to_driver(on) && free_segment(cache_, home_, on.stream)) {
       item_ = nullptr;
-      note_driver_free(cache_, on);
+      on.note_driver_free();
     } else if (&on == &owner_) {
       const heap_lock lock{on};
       home_.stamp = on.epoch();

@@ -89,13 +89,14 @@ class graph_set {
   }
 
   /// Takes back the memory of the graphs that are gone. All their launches have ended by then.
-  void collect() noexcept {
+  void collect() {
     for (auto entry = arenas_.begin(); entry != arenas_.end();) {
       const graph_arena& arena = entry->second;
       if (!arena.gone->load(std::memory_order_acquire)) {
         ++entry;
         continue;
       }
+      if (under_compute_sanitizer()) await_synchronize(arena);
       for (block* item : arena.held) heap_set::drop_hold(*item);
       for (const graph_arena::handover& handover : arena.handovers) heap_set::drop_hold(*handover.item);
       for (const graph_arena::lane& lane : arena.lanes) heaps_.retire(*lane.blocks);
@@ -106,18 +107,27 @@ class graph_set {
  private:
   using flag = std::shared_ptr<std::atomic<bool>>;
 
+  /// compute-sanitizer does not know that a released user object means finished launches.
+  void await_synchronize(const graph_arena& arena) {
+    for (block* item : arena.held) heaps_.hold(heaps_.orphans(), *item);
+    for (const graph_arena::lane& lane : arena.lanes) {
+      const heap_lock lock{*lane.blocks};
+      const std::uint64_t unfenced = lane.blocks->end_epoch();
+      for (segment& owned : lane.blocks->segments()) owned.stamp = unfenced;
+    }
+  }
+
   /// Runs on a thread of the driver's, where CUDA must not be called.
   static void on_release(void* data) {
     const std::unique_ptr<flag> gone{static_cast<flag*>(data)};
     (*gone)->store(true, std::memory_order_release);
   }
 
-  static void watch(CUgraph graph, const flag& gone) {
-    [[maybe_unused]] static const bool kept = (keep_loaded(&on_release), true);
+  void watch(CUgraph graph, const flag& gone) const {
     const relaxed_capture relaxed;
     auto data = std::make_unique<flag>(gone);
     CUuserObject object = nullptr;
-    driver().user_object_create.checked(&object, data.get(), &on_release, 1,
+    driver().user_object_create.checked(&object, data.get(), on_release_, 1,
                                         CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
     [[maybe_unused]] const flag* const owned_by_object = data.release();
     if (const CUresult result =
@@ -128,6 +138,7 @@ class graph_set {
   }
 
   heap_set& heaps_;
+  CUhostFn on_release_ = &on_release;  ///< From the library that made the pool, which stays loaded.
   std::map<unsigned long long, graph_arena> arenas_;  ///< By capture id.
 };
 

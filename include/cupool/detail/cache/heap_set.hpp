@@ -18,13 +18,14 @@ class heap_set {
   heap_set(const heap_set&) = delete;
   heap_set& operator=(const heap_set&) = delete;
   ~heap_set() {
-    for (stream_heap& item : all_) item.fences.complete_through(item.fences.fenced());
+    for (stream_heap& item : all_) item.fences.detach();
   }
 
   [[nodiscard]] const heap_directory& directory() const noexcept { return directory_; }
   [[nodiscard]] stream_heap& host() const noexcept { return *host_; }
   [[nodiscard]] stream_heap& orphans() const noexcept { return *orphans_; }
   [[nodiscard]] std::deque<stream_heap>& all() noexcept { return all_; }
+  [[nodiscard]] std::size_t records() { return depot_.size(); }
   [[nodiscard]] const std::list<event_pool>& contexts() const noexcept { return contexts_; }
 
   /// The heap of an ordinary stream. A new stream with an old handle is not ordered after the old stream's
@@ -102,7 +103,7 @@ class heap_set {
     if (!item.segments().empty() || !item.holds.empty()) return;
     if (item.role == heap_role::retired) {
       if (item.last_driver_free > item.fences.completed()) return;
-      item.fences.complete_through(item.fences.fenced());
+      item.fences.detach();
       revoke_allowance(item);
       item.role = heap_role::spare;
       spare_.push_back(item);

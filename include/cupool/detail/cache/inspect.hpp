@@ -17,20 +17,24 @@ inline void try_collect(cache_state& cache) {
   }
 }
 
-inline pool_statistics read_statistics(cache_state& cache) {
+/// Makes no driver call, so the reserved bytes are only those of the segments.
+inline pool_statistics count_blocks(cache_state& cache) {
   pool_statistics result;
-  {
-    const std::lock_guard pool_lock{cache.mutex};
-    for (stream_heap& item : cache.heaps.all()) {
-      const std::lock_guard lock{item.lock};
-      result.live_bytes += item.live_bytes();
-      result.allocations += item.allocations();
-    }
-    result.cached_bytes = cache.store.bytes() - result.live_bytes;
-    result.driver_calls = cache.store.driver_calls;
-    result.reserved_bytes = cache.store.bytes();
-    result.peak_reserved_bytes = cache.store.peak_bytes();
+  const std::lock_guard pool_lock{cache.mutex};
+  for (stream_heap& item : cache.heaps.all()) {
+    const std::lock_guard lock{item.lock};
+    result.live_bytes += item.live_bytes();
+    result.allocations += item.allocations();
   }
+  result.cached_bytes = cache.store.bytes() - result.live_bytes;
+  result.driver_calls = cache.store.driver_calls;
+  result.reserved_bytes = cache.store.bytes();
+  result.peak_reserved_bytes = cache.store.peak_bytes();
+  return result;
+}
+
+inline pool_statistics read_statistics(cache_state& cache) {
+  pool_statistics result = count_blocks(cache);
   const relaxed_capture relaxed;
   cuuint64_t current = 0;
   cuuint64_t peak = 0;

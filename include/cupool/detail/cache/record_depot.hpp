@@ -82,6 +82,13 @@ class record_depot {
     while (count-- > 0) spare_.push(from.pop());
   }
 
+  [[nodiscard]] std::size_t size() {
+    const std::lock_guard lock{mutex_};
+    std::size_t records = 0;
+    for (const auto& chunk : chunks_) records += chunk.size();
+    return records;
+  }
+
  private:
   std::mutex mutex_;
   record_stack spare_;

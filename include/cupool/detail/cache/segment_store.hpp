@@ -46,6 +46,7 @@ class segment_store {
   [[nodiscard]] std::size_t bytes() const noexcept { return bytes_; }
   [[nodiscard]] std::size_t peak_bytes() const noexcept { return peak_bytes_; }
   [[nodiscard]] bool has_transient() const noexcept { return lasting_bytes_ != bytes_; }
+  [[nodiscard]] bool is_growing() const noexcept { return ordered_bytes_ != 0; }
   [[nodiscard]] std::size_t room() const noexcept { return rules.capacity - bytes_ - ordered_bytes_; }
 
   [[nodiscard]] std::size_t room_in_cache() const noexcept {

@@ -42,8 +42,6 @@ struct cache_state {
   /// Guards all below. A hit does not take it, and it is never held during growth or a wait.
   alignas(64) std::mutex mutex;
   segment_store store;
-  std::uint64_t frees_on_user_streams = 0;  ///< Of segments.
-  std::uint64_t synchronized_frees = 0;  ///< How many of them a wait for everything has covered.
   alignas(64) heap_set heaps;
   graph_set graphs{heaps};
   /// Each entry counts as one hold on its block, which keeps the free off the fast path.

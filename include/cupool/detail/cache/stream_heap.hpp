@@ -50,6 +50,11 @@ struct stream_heap : heap_header, heap {
     return owned.stamp <= fences.completed();
   }
 
+  void note_driver_free() noexcept {
+    last_driver_free = epoch();
+    fences.driver_must_hear();
+  }
+
   std::atomic<stream_heap*> next_in_bucket{nullptr};
   heap_role role;
   CUstream stream =

@@ -38,7 +38,12 @@ class supply {
       }
       make_way(donors, size);
     }
-    return grow(size);
+    // On a nearly full machine, going straight to the exact size would make every allocation a miss.
+    for (std::size_t asked = size;; asked = std::max(wanted_.padded(), round_up(asked / 4, granule))) {
+      if (void* found = grow(asked)) return found;
+      if (asked == wanted_.padded()) return nullptr;
+      heap_ = &find_heap();
+    }
   }
 
   /// Gives up speed for room: any free block will do, and everything idle goes back to the driver.
@@ -182,7 +187,8 @@ class supply {
   void* grow(std::size_t size) {
     const profiler_range range{"grow"};
     segment_store& store = cache_.store;
-    if (size > std::min(store.room(), store.room_in_cache())) size = wanted_.padded();
+    size =
+        std::max(wanted_.padded(), std::min({size, store.room(), store.room_in_cache()}) / granule * granule);
     if (size > store.room()) return nullptr;
     // A capture reuses its memory whatever the limit, or a long one would need the sum of its allocations.
     const bool dedicated = size > store.rules.largest_segment ||

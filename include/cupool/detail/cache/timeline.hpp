@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 #include <cupool/detail/driver/context.hpp>
+#include <utility>
 #include <vector>
 
 namespace cupool::detail {
@@ -53,7 +54,7 @@ class event_pool {
 /// nothing but time, and a few events are enough: when all are in use, the newest is recorded again.
 class timeline {
  public:
-  /// Only while no fence is pending.
+  /// Only at first, or after `detach`.
   void attach(event_pool& events) noexcept { events_ = &events; }
 
   [[nodiscard]] const context_ref& context() const noexcept { return events_->context(); }
@@ -101,8 +102,37 @@ class timeline {
         return result;
       }
     }
-    if (done != 0) complete_through(fences_[done - 1].epoch);
+    if (done == 0) return CUDA_SUCCESS;
+    const std::uint64_t epoch = fences_[done - 1].epoch;
+    if (driver_listens_ || under_compute_sanitizer()) {
+      if (passed_ != nullptr) events_->give(passed_);
+      passed_ = std::exchange(fences_[done - 1].event, nullptr);
+    }
+    complete_through(epoch);
+    if (under_compute_sanitizer()) tell_driver();
     return CUDA_SUCCESS;
+  }
+
+  /// Keeps the newest completed event for `tell_driver`.
+  void driver_must_hear() noexcept { driver_listens_ = true; }
+
+  /// Synchronises on an event that has completed. Neither a trim nor compute-sanitizer takes a query's word
+  /// that work has ended. It is put off, because it also makes pools release what they hold above their
+  /// thresholds.
+  void tell_driver() noexcept {
+    if (passed_ == nullptr) return;
+    const relaxed_capture relaxed;
+    if (context().surely_alive() && driver().event_synchronize(passed_) != CUDA_SUCCESS) {
+      driver().event_synchronize(passed_);
+    }
+    events_->give(std::exchange(passed_, nullptr));
+  }
+
+  /// Gives up all events, whether or not they have completed.
+  void detach() noexcept {
+    tell_driver();
+    complete_through(fenced());
+    driver_listens_ = false;
   }
 
   /// Orders `stream` after every fence. False if it could not.
@@ -114,7 +144,9 @@ class timeline {
   void complete_through(std::uint64_t epoch) noexcept {
     completed_ = std::max(completed_, epoch);
     std::size_t done = 0;
-    while (done < count_ && fences_[done].epoch <= epoch) events_->give(fences_[done++].event);
+    for (; done < count_ && fences_[done].epoch <= epoch; ++done) {
+      if (fences_[done].event != nullptr) events_->give(fences_[done].event);
+    }
     if (done == 0) return;
     std::copy(fences_.begin() + done, fences_.begin() + count_, fences_.begin());
     count_ -= done;
@@ -132,6 +164,8 @@ class timeline {
   std::uint64_t completed_ = 0;
   std::size_t count_ = 0;
   unsigned reused_ = 0;
+  bool driver_listens_ = false;
+  CUevent passed_ = nullptr;
   std::array<fence, 16> fences_{};
 };
 

@@ -14,12 +14,6 @@ inline std::size_t shrink(cache_state& cache, std::size_t keep) {
   return cache.store.bytes();
 }
 
-/// The driver releases memory only after a synchronise has covered its free. A completed event query is not enough.
-inline bool has_unsynchronized_frees(cache_state& cache) {
-  const std::lock_guard lock{cache.mutex};
-  return cache.synchronized_frees != cache.frees_on_user_streams;
-}
-
 inline void trim_native(cache_state& cache, std::size_t keep) {
   driver().stream_synchronize.checked(cache.home.service_stream());
   driver().pool_trim.checked(cache.native, keep);
@@ -39,10 +33,6 @@ inline void trim(cache_state& cache, std::size_t keep) {
   }
   shrink(cache, keep);
   trim_native(cache, keep);
-  if (has_unsynchronized_frees(cache) && read_statistics(cache).reserved_bytes > keep) {
-    wait_for_everything(cache);
-    trim_native(cache, keep);
-  }
   cache.reclaim_elsewhere(true);
 }
 

@@ -43,6 +43,21 @@ inline pending_work find_pending_work(cache_state& cache, wanted_memory wanted) 
   return work;
 }
 
+/// A stream that keeps freeing one block keeps its whole segment's stamp pending. Retiring its heap stops
+/// that.
+inline void freeze_busy_heaps(cache_state& cache) {
+  const std::lock_guard pool_lock{cache.mutex};
+  for (stream_heap& item : cache.heaps.all()) {
+    if (item.role != heap_role::stream) continue;
+    std::uint64_t newest = 0;
+    {
+      const heap_lock lock{item};
+      for (const segment& owned : item.segments()) newest = std::max(newest, owned.stamp);
+    }
+    if (newest > item.fences.completed() && newest <= item.fences.fenced()) cache.heaps.retire(item);
+  }
+}
+
 /// Polls until any of `fences` has got further, and drops the ones that are done. Blocking on one event could
 /// wait for a long kernel when a short one would have freed enough. Also returns now and then without
 /// progress, since another thread may have freed memory.
@@ -65,11 +80,17 @@ inline void wait_for_progress(cache_state& cache, std::vector<heap_epoch>& fence
   }
 }
 
+inline void synchronize(const std::vector<CUcontext>& contexts) {
+  for (CUcontext context : contexts) {
+    const context_guard guard{context};
+    driver().context_synchronize.checked();
+  }
+}
+
 /// Waits for all work in every context, which covers destroyed streams too. Invalidates any open capture.
 inline void wait_for_everything(cache_state& cache) {
   const profiler_range range{"wait for the device"};
   std::vector<heap_epoch> ended;
-  std::uint64_t driver_frees = 0;
   std::vector<context_ref> known{current_context()};
   {
     const std::lock_guard pool_lock{cache.mutex};
@@ -78,7 +99,6 @@ inline void wait_for_everything(cache_state& cache) {
       ended.push_back({&item, item.end_epoch()});
     }
     for (const event_pool& events : cache.heaps.contexts()) known.push_back(events.context());
-    driver_frees = cache.frees_on_user_streams;
   }
 
   // An unfenced free may have come from a stream of any device that has inherited a handle.
@@ -88,13 +108,9 @@ inline void wait_for_everything(cache_state& cache) {
       contexts.push_back(context.handle);
     }
   }
-  for (CUcontext context : contexts) {
-    const context_guard guard{context};
-    driver().context_synchronize.checked();
-  }
+  synchronize(contexts);
 
   const std::lock_guard pool_lock{cache.mutex};
-  cache.synchronized_frees = std::max(cache.synchronized_frees, driver_frees);
   for (const heap_epoch& item : ended) {
     cache.heaps.complete_through(*item.heap, item.epoch);
     cache.heaps.revoke_allowance(*item.heap);  // Frees the places of streams that are gone.

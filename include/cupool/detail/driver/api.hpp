@@ -63,6 +63,7 @@ struct entry_point {
   X(event_create, "cuEventCreate", CUevent*, unsigned)                                                        \
   X(event_destroy, "cuEventDestroy_v2", CUevent)                                                              \
   X(event_record, "cuEventRecord", CUevent, CUstream)                                                         \
+  X(event_synchronize, "cuEventSynchronize", CUevent)                                                         \
   X(event_query, "cuEventQuery", CUevent)                                                                     \
   X(node_dependencies, "cuGraphNodeGetDependencies_v2", CUgraphNode, CUgraphNode*, CUgraphEdgeData*,          \
     std::size_t*)                                                                                             \
@@ -149,7 +150,6 @@ inline void open_system_driver() {
     std::string nodes;
     return std::getline(std::ifstream{"/sys/devices/system/node/online"}, nodes) ? nodes : "0";
   };
-  keep_loaded(api.pause);
   api.bind();
 }
 
@@ -157,6 +157,9 @@ inline void open_system_driver() {
 /// time.
 inline void load_driver() {
   require_driver_usable();
+  // Pools keep callbacks into this library. No lock may be held here, since the loader has one of its own.
+  static std::atomic<bool> kept{false};
+  if (!kept.load(std::memory_order_relaxed) && !kept.exchange(true)) keep_loaded(&load_driver);
   if (!the_driver.ready.load(std::memory_order_acquire)) {
     const std::lock_guard lock{the_driver.loading};
     if (!the_driver.ready) {
