@@ -200,7 +200,7 @@ CUresult injected_failure(world& w, symbol_state& symbol, fails how) {
     --symbol.failures_left;
     error = symbol.error;
   } else if (w.fail_one_in != 0 && w.calls - w.last_failure > w.fail_spacing &&
-             w.random() % w.fail_one_in == 0) {
+             w.random() % std::min<std::uint64_t>(w.fail_one_in, 4 + symbol.calls) == 0) {
     w.last_failure = w.calls;
     error = CUDA_ERROR_UNKNOWN;
   }

@@ -86,7 +86,8 @@ class machine {
 
   /// The next `count` calls of `symbol` fail.
   void fail(const std::string& symbol, CUresult error, int count = 1);
-  /// About one call in `one_in` fails, but never two within `spacing` calls. Zero stops it.
+  /// About one call in `one_in` fails, and more of the rare ones, but never two within `spacing` calls. Zero
+  /// stops it.
   void fail_randomly(std::uint64_t seed, unsigned one_in, unsigned spacing);
   /// Every call that involves the GPU fails until the device is reset.
   void raise_sticky_error();
