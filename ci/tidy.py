@@ -92,6 +92,7 @@ def main() -> int:
         if source.suffix == ".cu":
             flags = [*flags, "-xcuda", "--cuda-host-only", f"--cuda-path={cuda}", "-nocudalib"]
             flags += ["--offload-arch=sm_90", "-Wno-unknown-cuda-version"]
+            flags.append(f"-isystem{cuda}/include/cccl")  # nvcc adds this one by itself.
         return check(source, flags, args.cache, version)
 
     sources = [file.resolve() for file in args.files if file.suffix in (".cpp", ".cu")]

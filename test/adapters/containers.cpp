@@ -23,7 +23,9 @@ struct simulated {
   explicit simulated(const simulator::machine_description& description = {}) : machine{description} {}
   simulated(const simulated&) = delete;
   simulated& operator=(const simulated&) = delete;
-  ~simulated() { CHECK(machine.take_violations() == std::vector<std::string>{}); }
+  ~simulated() {
+    for (const std::string& violation : machine.take_violations()) FAIL_CHECK(violation);
+  }
 
   /// Queues a write that stays pending until the host waits for it.
   void write_late(cudaStream_t on, unique_buffer<int>& buffer) {
@@ -178,7 +180,7 @@ TEST_CASE_METHOD(simulated, "set_stream refuses to break a capture") {
 TEST_CASE_METHOD(simulated, "an mdspan of a buffer is row-major and never reaches past its end") {
   unique_buffer<int> buffer{stream, pinned, 24};
   CHECK(&buffer.mdspan(2, 3U, 4L)(1, 2, 3) == buffer.data() + 23);
-  CHECK(std::as_const(buffer).mdspan(5, 0).size() == 0);
+  CHECK(std::as_const(buffer).mdspan(5, 0).empty());
   CHECK_THROWS_WITH(buffer.mdspan(5, 5), "cupool: cannot view 24 elements as 5 x 5");
   CHECK_THROWS_AS(buffer.mdspan(-1, 0), std::invalid_argument);
   CHECK_THROWS_AS(buffer.mdspan(std::size_t{1} << 32, std::size_t{1} << 32), std::invalid_argument);

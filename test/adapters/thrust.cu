@@ -38,7 +38,7 @@ struct vectors {
 
   vectors() {
     // Loads Thrust's kernels, as `stream` does for ours.
-    Vector warm(size, 0);
+    const Vector warm(size, 0);
     Vector copy = warm;
     copy = warm;
     copy.resize(size / 2);
