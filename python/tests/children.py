@@ -1,5 +1,6 @@
 """Runs code in other processes. An allocator, once installed, stays for the life of its process."""
 
+import faulthandler
 import multiprocessing
 import signal
 import subprocess
@@ -9,7 +10,7 @@ import traceback
 
 import pytest
 
-SECONDS_ALLOWED = 120
+SECONDS_ALLOWED = 90
 
 
 class Child:
@@ -17,6 +18,7 @@ class Child:
 
     def __init__(self, function, /, *arguments, **keywords):
         def run(sender):
+            faulthandler.register(signal.SIGALRM, sys.__stderr__, chain=True)
             signal.alarm(SECONDS_ALLOWED)
             try:
                 sender.send((function(*arguments, **keywords), None))
