@@ -93,6 +93,19 @@ TEST_CASE("a block freed on another stream waits for it, even if that stream is 
   check_new_owner(gpu, pool, a);
 }
 
+TEST_CASE("a thread can end while its per-thread stream still uses a freed block") {
+  checked_rig gpu;
+  FOR_EVERY_POOL();
+  const subject pool{which};
+  std::thread{[&] {
+    gpu.adopt_thread();
+    void* const p = pool.allocate(CU_STREAM_PER_THREAD, size);
+    write_late(gpu, CU_STREAM_PER_THREAD, p);
+    pool.free(CU_STREAM_PER_THREAD, p);
+  }}.join();
+  check_new_owner(gpu, pool, gpu.stream());
+}
+
 TEST_CASE("a recorded stream reads the old data") {
   checked_rig gpu;
   FOR_EVERY_POOL();

@@ -128,6 +128,7 @@ class ordered_free {
   bool can_go_to_driver(const stream_heap& on) noexcept {
     if (home_.kind != segment_kind::dedicated || item_->holds != 1 || withheld_ || home_.keeps != 0)
       return false;
+    if (!takes_pool_calls(on.stream)) return false;
     if (&on == &owner_) return true;
     cache_.heaps.poll(owner_);
     return owner_.has_finished_with(home_);

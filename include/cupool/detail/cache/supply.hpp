@@ -48,7 +48,7 @@ class supply {
 
   /// Gives up speed for room: any free block will do, and everything idle goes back to the driver.
   void* pressed() {
-    if (stream_heap* own = ordered_heap()) cache_.heaps.fence(*own, own->stream);
+    if (heap_->role == heap_role::stream) cache_.heaps.fence(*heap_, heap_->stream);
     for (stream_heap& item : cache_.heaps.all()) {
       cache_.heaps.poll(item);
       heap_set::request_fence(item);
@@ -82,7 +82,7 @@ class supply {
 
   /// The request's heap if the driver may be given its stream.
   [[nodiscard]] stream_heap* ordered_heap() const noexcept {
-    return heap_->role == heap_role::stream ? heap_ : nullptr;
+    return heap_->role == heap_role::stream && takes_pool_calls(heap_->stream) ? heap_ : nullptr;
   }
 
   [[nodiscard]] std::size_t owned_bytes() const noexcept {

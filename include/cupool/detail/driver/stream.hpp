@@ -13,6 +13,10 @@ CUPOOL_INLINE bool is_default_stream(CUstream stream) noexcept {
   return reinterpret_cast<std::uintptr_t>(stream) <= reinterpret_cast<std::uintptr_t>(CU_STREAM_PER_THREAD);
 }
 
+/// Driver 580 deadlocks when a thread ends with work queued on its per-thread default stream after a pool
+/// allocation there. So the driver pool never gets that stream, and the service stream stands in.
+inline bool takes_pool_calls(CUstream stream) noexcept { return stream != CU_STREAM_PER_THREAD; }
+
 /// Ask this before the id: cuStreamGetId invalidates a capture.
 CUPOOL_INLINE bool surely_not_capturing(CUstream stream) noexcept {
   CUstreamCaptureStatus status;
