@@ -193,6 +193,7 @@ TEST_CASE("a thread that never touched CUDA can allocate and free, and is left w
   gpu.busy(stream);
   gpu.write(stream, used, 4 * KiB, 1);
 
+  CUstream other = gpu.stream();
   void* synchronous = nullptr;
   CUcontext left = nullptr;
   std::thread{[&] {
@@ -205,7 +206,6 @@ TEST_CASE("a thread that never touched CUDA can allocate and free, and is left w
   }}.join();
   CHECK(left == nullptr);
 
-  CUstream other = gpu.stream();
   gpu.write(other, synchronous, 4 * KiB, 2);
   gpu.wait(other, stream);
   gpu.expect(other, synchronous, 4 * KiB, 2);

@@ -84,7 +84,6 @@ TEST_CASE("a full device waits for the frees of a pool that has been destroyed")
   CUstream stream = machine.create_stream();
   machine.keep_busy(stream, 1000);
   use_briefly(machine, subject{{kind::device, true}}, stream, 64 * MiB);
-  REQUIRE(machine.count().pools == 0);
   check_allocation(machine, subject{{kind::device, true}}, 64 * MiB);
   CHECK(!machine.is_busy(stream));
 }

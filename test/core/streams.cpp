@@ -70,10 +70,13 @@ TEST_CASE("a free on a recycled handle is not covered by the old stream's fences
   FOR_EVERY_POOL();
   const subject pool{which};
   CUstream old = new_or_busy_stream(gpu, pool);
+  CUstream witness = gpu.stream();  // Shows compute-sanitizer that the allocation came first.
   void* const p = pool.allocate(old, size);
+  gpu.wait(witness, old);
   gpu.synchronize(old);
   gpu.destroy(old);
   CUstream recycled = gpu.stream();
+  gpu.wait(recycled, witness);
   write_late(gpu, recycled, p);
   pool.free(recycled, p);
   check_new_owner(gpu, pool, gpu.stream());
@@ -231,5 +234,20 @@ TEST_CASE("a pool can end while its freed memory is still in use") {
   pool->free(stream, p);
   pool.reset();
   check_new_owner(gpu, subject{which}, gpu.stream());
+  CHECK(detail::registry().ended.empty());
+}
+
+TEST_CASE("pools that end with work pending give back their address space") {
+  checked_rig gpu;
+  if (detail::under_compute_sanitizer()) SKIP("too slow under compute-sanitizer");
+  for (int i = 0; i < 1000; ++i) {
+    const subject pool{{kind::device, i % 2 == 0}};
+    CUstream stream = gpu.stream();
+    void* const p = pool.allocate(stream, size);
+    gpu.busy(stream, 1);
+    pool.free(stream, p);
+    gpu.destroy(stream);
+  }
+  CHECK(subject{{kind::device, true}}.drains());
   CHECK(detail::registry().ended.empty());
 }

@@ -123,8 +123,7 @@ CUresult pool_destroy(world& w, CUmemoryPool handle) {
   return on_pool(w, handle, [&](memory_pool& pool) {
     pool.access.erase(pool.properties.location.id);
     w.dead_pools.emplace_back(handle, pool.on_device() ? pool.access : std::set<int>{});
-    if (pool.on_device() && pool.last_free_at > w.now)
-      w.closing_pools.emplace_back(pool.last_free_at, pool.reserved());
+    if (pool.last_free_at > w.now) w.violate("a pool was destroyed before its frees had ended, which leaks");
     w.pools.erase(handle);
     return ok;
   });
@@ -157,8 +156,6 @@ CUresult pool_allocate(world& w, CUdeviceptr* address, std::size_t bytes, CUmemo
               other->on_device() && other->properties.location.id == pool.properties.location.id;
           if (competes && other.get() != &pool) limit -= other->reserved();
         }
-        for (const auto& [ends_at, held] : w.closing_pools)
-          limit -= ends_at > w.now ? std::min(held, limit) : 0;
       }
       *address = pool.allocate(bytes, target.before, w.now, limit);
       if (*address == 0) return CUDA_ERROR_OUT_OF_MEMORY;
@@ -297,6 +294,11 @@ void define_streams(const detail::driver_api& api) {
   });
   define(api.stream_context, fails::when_told, [](world& w, CUstream handle, CUcontext* out) {
     return on_ordinary(w, handle, [&](stream& found) { return answer(out, context_of(found.device)); });
+  });
+  define(api.stream_query, fails::with_the_gpu, [](world& w, CUstream handle) {
+    if (const CUresult result = unsafe_call(w)) return result;
+    return on_ordinary(
+        w, handle, [&](stream& found) { return found.before.ends_at > w.now ? CUDA_ERROR_NOT_READY : ok; });
   });
   define(api.stream_synchronize, fails::with_the_gpu, [](world& w, CUstream handle) {
     if (const CUresult result = unsafe_call(w)) return result;

@@ -109,8 +109,6 @@ struct world {
   std::unordered_map<CUuserObject, user_object> user_objects;
   std::map<CUmemoryPool, std::shared_ptr<memory_pool>> pools;
   std::vector<std::pair<CUmemoryPool, std::set<int>>> dead_pools;  ///< With the peers that they leave behind.
-  /// Until when, and how much, destroyed pools hold because their frees are pending.
-  std::vector<std::pair<std::uint64_t, std::size_t>> closing_pools;
   std::map<std::uintptr_t, allocation> allocations;
   range_map<history> memory;
   range_map<std::vector<graph_use>> graph_memory;

@@ -32,7 +32,6 @@ class pool_state : public cache_state {
   pool_state(const pool_state&) = delete;
   pool_state& operator=(const pool_state&) = delete;
 
-  /// The driver defers this until the pool's last segment has been freed.
   ~pool_state() {
     const relaxed_capture relaxed;
     const std::lock_guard lock{pool_lifecycle_mutex};
@@ -59,10 +58,12 @@ class pool_state : public cache_state {
     // A wait that the driver slips in could deadlock kernels that wait for each other.
     write_attribute(native, CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES, 0);
     set_initial_access();
+    start_service_stream();
     if (wanted.initial_pool_size != 0) warm(wanted.initial_pool_size);
   }
 
-  void wrap(CUmemoryPool theirs) noexcept {
+  void wrap(CUmemoryPool theirs) {
+    start_service_stream();
     native = theirs;
     properties.cache = false;
     store.rules.cache_limit = 0;
@@ -142,6 +143,12 @@ class pool_state : public cache_state {
   }
 
  private:
+  /// To compute-sanitizer, a stream is not ordered after the synchronises from before its creation.
+  void start_service_stream() {
+    const relaxed_capture relaxed;
+    if (under_compute_sanitizer()) home.service_stream();
+  }
+
   void set_initial_access() {
     // A new pool can inherit the peers of a destroyed one that had its address.
     for (const int peer : peers()) set_access(native, peer, false);

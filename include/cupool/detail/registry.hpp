@@ -15,6 +15,7 @@ struct pool_registry {
   struct remains {
     std::unique_ptr<pool_state> pool;
     bool trimmed = false;
+    bool has_queued_waits = false;
   };
 
   /// All resources over one foreign pool share a state, so that each can free the others' blocks.
@@ -26,8 +27,6 @@ struct pool_registry {
   std::mutex mutex;
   std::list<remains> ended;
   int sweeps = 0;
-  std::atomic<bool> frees_in_flight{
-      false};  ///< A destroyed pool's memory may still be on its way to the driver.
   std::map<CUmemoryPool, view> views;
 };
 
@@ -37,34 +36,38 @@ CUPOOL_PROCESS_WIDE inline pool_registry& registry() {
   return *instance;
 }
 
+/// Whether the frees on the service stream have ended. If so, the driver has been told.
+inline bool service_is_idle(pool_state& pool, bool may_wait) {
+  CUstream service = pool.home.service_stream();
+  if (!may_wait && driver().stream_query(service) != CUDA_SUCCESS) return false;
+  driver().stream_synchronize.checked(service);
+  return true;
+}
+
 /// Returns what it can of an ended pool, and says whether that was all. Blocks that were never freed stay
 /// allocated, as they do when a driver pool is destroyed.
 inline bool wind_down(pool_registry::remains& ended, bool may_wait) {
   pool_state& pool = *ended.pool;
   const driver_scope scope{pool.home};
-  if (shrink(pool, 0) != 0 && pool.owns_native && !ended.trimmed) {
+  shrink(pool, 0);
+  if (pool.owns_native && !ended.trimmed) {
+    // From now on, any synchronise in the program releases what has been freed.
     write_attribute(pool.native, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, 0);
     trim_native(pool, 0);
+    ended.trimmed = true;
   }
-  ended.trimmed = true;
-
-  // The next pool at this address would inherit the peers, but they cannot be revoked under running work.
-  const std::vector<int> peers = pool.peers();
-  // And compute-sanitizer can crash after a pool was destroyed with frees pending.
-  const bool must_drain = !peers.empty() || under_compute_sanitizer();
-  if (!find_pending_work(pool, wanted_memory::idle_segments).fenced.empty())
-    registry().frees_in_flight = true;
-  if (!must_drain) give_back_behind_fences(pool);
-  if (may_wait && find_pending_work(pool, wanted_memory::idle_segments).any() &&
-      (must_drain || has_leftovers(pool))) {
+  give_back_behind_fences(pool, ended.has_queued_waits);
+  if (may_wait && find_pending_work(pool, wanted_memory::idle_segments).any()) {
     wait_for_everything(pool);
     shrink(pool, 0);
   }
-  if (has_leftovers(pool) || (must_drain && find_pending_work(pool, wanted_memory::idle_segments).any())) {
-    return false;
-  }
+
+  // A pool that is destroyed before its frees have ended never gives back its address space.
+  const bool idle = !pool.owns_native || service_is_idle(pool, may_wait || !ended.has_queued_waits);
+  if (!idle || has_leftovers(pool)) return false;
+  // The next pool at this address would inherit the peers.
   if (pool.store.bytes() == 0) {
-    for (const int peer : peers) set_access(pool.native, peer, false);
+    for (const int peer : pool.peers()) set_access(pool.native, peer, false);
   }
   ended.pool.reset();
   return true;
@@ -91,13 +94,6 @@ inline void sweep_ended_pools(bool may_wait) noexcept {
   lock.lock();
   --registry().sweeps;
   registry().ended.splice(registry().ended.begin(), ended);
-  lock.unlock();
-
-  try {
-    if (may_wait && registry().frees_in_flight.exchange(false)) synchronize(active_primary_contexts());
-  } catch (...) {
-    registry().frees_in_flight = true;
-  }
 }
 
 inline void end_pool(pool_state* pool) noexcept {
@@ -158,8 +154,9 @@ inline std::shared_ptr<pool_state> make_view(pool_kind kind, CUmemoryPool native
   std::unique_lock lock{registry().mutex};
   pool_registry::view& view = registry().views.try_emplace(native).first->second;
   if (view.pool == nullptr) {
-    view.pool = new_state(kind, current_device());
-    view.pool->wrap(native);
+    std::unique_ptr<pool_state> pool = new_state(kind, current_device());
+    pool->wrap(native);
+    view.pool = std::move(pool);
   }
   ++view.users;
   lock.unlock();

@@ -81,13 +81,6 @@ inline void drop_segment(cache_state& cache, segment& home) noexcept {
   --home.keeps;
 }
 
-/// Whether only `keep_segment` stands between the segment and the driver, or will once its fence completes.
-inline bool is_idle(cache_state& cache, const segment& home) noexcept {
-  const std::lock_guard pool_lock{cache.mutex};
-  const heap_lock lock{owner_of(home)};
-  return home.used == 0;
-}
-
 inline void add_reclaimer(cache_state& cache, std::weak_ptr<reclaimer> added) {
   const std::lock_guard lock{cache.mutex};
   auto& all = cache.reclaimers;

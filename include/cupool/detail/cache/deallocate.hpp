@@ -130,6 +130,7 @@ class ordered_free {
       return false;
     if (!takes_pool_calls(on.stream)) return false;
     if (&on == &owner_) return true;
+    if (under_compute_sanitizer()) return false;  // It may not see that the allocation came first.
     cache_.heaps.poll(owner_);
     return owner_.has_finished_with(home_);
   }

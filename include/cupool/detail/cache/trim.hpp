@@ -36,13 +36,14 @@ inline void trim(cache_state& cache, std::size_t keep) {
   cache.reclaim_elsewhere(true);
 }
 
-/// Queues the frees of fenced segments behind their fences. Epochs then count as completed that are so only
-/// for the service stream, so the pool must never allocate again.
-inline void give_back_behind_fences(cache_state& cache) {
+/// Queues the frees of fenced segments behind their fences, and sets `queued` if there are any. Epochs then
+/// count as completed that are so only for the service stream, so the pool must never allocate again.
+inline void give_back_behind_fences(cache_state& cache, bool& queued) {
   const std::lock_guard lock{cache.mutex};
   for (stream_heap& item : cache.heaps.all()) {
     if (item.fences.pending() && item.fences.precede(cache.home.service_stream())) {
       cache.heaps.complete_through(item, item.fences.fenced());
+      queued = true;
     }
   }
   give_back_finished(cache);
@@ -52,7 +53,8 @@ inline void give_back_behind_fences(cache_state& cache) {
 inline bool has_leftovers(cache_state& cache) {
   const std::lock_guard pool_lock{cache.mutex};
   for (stream_heap& item : cache.heaps.all()) {
-    if (!item.holds.empty() || has_idle_segments(item)) return true;
+    if (!item.holds.empty() || has_idle_segments(item) || item.last_driver_free > item.fences.completed())
+      return true;
   }
   return !cache.graphs.empty();
 }

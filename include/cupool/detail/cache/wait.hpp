@@ -80,13 +80,6 @@ inline void wait_for_progress(cache_state& cache, std::vector<heap_epoch>& fence
   }
 }
 
-inline void synchronize(const std::vector<CUcontext>& contexts) {
-  for (CUcontext context : contexts) {
-    const context_guard guard{context};
-    driver().context_synchronize.checked();
-  }
-}
-
 /// Waits for all work in every context, which covers destroyed streams too. Invalidates any open capture.
 inline void wait_for_everything(cache_state& cache) {
   const profiler_range range{"wait for the device"};
@@ -108,7 +101,10 @@ inline void wait_for_everything(cache_state& cache) {
       contexts.push_back(context.handle);
     }
   }
-  synchronize(contexts);
+  for (CUcontext context : contexts) {
+    const context_guard guard{context};
+    driver().context_synchronize.checked();
+  }
 
   const std::lock_guard pool_lock{cache.mutex};
   for (const heap_epoch& item : ended) {

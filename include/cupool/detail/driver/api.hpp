@@ -54,6 +54,7 @@ struct entry_point {
   X(stream_destroy, "cuStreamDestroy_v2", CUstream)                                                           \
   X(stream_id, "cuStreamGetId", CUstream, unsigned long long*)                                                \
   X(stream_context, "cuStreamGetCtx", CUstream, CUcontext*)                                                   \
+  X(stream_query, "cuStreamQuery", CUstream)                                                                  \
   X(stream_synchronize, "cuStreamSynchronize", CUstream)                                                      \
   X(stream_wait_event, "cuStreamWaitEvent", CUstream, CUevent, unsigned)                                      \
   X(stream_is_capturing, "cuStreamIsCapturing", CUstream, CUstreamCaptureStatus*)                             \
