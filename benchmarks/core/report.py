@@ -64,7 +64,13 @@ def speed_table(results: Results) -> str:
         ratios = [f"{median['driver'] / own:.1f}", f"{median[fastest] / own:.1f} ({fastest})"]
         rows.append([workload, *times(results, workload, list(OWN_COLUMNS)), *ratios])
         rows[-1].append(f"{own / floor:.2f}" if floor else "")
-    header = ["Allocate + free, ns", *OWN_COLUMNS, "driver ÷ cupool", "fastest other ÷ cupool", "cupool ÷ floor"]
+    header = [
+        "Allocate + free, ns",
+        *OWN_COLUMNS,
+        "driver ÷ cupool",
+        "fastest other ÷ cupool",
+        "cupool ÷ floor",
+    ]
     return table(header, rows)
 
 
@@ -83,7 +89,9 @@ def figure_table(results: Results, title: str, figures: list[str], style: str) -
     rows = []
     for workload, row in results.items():
         cells = [
-            " / ".join(format(statistics.median(row[name][f]), style) for f in figures if f in row.get(name, {}))
+            " / ".join(
+                format(statistics.median(row[name][f]), style) for f in figures if f in row.get(name, {})
+            )
             for name in contenders
         ]
         if any(cells):
@@ -98,7 +106,10 @@ def draw(results: Results, gpu: str, path: Path) -> None:
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "cupool", "font.size": 10})
     figure, axes = pyplot.subplots(figsize=(9, 1.3 + 0.3 * len(workloads)), layout="constrained")
     styles = {"cupool": ("o", "#1b7837", 60), "driver": ("s", "#222222", 36), "floor": ("|", "#888888", 90)}
-    styles |= {name: (mark, f"C{i}", 24) for i, (name, mark) in enumerate(zip(peers_in(results), "^vDxP*<>", strict=False))}
+    styles |= {
+        name: (mark, f"C{i}", 24)
+        for i, (name, mark) in enumerate(zip(peers_in(results), "^vDxP*<>", strict=False))
+    }
     for name, (marker, colour, size) in styles.items():
         points = [(medians(results, w)[name], y) for y, w in enumerate(workloads) if name in results[w]]
         label = "the driver's pool" if name == "driver" else name
@@ -123,9 +134,13 @@ def main() -> None:
     tables = [
         speed_table(results),
         peer_table(results),
-        figure_table(results, "Reserved ÷ live peak, first / fifth pass", ["memory_first", "memory_fifth"], ".3f"),
+        figure_table(
+            results, "Reserved ÷ live peak, first / fifth pass", ["memory_first", "memory_fifth"], ".3f"
+        ),
         figure_table(results, "Reserved, GiB", ["reserved_gib"], ".2f"),
-        figure_table(results, "Cold pair / 99.9th percentile of a warm call, ns", ["cold_ns", "tail_ns"], ",.0f"),
+        figure_table(
+            results, "Cold pair / 99.9th percentile of a warm call, ns", ["cold_ns", "tail_ns"], ",.0f"
+        ),
     ]
     print(f"{gpu}\n", *tables, sep="\n")
     if args.chart:
