@@ -34,8 +34,8 @@ class player {
 
   ~player() {
     for (const cudaStream_t stream : state_.streams) {
- if (stream != nullptr) cudaStreamDestroy(stream);
-}
+      if (stream != nullptr) cudaStreamDestroy(stream);
+    }
   }
 
   void play(std::size_t events) {

@@ -49,6 +49,7 @@ TEST_CASE("an active stream does not keep a full pool from a dead stream's memor
   void* const small = pool.allocate(active, 256);
   void* const most = pool.allocate(cpu, 900 * MiB);
   for (int i = 0; i < 200; ++i) use_briefly(machine, pool, dead, 70 * MiB);
+  machine.synchronize(dead);
   machine.destroy_stream(dead);
   const meanwhile other{[&] { use_briefly(machine, pool, active, 256); }};
   check_allocation(machine, pool, 64 * MiB);

@@ -5,7 +5,8 @@
 #include "../contender.hpp"
 
 namespace c10::cuda::_internal {
-void setHasPrimaryContext(bool (*)(DeviceIndex));  // Otherwise set by libtorch_cuda, which is not needed here.
+void setHasPrimaryContext(
+    bool (*)(DeviceIndex));  // Otherwise set by libtorch_cuda, which is not needed here.
 }
 
 namespace {
