@@ -26,7 +26,8 @@ void load_peers(std::vector<contender>& all) {
 
 /// Each repetition gets a fresh allocator and times itself, so that warming up can stay out of the figure.
 template <class Measure>
-void add_benchmark(const std::string& name, const contender& who, bool crossing, Measure measure_once) {
+void add_benchmark(const std::string& name, const contender& who, bool crossing,
+                   const Measure& measure_once) {
   const auto body = [&who, crossing, measure_once](benchmark::State& state) {
     for ([[maybe_unused]] auto once : state) {
       try {

@@ -135,7 +135,7 @@ double measure_thread(allocator& target, const workload& load, const script& pla
       ++arrived;
       for (++stages; arrived < stages * load.threads;) one.play(step / 8);
     };
-    one.play_for(warm_seconds * static_cast<double>(1 + played.slots / 25'000), step);
+    one.play_for(warm_seconds * (1 + static_cast<double>(played.slots) / 25'000), step);
     meet();
     const double seconds = one.play_for(timed_seconds, step);
     meet();

@@ -78,7 +78,7 @@ script from_trace(const std::string& path) {
 
 std::vector<workload> all_workloads(const std::string& trace_folder) {
   std::vector<workload> all;
-  const auto add = [&](const std::string& name, auto write) -> workload& {
+  const auto add = [&](const std::string& name, const auto& write) -> workload& {
     return all.emplace_back(workload{name, write});
   };
   add("4 KiB", pairs(4 * KiB));

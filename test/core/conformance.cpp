@@ -95,7 +95,7 @@ TEST_CASE("live blocks of many sizes keep their data") {
     gpu.write(stream, scratch, bytes + 300, 255);
     pool.free(stream, scratch);
   }
-  CHECK(pool.inconsistency() == "");
+  CHECK(pool.inconsistency() == nothing);
   for (const auto& [pointer, bytes] : blocks) {
     gpu.expect(stream, pointer, bytes, bytes % 251);
     pool.free(stream, pointer);
@@ -137,7 +137,7 @@ TEST_CASE("alignments up to 2 MiB are honoured, cold and warm, without a leak") 
       pool.free(worker, p);
     }
   }
-  CHECK(pool.inconsistency() == "");
+  CHECK(pool.inconsistency() == nothing);
   pool.free(worker, offset);
   CHECK(pool.drains());
 }
@@ -178,7 +178,7 @@ TEST_CASE("a second free, a foreign pointer and an interior pointer reach the ha
   CHECK(recorded_invalid_frees::pointers == std::vector{freed, foreign, interior, freed});
   CHECK_THROWS_AS(pool.record_stream(foreign, gpu.stream()), std::invalid_argument);
   CHECK(pool.statistics().live_bytes == 1024);
-  CHECK(pool.inconsistency() == "");
+  CHECK(pool.inconsistency() == nothing);
   pool.free(stream, kept);
   other.free(stream, foreign);
   CHECK(pool.drains());

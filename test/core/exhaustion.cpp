@@ -38,7 +38,7 @@ TEST_CASE("a capped pool freed behind slow kernels on several streams serves one
   CUstream stream = gpu.stream();
   void* const all = pool.allocate(GENERATE(true, false) ? stream : nullptr, cap);
   gpu.write(stream, all, cap, 2);
-  CHECK(gpu.faults() == "");
+  CHECK(gpu.faults() == nothing);
   gpu.expect(stream, all, cap, 2);
   pool.free(stream, all);
   CHECK(pool.drains());
@@ -117,7 +117,7 @@ TEST_CASE("gaps in another stream's segments are used before out-of-memory") {
     pool.free(a, blocks[i]);
   }
   for (std::size_t i = 0; i < blocks.size(); i += 2) gpu.write(b, blocks[i] = pool.allocate(b, MiB), MiB, 2);
-  CHECK(gpu.faults() == "");
+  CHECK(gpu.faults() == nothing);
   for (std::size_t i = 0; i < blocks.size(); i += 2) gpu.expect(b, blocks[i], MiB, 2);
   for (void* block : blocks) pool.free(b, block);
   CHECK(pool.drains());

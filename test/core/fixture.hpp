@@ -10,6 +10,9 @@
 
 namespace cupool::test {
 
+/// Comparing with this, unlike `empty()`, prints what there was.
+inline const std::string nothing;
+
 struct skip_without_machine {
   skip_without_machine() {
     if (!rig::available()) SKIP("no GPU");
@@ -22,7 +25,7 @@ struct checked_rig : skip_without_machine, rig {
   checked_rig(const checked_rig&) = delete;
   checked_rig& operator=(const checked_rig&) = delete;
   ~checked_rig() {
-    if (std::uncaught_exceptions() == 0) CHECK(faults() == "");
+    if (std::uncaught_exceptions() == 0) CHECK(faults() == nothing);
   }
 };
 

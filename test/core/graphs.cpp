@@ -38,7 +38,7 @@ void check_replay_harms_nothing(rig& gpu, const subject& pool, rig::graph execut
     gpu.expect(stream, block, size, 7);
     pool.free(stream, block);
   }
-  CHECK(gpu.faults() == "");
+  CHECK(gpu.faults() == nothing);
   CHECK(!pool.drains());
   gpu.destroy(executable);
   CHECK(gpu.eventually([&] { return pool.drains(); }));
@@ -282,7 +282,7 @@ TEST_CASE("a graph outlives its pool") {
   const subject next{which};
   next.trim();
   gpu.launch(executable, stream);
-  CHECK(gpu.faults() == "");
+  CHECK(gpu.faults() == nothing);
   gpu.destroy(executable);
   CHECK(gpu.eventually([&] { return next.drains() && detail::registry().ended.empty(); }));
 }

@@ -29,7 +29,7 @@ def plant(fault: dict[str, str], build: Path) -> None:
 
 def fails(command: list[str]) -> bool:
     try:
-        return subprocess.run(command, capture_output=True, timeout=60, check=False).returncode not in (0, 4)
+        return subprocess.run(command, capture_output=True, timeout=30, check=False).returncode not in (0, 4)
     except subprocess.TimeoutExpired:
         return True
 

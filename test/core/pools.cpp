@@ -67,7 +67,7 @@ TEST_CASE("a wrapped pool is not tuned, cached or destroyed") {
   owner.set_attribute(attributes::reuse_allow_internal_dependencies, true);
   CUstream stream = gpu.stream();
 
-  void* const p = device_memory_resource{owner.get()}.allocate(stream, 1000);
+  void* const p = subject::over(owner.get()).allocate(stream, 1000);
   gpu.write(stream, p, 1000, 1);
   CHECK(owner.attribute(attributes::used_mem_current) >= 1000);
   CHECK(device_memory_resource{owner.get()} == device_memory_resource{owner.get()});
@@ -84,8 +84,8 @@ TEST_CASE("a wrapped pool can be destroyed before its resource") {
   checked_rig gpu;
   detail::load_driver();
   CUmemoryPool native = detail::create(kind::device, location::device(0), {}, "").handle;
-  const device_memory_resource view{native};
-  view.deallocate_sync(view.allocate_sync(100), 100);
+  const subject view = subject::over(native);
+  view.free(cpu, view.allocate(cpu, 100));
   CHECK(detail::driver().pool_destroy(native) == CUDA_SUCCESS);
 }
 

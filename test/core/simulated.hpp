@@ -13,7 +13,7 @@ struct checked_machine : simulator::machine {
   ~checked_machine() {
     if (std::uncaught_exceptions() != 0) return;
     end_pools();
-    CHECK(take_violations() == std::vector<std::string>{});
+    for (const std::string& violation : take_violations()) FAIL_CHECK(violation);
     const simulator::census left = count();
     CHECK(left.events + left.pools + left.allocations + left.user_objects == 0);
   }

@@ -22,7 +22,7 @@ void check_new_owner(rig& gpu, const subject& pool, CUstream stream, std::size_t
   CUstream worker = stream != nullptr ? stream : gpu.stream();
   std::vector<void*> blocks(9);
   for (void*& block : blocks) gpu.write(worker, block = pool.allocate(stream, bytes), bytes, 7);
-  CHECK(gpu.faults() == "");
+  CHECK(gpu.faults() == nothing);
   for (void* block : blocks) {
     gpu.expect(worker, block, bytes, 7);
     pool.free(worker, block);
@@ -142,7 +142,7 @@ TEST_CASE("an upload from a freed pinned block gets the original bytes") {
 
   void* const next = pinned.allocate(cpu, size);
   gpu.write(cpu, next, size, 2);
-  CHECK(gpu.faults() == "");
+  CHECK(gpu.faults() == nothing);
   pinned.free(cpu, next);
   device.free(stream, target);
 }

@@ -166,13 +166,13 @@ TEST_CASE("sixteen threads never spoil each other's data", "[stress]") {
     }};
   }
   for (std::thread& thread : threads) thread.join();
-  REQUIRE(shared.error == "");
-  CHECK(gpu.faults() == "");
+  REQUIRE(shared.error == nothing);
+  CHECK(gpu.faults() == nothing);
   for (const auto& [block, event] : shared.mailbox) {
     pool.free(cpu, block.pointer);
     driver().event_destroy(event);
   }
-  CHECK(pool.inconsistency() == "");
+  CHECK(pool.inconsistency() == nothing);
   CHECK(gpu.eventually([&] { return pool.drains(); }));
   if (setting != nullptr) WARN(shared.operations.load() << " operations");
 }

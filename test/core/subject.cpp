@@ -25,6 +25,10 @@ std::string variant::name() const {
 subject::subject(variant which, memory_pool_properties properties)
     : resource_{make_resource(which, properties)} {}
 
+subject subject::over(cudaMemPool_t native) {
+  return subject{detail::sliced_resource{device_memory_resource{native}}};
+}
+
 void* subject::allocate(CUstream stream, std::size_t bytes, std::size_t alignment) const {
   return stream != nullptr ? resource_.allocate(stream, bytes, alignment)
                            : resource_.allocate_sync(bytes, alignment);

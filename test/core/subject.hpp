@@ -23,6 +23,8 @@ class subject {
   explicit subject(variant which, memory_pool_properties properties = {});
   explicit subject(const detail::sliced_resource& resource) : resource_{resource} {}
 
+  static subject over(cudaMemPool_t native);
+
   /// A null stream means the synchronous call.
   [[nodiscard]] void* allocate(CUstream stream, std::size_t bytes, std::size_t alignment = 256) const;
   void free(CUstream stream, void* pointer) const noexcept;

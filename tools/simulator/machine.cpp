@@ -29,8 +29,8 @@ bool comes_before(CUgraphNode earlier, std::vector<CUgraphNode> frontier) {
 }
 
 void check_allocated(world& w, range where) {
-  auto found = w.allocations.upper_bound(where.begin);
-  if (found == w.allocations.begin() || (--found)->second.end < where.end) {
+  const auto found = w.allocations.upper_bound(where.begin);
+  if (found == w.allocations.begin() || std::prev(found)->second.end < where.end) {
     w.violate("memory was used that the driver had not allocated");
   }
 }

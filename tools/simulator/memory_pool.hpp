@@ -135,8 +135,9 @@ class memory_pool {
         merged.end = upper->second;
         remove_hole({upper->first, upper->second});
       }
-      if (auto lower = holes_.lower_bound(merged.begin);
-          lower != holes_.begin() && (--lower)->second == merged.begin) {
+      if (const auto after = holes_.lower_bound(merged.begin);
+          after != holes_.begin() && std::prev(after)->second == merged.begin) {
+        const auto lower = std::prev(after);
         merged.begin = lower->first;
         remove_hole({lower->first, lower->second});
       }
@@ -148,7 +149,8 @@ class memory_pool {
   void count_users(range where, int change) {
     for (std::size_t i = (where.begin - space_.begin) / chunk; i <= (where.end - 1 - space_.begin) / chunk;
          ++i) {
-      if ((chunk_users_[i] += change) == 0) chunk_users_.erase(i);
+      chunk_users_[i] += change;
+      if (chunk_users_[i] == 0) chunk_users_.erase(i);
     }
   }
 
