@@ -16,6 +16,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+# These need other allocators' headers, which only ci/compare brings.
+PEERS = ROOT / "benchmarks/core/peers"
 INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)[>"]', re.MULTILINE)
 
 
@@ -37,6 +39,7 @@ def library_flags(cuda: Path) -> list[str]:
     """What any user of the headers needs; enough for sources that other projects build."""
     return [
         f"-I{ROOT}/include",
+        f"-I{ROOT}/tools",
         f"-I{cuda}/include/cccl",
         f"-isystem{cuda}/include",
         "-DLIBCUDACXX_ENABLE_EXPERIMENTAL_MEMORY_RESOURCE",
@@ -57,7 +60,8 @@ def project_files(source: Path, flags: list[str]) -> list[Path]:
 
 
 def check(source: Path, flags: list[str], cache: Path, version: str) -> bool:
-    inputs = [ROOT / ".clang-tidy", *project_files(source, flags)]
+    settings = [folder / ".clang-tidy" for folder in source.parents if folder.is_relative_to(ROOT)]
+    inputs = [*filter(Path.exists, settings), *project_files(source, flags)]
     text = "\0".join([version, *flags, *(file.read_text() for file in inputs)])
     stamp = cache / hashlib.sha256(text.replace(str(ROOT), "").encode()).hexdigest()
     if stamp.exists():
@@ -96,6 +100,7 @@ def main() -> int:
         return check(source, flags, args.cache, version)
 
     sources = [file.resolve() for file in args.files if file.suffix in (".cpp", ".cu")]
+    sources = [source for source in sources if source in known or source.parent != PEERS]
     with ThreadPoolExecutor(args.jobs) as pool:
         failures = list(pool.map(check_source, sources)).count(False)
     print(f"clang-tidy: findings in {failures} of {len(sources)} sources")
