@@ -71,7 +71,8 @@ TEST_CASE("a wrapped pool is not tuned, cached or destroyed") {
   gpu.write(stream, p, 1000, 1);
   CHECK(owner.attribute(attributes::used_mem_current) >= 1000);
   CHECK(device_memory_resource{owner.get()} == device_memory_resource{owner.get()});
-  device_memory_resource{owner.get()}.deallocate(stream, p, 1000);
+  const device_memory_resource view{owner.get()};
+  view.deallocate(stream, p, 1000);
   gpu.synchronize(stream);
 
   CHECK(owner.attribute(attributes::used_mem_current) == 0);
