@@ -28,7 +28,7 @@ cupool_add_test(core_gpu GPU LIBRARIES core_subject core_common core_rig_gpu)
 # Each of these ends, forks or damages its process, so it gets one of its own.
 foreach(rig simulated gpu)
   cupool_add_executable(scenario_${rig} LIBRARIES core_subject core_scenarios core_rig_${rig})
-  foreach(scenario globals fork reset sticky-error first-call-in-capture)
+  foreach(scenario globals fork reset sticky-error first-call-in-capture thread-exit)
     add_test(NAME "scenario_${rig}: ${scenario}" COMMAND scenario_${rig} ${scenario})
     set_tests_properties("scenario_${rig}: ${scenario}" PROPERTIES
                          LABELS $<IF:$<STREQUAL:${rig},gpu>,gpu,host-sanitize> SKIP_RETURN_CODE 4 TIMEOUT 60)

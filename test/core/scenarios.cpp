@@ -177,6 +177,24 @@ void first_call_in_capture() {
   REQUIRE(gpu().faults().empty());
 }
 
+/// Only the first such exit of a process can hang the driver.
+void thread_exit() {
+  const subject pool{{kind::device, true}};
+  pool.free(CU_STREAM_LEGACY, pool.allocate(CU_STREAM_LEGACY, MiB));
+  gpu().synchronize(CU_STREAM_LEGACY);
+  void* const first = pool.allocate(CU_STREAM_PER_THREAD, 8 * MiB);
+  gpu().busy(CU_STREAM_PER_THREAD);
+  std::thread{[&] {
+    gpu().adopt_thread();
+    pool.free(CU_STREAM_LEGACY, first);
+    void* const second = pool.allocate(CU_STREAM_PER_THREAD, 8 * MiB);
+    gpu().busy(CU_STREAM_PER_THREAD);
+    gpu().write(CU_STREAM_PER_THREAD, second, 8 * MiB, 1);
+    pool.free(CU_STREAM_PER_THREAD, second);
+  }}.join();
+  REQUIRE(gpu().faults().empty());
+}
+
 /// For compute-sanitizer to find.
 void misuse(bool after_free) {
   const subject pool{{kind::device, true}};
@@ -220,6 +238,7 @@ int main(int argc, char** argv) {
                                                     {"reset", device_reset},
                                                     {"sticky-error", sticky_error},
                                                     {"first-call-in-capture", first_call_in_capture},
+                                                    {"thread-exit", thread_exit},
                                                     {"overrun", [] { misuse(false); }},
                                                     {"use-after-free", [] { misuse(true); }},
                                                     {"ranges", ranges},

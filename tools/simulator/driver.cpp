@@ -105,6 +105,7 @@ void define_streams(const detail::driver_api& api) {
   });
   define(api.stream_destroy, fails::never,
          [](world& w, CUstream handle) { return w.destroy_stream(handle); });
+  define(api.launch_host_function, fails::when_told, [](world&, CUstream, CUhostFn, void*) { return ok; });
   define(api.stream_id, fails::when_told, [](world& w, CUstream handle, unsigned long long* out) {
     return on_ordinary(w, handle, [&](stream& found) { return answer(out, found.id); });
   });

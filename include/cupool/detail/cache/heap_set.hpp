@@ -216,6 +216,7 @@ class heap_set {
     for (event_pool& events : contexts_) {
       if (events.context().id == context.id) return events;
     }
+    start_callback_thread(handle);
     return contexts_.emplace_back(context);
   }
 

@@ -57,6 +57,7 @@ struct entry_point {
   X(stream_query, "cuStreamQuery", CUstream)                                                                  \
   X(stream_synchronize, "cuStreamSynchronize", CUstream)                                                      \
   X(stream_wait_event, "cuStreamWaitEvent", CUstream, CUevent, unsigned)                                      \
+  X(launch_host_function, "cuLaunchHostFunc", CUstream, CUhostFn, void*)                                      \
   X(stream_is_capturing, "cuStreamIsCapturing", CUstream, CUstreamCaptureStatus*)                             \
   X(stream_capture_info, "cuStreamGetCaptureInfo_v3", CUstream, CUstreamCaptureStatus*, cuuint64_t*,          \
     CUgraph*, const CUgraphNode**, const CUgraphEdgeData**, std::size_t*)                                     \
