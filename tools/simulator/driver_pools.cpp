@@ -60,7 +60,6 @@ CUresult pool_set_access(world& w, CUmemoryPool handle, const CUmemAccessDesc* w
 }
 
 CUresult pool_allocate(world& w, CUdeviceptr* address, std::size_t bytes, CUmemoryPool handle, CUstream on) {
-  if (on == CU_STREAM_PER_THREAD) w.violate("a pool call on a per-thread stream can hang its thread's exit");
   return on_pool(w, handle, [&](memory_pool& pool) {
     return on_ordinary(w, on, [&](stream& target) {
       std::size_t limit = SIZE_MAX;
@@ -83,7 +82,6 @@ CUresult pool_allocate(world& w, CUdeviceptr* address, std::size_t bytes, CUmemo
 }
 
 CUresult pool_free(world& w, CUdeviceptr address, CUstream on) {
-  if (on == CU_STREAM_PER_THREAD) w.violate("a pool call on a per-thread stream can hang its thread's exit");
   if (const CUresult result = unsafe_call(w)) return result;
   return on_ordinary(w, on, [&](stream& target) {
     const auto found = w.allocations.find(address);

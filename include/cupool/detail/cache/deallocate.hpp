@@ -128,7 +128,6 @@ class ordered_free {
   bool can_go_to_driver(const stream_heap& on) noexcept {
     if (home_.kind != segment_kind::dedicated || item_->holds != 1 || withheld_ || home_.keeps != 0)
       return false;
-    if (!takes_pool_calls(on.stream)) return false;
     if (&on == &owner_) return true;
     if (under_compute_sanitizer()) return false;  // It may not see that the allocation came first.
     cache_.heaps.poll(owner_);

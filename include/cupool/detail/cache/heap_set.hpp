@@ -216,7 +216,7 @@ class heap_set {
     for (event_pool& events : contexts_) {
       if (events.context().id == context.id) return events;
     }
-    start_callback_thread(handle);
+    start_callback_thread(handle, do_nothing_);
     return contexts_.emplace_back(context);
   }
 
@@ -233,6 +233,7 @@ class heap_set {
     allowances_ += bytes - std::exchange(item.allowance, bytes);
   }
 
+  CUhostFn do_nothing_ = [](void*) {};  ///< From the library that made the pool, which stays loaded.
   record_depot depot_;
   std::list<event_pool> contexts_;
   std::deque<stream_heap> all_;

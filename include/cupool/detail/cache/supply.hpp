@@ -82,7 +82,7 @@ class supply {
 
   /// The request's heap if the driver may be given its stream.
   [[nodiscard]] stream_heap* ordered_heap() const noexcept {
-    return heap_->role == heap_role::stream && takes_pool_calls(heap_->stream) ? heap_ : nullptr;
+    return heap_->role == heap_role::stream ? heap_ : nullptr;
   }
 
   [[nodiscard]] std::size_t owned_bytes() const noexcept {

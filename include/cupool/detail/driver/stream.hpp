@@ -16,9 +16,7 @@ CUPOOL_INLINE bool is_default_stream(CUstream stream) noexcept {
 /// Driver 580 deadlocks if it first needs its callback thread while a thread exits, as it does when that
 /// thread's default stream still has work that follows a pool allocation on any stream. An empty callback
 /// starts it in good time. It gets a stream of its own, since it may queue behind the program's callbacks.
-inline void start_callback_thread(CUcontext context) {
-  const CUhostFn nothing = [](void*) {};
-  [[maybe_unused]] static const bool kept = (keep_loaded(nothing), true);
+inline void start_callback_thread(CUcontext context, CUhostFn nothing) {
   const relaxed_capture relaxed;
   const context_guard guard{context};
   CUstream stream = nullptr;
@@ -27,10 +25,6 @@ inline void start_callback_thread(CUcontext context) {
   driver().stream_destroy(stream);
   if (result != CUDA_SUCCESS) throw_cuda_error(result, driver().launch_host_function.symbol);
 }
-
-/// A second guard against that deadlock: the driver pool never gets a per-thread default stream, and the
-/// service stream stands in.
-inline bool takes_pool_calls(CUstream stream) noexcept { return stream != CU_STREAM_PER_THREAD; }
 
 /// Ask this before the id: cuStreamGetId invalidates a capture.
 CUPOOL_INLINE bool surely_not_capturing(CUstream stream) noexcept {
