@@ -153,9 +153,9 @@ RESOURCE_TEST("kernels take a unique_buffer as an mdspan and as a span") {
 
 TEST_CASE("a buffer outlives its stream after set_stream, and the old stream's work comes first") {
   const stream next;
-  const std::vector<int, host_allocator<int>> never_stop{0};
   cudaStream_t first = nullptr;
   REQUIRE_CUDA(cudaStreamCreateWithFlags(&first, cudaStreamNonBlocking));
+  const std::vector<int, host_allocator<int>> never_stop{0};
   unique_buffer<int> buffer{first, fresh_resource(), 1024};
   spin<<<1, 1, 0, first>>>(never_stop.data(), 30);
   fill<<<1, 256, 0, first>>>(buffer.data(), 1024, 1);

@@ -91,6 +91,7 @@ inline std::vector<int> read(const int* data, std::size_t count) {
   std::vector<int> values(count);
   REQUIRE_CUDA(cudaDeviceSynchronize());
   REQUIRE_CUDA(cudaMemcpy(values.data(), data, count * sizeof(int), cudaMemcpyDefault));
+  REQUIRE_CUDA(cudaDeviceSynchronize());  // compute-sanitizer does not count the copy as a wait.
   return values;
 }
 

@@ -50,7 +50,8 @@ endif()
 
 add_test(NAME "core_gpu: compute-sanitizer reports misuse and nothing else"
          COMMAND ${PROJECT_SOURCE_DIR}/test/support/run-on-gpu.sh ${CMAKE_CURRENT_SOURCE_DIR}/sanitizer.sh
-                 $<TARGET_FILE:scenario_gpu> $<TARGET_FILE:conformance_gpu> $<TARGET_FILE:core_gpu>)
+                 $<TARGET_FILE:scenario_gpu> $<TARGET_FILE:conformance_gpu> $<TARGET_FILE:core_gpu>
+                 $<TARGET_FILE:test_adapters>)
 set_tests_properties("core_gpu: compute-sanitizer reports misuse and nothing else" PROPERTIES
                      LABELS gpu SKIP_RETURN_CODE 4 TIMEOUT 600)
 
