@@ -216,7 +216,7 @@ class heap_set {
     for (event_pool& events : contexts_) {
       if (events.context().id == context.id) return events;
     }
-    start_callback_thread(handle, do_nothing_);
+    starters_.emplace_back(context, do_nothing_);
     return contexts_.emplace_back(context);
   }
 
@@ -236,6 +236,7 @@ class heap_set {
   CUhostFn do_nothing_ = [](void*) {};  ///< From the library that made the pool, which stays loaded.
   record_depot depot_;
   std::list<event_pool> contexts_;
+  std::list<callback_starter> starters_;
   std::deque<stream_heap> all_;
   stream_heap* host_;
   stream_heap* orphans_;

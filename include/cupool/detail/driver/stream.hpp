@@ -16,15 +16,29 @@ CUPOOL_INLINE bool is_default_stream(CUstream stream) noexcept {
 /// Driver 580 deadlocks if it first needs its callback thread while a thread exits, as it does when that
 /// thread's default stream still has work that follows a pool allocation on any stream. An empty callback
 /// starts it in good time. It gets a stream of its own, since it may queue behind the program's callbacks.
-inline void start_callback_thread(CUcontext context, CUhostFn nothing) {
-  const relaxed_capture relaxed;
-  const context_guard guard{context};
-  CUstream stream = nullptr;
-  driver().stream_create.checked(&stream, CU_STREAM_NON_BLOCKING);
-  const CUresult result = driver().launch_host_function(stream, nothing, nullptr);
-  driver().stream_destroy(stream);
-  if (result != CUDA_SUCCESS) throw_cuda_error(result, driver().launch_host_function.symbol);
-}
+/// That stream lasts as long as this does, because under compute-sanitizer its destruction waits for the
+/// device.
+class callback_starter {
+ public:
+  callback_starter(context_ref context, CUhostFn nothing) : context_{context} {
+    const relaxed_capture relaxed;
+    const context_guard guard{context.handle};
+    driver().stream_create.checked(&stream_, CU_STREAM_NON_BLOCKING);
+    if (const CUresult result = driver().launch_host_function(stream_, nothing, nullptr)) {
+      driver().stream_destroy(stream_);
+      throw_cuda_error(result, driver().launch_host_function.symbol);
+    }
+  }
+  callback_starter(const callback_starter&) = delete;
+  callback_starter& operator=(const callback_starter&) = delete;
+  ~callback_starter() {
+    if (context_.surely_alive()) driver().stream_destroy(stream_);
+  }
+
+ private:
+  context_ref context_;
+  CUstream stream_ = nullptr;
+};
 
 /// Ask this before the id: cuStreamGetId invalidates a capture.
 CUPOOL_INLINE bool surely_not_capturing(CUstream stream) noexcept {
