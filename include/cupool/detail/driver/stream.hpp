@@ -16,8 +16,7 @@ CUPOOL_INLINE bool is_default_stream(CUstream stream) noexcept {
 /// Driver 580 deadlocks if it first needs its callback thread while a thread exits, as it does when that
 /// thread's default stream still has work that follows a pool allocation on any stream. An empty callback
 /// starts it in good time. It gets a stream of its own, since it may queue behind the program's callbacks.
-/// That stream lasts as long as this does, because under compute-sanitizer its destruction waits for the
-/// device.
+/// That stream lasts as long as this does, because under compute-sanitizer destroying a stream waits for it.
 class callback_starter {
  public:
   callback_starter(context_ref context, CUhostFn nothing) : context_{context} {
