@@ -6,6 +6,7 @@
 #include <catch2/catch_test_macros.hpp>
 
 #include <fcntl.h>
+#include <sys/stat.h>
 
 #include <chrono>
 #include <cstdlib>
@@ -59,12 +60,25 @@ struct descriptor_count {
   int inheritable = 0;
 };
 
+/// UBSan opens a pipe for a moment whenever a thread meets a new dynamic type, which a link's thread still
+/// does after its link has ended. The library opens no pipe, and the other builds count them.
+inline bool may_be_the_sanitizers([[maybe_unused]] int fd) {
+#ifdef CUPOOL_TEST_UBSAN
+  struct stat status{};
+  return ::fstat(fd, &status) != 0 || S_ISFIFO(status.st_mode);
+#else
+  return false;
+#endif
+}
+
 inline descriptor_count count_descriptors() {
   descriptor_count count;
   for (const auto& entry : std::filesystem::directory_iterator{"/proc/self/fd"}) {
-    const int flags = ::fcntl(std::stoi(entry.path().filename()), F_GETFD);
-    count.open += flags >= 0;
-    count.inheritable += flags >= 0 && (flags & FD_CLOEXEC) == 0;
+    const int fd = std::stoi(entry.path().filename());
+    const int flags = ::fcntl(fd, F_GETFD);
+    if (flags < 0 || may_be_the_sanitizers(fd)) continue;
+    ++count.open;
+    count.inheritable += (flags & FD_CLOEXEC) == 0;
   }
   return count;
 }
