@@ -111,6 +111,32 @@ TEST_CASE_METHOD(simulated_channel, "an exhausted pool takes back idle mappings,
   }));
 }
 
+// A trim or an exhausted pool stops waiting once the table is empty, whatever the link's thread does next.
+TEST_CASE_METHOD(simulated_channel,
+                 "a segment can go back to the driver as soon as its grant leaves the table") {
+  using namespace ipc::detail;
+  const auto& pool = state_of(resource.pool());
+  auto ends = make_socket_pair();
+  const lifeline line{std::move(ends.first)};
+  grant_table table;
+  void* p = resource.allocate(out, KiB);
+  grant& opened = table.open(pool, lent_block{pool, p, KiB}, {});
+  resource.deallocate(out, p, KiB);
+  resource.pool().trim_to(0);
+  REQUIRE(bytes_in(resource.pool()) != 0);
+
+  grant_table::ended ended;
+  SECTION("the receiver never heard of it") { table.recall(line, grant_table::urgency::now, ended); }
+  SECTION("the receiver has unmapped it") {
+    opened.announced = true;
+    table.recall(line, grant_table::urgency::now, ended);
+    table.confirm_unmapped(opened.id, ended);
+  }
+  SECTION("the receiver is gone") { table.end_all(ended); }
+  resource.pool().trim_to(0);
+  CHECK(bytes_in(resource.pool()) == 0);
+}
+
 TEST_CASE_METHOD(simulated_channel, "closing a channel returns the unreceived buffers, and no held one") {
   send(KiB, 1);
   send(40 * MiB, 2);

@@ -47,12 +47,12 @@ class grant {
   segment& home_;
 };
 
-/// Not thread-safe. Grants that end are handed out, not destroyed: the last one may take its pool along,
-/// which must not happen under a lock.
+/// Not thread-safe. A grant lets go of its segment as it leaves the table, since a trim waits no longer than
+/// that. Its share in the pool is handed out: the last one ends the pool, which must not happen under a lock.
 class grant_table {
  public:
   using key = std::pair<std::uint64_t, std::uint64_t>;
-  using ended = std::list<std::unique_ptr<grant>>;
+  using ended = std::list<std::shared_ptr<const grant::exported_pool>>;
 
   /// When to take back a grant that has no loans.
   enum class urgency { miss, tick, now };
@@ -90,7 +90,7 @@ class grant_table {
         continue;
       }
       if (!item.announced) {
-        into.push_back(std::move(entry->second));
+        into.push_back(item.pool);
       } else if (line.say(message_type::unmap, item.id, deadline{std::chrono::milliseconds{0}})) {
         recalled_[item.id] = std::move(entry->second);
       } else {
@@ -103,7 +103,7 @@ class grant_table {
   void confirm_unmapped(std::uint64_t id, ended& into) {
     const auto found = recalled_.find(id);
     expect(found != recalled_.end(), "it answers a request that was never made");
-    into.push_back(std::move(found->second));
+    into.push_back(found->second->pool);
     recalled_.erase(found);
   }
 
@@ -111,8 +111,8 @@ class grant_table {
 
   /// For when the receiver has nothing mapped any more.
   void end_all(ended& into) {
-    for (auto& entry : open_) into.push_back(std::move(entry.second));
-    for (auto& entry : recalled_) into.push_back(std::move(entry.second));
+    for (auto& entry : open_) into.push_back(entry.second->pool);
+    for (auto& entry : recalled_) into.push_back(entry.second->pool);
     open_.clear();
     recalled_.clear();
   }
