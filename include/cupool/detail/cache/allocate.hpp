@@ -7,10 +7,6 @@
 
 namespace cupool::detail {
 
-/// Other processes and the driver's graph thread release memory at their own pace. In pauses.
-inline constexpr int patience_with_importers = 10000;
-inline constexpr int patience_with_graphs = 100;
-
 inline bool could_ever_fit(cache_state& cache, const request& wanted) {
   const std::size_t capacity = cache.store.rules.capacity;
   return capacity == SIZE_MAX || count_blocks(cache).live_bytes + wanted.size() <= capacity;

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cupool/detail/cache/collect.hpp>
-#include <optional>
 
 namespace cupool::detail {
 

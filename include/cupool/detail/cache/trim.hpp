@@ -1,7 +1,6 @@
 // Giving memory back on request, and at the end of a pool's life. Call these with no lock held.
 #pragma once
 
-#include <cupool/detail/cache/allocate.hpp>
 #include <cupool/detail/cache/wait.hpp>
 
 namespace cupool::detail {

@@ -8,6 +8,10 @@
 
 namespace cupool::detail {
 
+/// Other processes and the driver's graph thread release memory at their own pace. In pauses.
+inline constexpr int patience_with_importers = 10000;
+inline constexpr int patience_with_graphs = 100;
+
 struct heap_epoch {
   stream_heap* heap;
   std::uint64_t epoch;
