@@ -34,9 +34,7 @@ struct huge_page_allocator {
   friend bool operator!=(huge_page_allocator, huge_page_allocator) noexcept { return false; }
 
  private:
-  static std::size_t bytes(std::size_t count) noexcept {
-    return count * sizeof(T);
-  }  // NOLINT(bugprone-sizeof-expression)
+  static std::size_t bytes(std::size_t count) noexcept { return count * sizeof(T); }
   static std::align_val_t alignment(std::size_t count) noexcept {
     return std::align_val_t{bytes(count) >= huge_page ? huge_page : alignof(block)};
   }
