@@ -7,7 +7,7 @@
 #include <cupool/resources.hpp>
 #include <cupool/unique_buffer.hpp>
 
-namespace cupool {
+CUPOOL_BEGIN_NAMESPACE
 
 /// Runs `cudaError_t call(void* temp, std::size_t& bytes)` twice: with null, to learn the size, and then with
 /// scratch space that is freed in the order of `stream`. Does not synchronise.
@@ -21,4 +21,4 @@ void with_temp_storage(cuda::stream_ref stream, const detail::basic_resource<Poo
   detail::check_runtime(call(static_cast<void*>(temp.data()), bytes), "the algorithm of with_temp_storage");
 }
 
-}  // namespace cupool
+CUPOOL_END_NAMESPACE

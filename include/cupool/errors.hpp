@@ -7,12 +7,12 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdio>
-#include <cupool/detail/compiler.hpp>
+#include <cupool/detail/process_wide.hpp>
 #include <new>
 #include <stdexcept>
 #include <string>
 
-namespace cupool {
+CUPOOL_BEGIN_NAMESPACE
 
 /// A CUDA call failed, or CUDA cannot be used in this process.
 class cuda_error : public std::runtime_error {
@@ -51,7 +51,8 @@ class out_of_memory : public std::bad_alloc {
   std::array<char, 224> message_{};
 };
 
-/// A free of something that is not a live block of the pool. The pool ignores it.
+/// A free of something that is not a live block of the pool, which the pool ignores. Or a free on a stream
+/// from inside a host function, whose block comes back only at a trim or exhaustion.
 struct invalid_free {
   void* pointer;
   std::size_t bytes;
@@ -63,11 +64,17 @@ using invalid_free_handler = void (*)(const invalid_free&);
 
 namespace detail {
 
-CUPOOL_PROCESS_WIDE inline std::atomic<invalid_free_handler> user_invalid_free_handler{nullptr};
+struct invalid_free_setting {
+  static constexpr const char* process_wide_name = "invalid free handler";
 
-inline void report(const invalid_free& error) noexcept {
-  if (const invalid_free_handler handler = user_invalid_free_handler.load()) return handler(error);
-  std::fprintf(stderr, "cupool: ignored the free of %p (%zu bytes): %s\n", error.pointer, error.bytes,
+  std::atomic<invalid_free_handler> handler{nullptr};
+};
+
+/// `outcome` says what the pool did with the free.
+inline void report(const invalid_free& error, const char* outcome = "ignored") noexcept {
+  if (const invalid_free_handler handler = process_wide<invalid_free_setting>().handler)
+    return handler(error);
+  std::fprintf(stderr, "cupool: %s the free of %p (%zu bytes): %s\n", outcome, error.pointer, error.bytes,
                error.reason);
 }
 
@@ -75,7 +82,7 @@ inline void report(const invalid_free& error) noexcept {
 
 /// Replaces the handler of every pool and returns the previous one. Null is the default, which prints a line.
 inline invalid_free_handler set_invalid_free_handler(invalid_free_handler handler) noexcept {
-  return detail::user_invalid_free_handler.exchange(handler);
+  return detail::process_wide<detail::invalid_free_setting>().handler.exchange(handler);
 }
 
-}  // namespace cupool
+CUPOOL_END_NAMESPACE

@@ -9,7 +9,7 @@
 #include <memory_resource>
 #include <type_traits>
 
-namespace cupool {
+CUPOOL_BEGIN_NAMESPACE
 
 /// A standard allocator. It follows its storage through assignment and swap.
 template <class T, class Resource = pinned_memory_resource>
@@ -93,4 +93,4 @@ class pmr_resource final : public std::pmr::memory_resource {
   detail::sliced_resource resource_;
 };
 
-}  // namespace cupool
+CUPOOL_END_NAMESPACE

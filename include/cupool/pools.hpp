@@ -10,7 +10,7 @@
 #include <memory>
 #include <mutex>
 
-namespace cupool {
+CUPOOL_BEGIN_NAMESPACE
 
 class memory_pool_base;
 
@@ -170,28 +170,36 @@ class managed_memory_pool : public memory_pool_base {
 namespace detail {
 
 struct default_pool_table {
+  static constexpr const char* process_wide_name = "default pools";
+
+  std::mutex creating;  ///< Taken first. Creation can block, and must not hold up the pools that exist.
   std::mutex mutex;
   std::map<int, device_memory_pool> device;
   std::map<int, pinned_memory_pool> pinned;
   std::map<int, managed_memory_pool> managed;
 };
 
-/// Never destroyed, so that it outlives every global.
-CUPOOL_PROCESS_WIDE inline default_pool_table& default_pools() {
-  static auto* const instance = new default_pool_table;
-  return *instance;
-}
+inline default_pool_table& default_pools() noexcept { return process_wide<default_pool_table>(); }
 
 template <class Pool>
 Pool& default_pool(std::map<int, Pool>& pools, int device) {
   load_driver();
-  const std::lock_guard lock{default_pools().mutex};
-  if (const auto found = pools.find(device); found != pools.end()) return found->second;
+  const auto existing = [&] {
+    const std::lock_guard lock{default_pools().mutex};
+    const auto found = pools.find(device);
+    return found != pools.end() ? &found->second : nullptr;
+  };
+  if (Pool* const found = existing()) return *found;
+
+  const std::lock_guard creating{default_pools().creating};
+  if (Pool* const found = existing()) return *found;
   require_device(device, "use the default pool of device " + std::to_string(device));
   home_context home{device};
   const relaxed_capture relaxed;
   const context_guard guard{home.context()};
-  return pools[device];
+  const Pool made;
+  const std::lock_guard lock{default_pools().mutex};
+  return pools.emplace(device, made).first->second;
 }
 
 }  // namespace detail
@@ -211,4 +219,4 @@ inline managed_memory_pool& default_managed_pool(int device = detail::default_de
   return detail::default_pool(detail::default_pools().managed, device);
 }
 
-}  // namespace cupool
+CUPOOL_END_NAMESPACE

@@ -5,8 +5,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cupool/detail/abi.hpp>
 
-namespace cupool {
+CUPOOL_BEGIN_NAMESPACE
 
 /// Every block is aligned to at least this, and its size is rounded up to a multiple of it.
 inline constexpr std::size_t default_alignment = 256;
@@ -81,4 +82,4 @@ inline constexpr detail::pool_attribute<cudaMemPoolAttrUsedMemCurrent, std::size
 inline constexpr detail::pool_attribute<cudaMemPoolAttrUsedMemHigh, std::size_t, true> used_mem_high;
 
 }  // namespace attributes
-}  // namespace cupool
+CUPOOL_END_NAMESPACE

@@ -5,7 +5,7 @@
 #include <cupool/detail/version.hpp>
 #include <cupool/pools.hpp>
 
-namespace cupool {
+CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
 /// What the null stream means in one file. It travels as a default argument, which is evaluated in the
@@ -189,4 +189,4 @@ class managed_memory_resource
 static_assert(detail::is_resource_with<managed_memory_resource, cuda::mr::device_accessible,
                                        cuda::mr::host_accessible>);
 
-}  // namespace cupool
+CUPOOL_END_NAMESPACE

@@ -8,12 +8,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstdio>
+#include <cupool/detail/abi.hpp>
 #include <map>
 #include <ostream>
 #include <string>
 #include <vector>
 
-namespace cupool {
+CUPOOL_BEGIN_NAMESPACE
 
 enum class block_state {
   live,
@@ -140,4 +141,4 @@ struct pool_snapshot {
   }
 };
 
-}  // namespace cupool
+CUPOOL_END_NAMESPACE

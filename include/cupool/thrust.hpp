@@ -19,7 +19,7 @@
 #include <nv/target>
 #include <type_traits>
 
-namespace cupool {
+CUPOOL_BEGIN_NAMESPACE
 
 /// An allocator for Thrust's vectors, bound to a stream that must outlive their storage.
 ///
@@ -141,4 +141,4 @@ auto exec_policy_nosync(cuda::stream_ref stream = cudaStream_t{}, const Resource
       .on(stream.get());
 }
 
-}  // namespace cupool
+CUPOOL_END_NAMESPACE

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-namespace cupool {
+CUPOOL_BEGIN_NAMESPACE
 
 /// Records all pools of this process, each in a file of its own, and ends any trace in progress. The first
 /// pool used gets `path`; an earlier trace of that name is renamed, never overwritten.
@@ -16,4 +16,4 @@ inline void start_trace(const std::string& path) { detail::trace::recorder::inst
 /// Ends the trace and returns its files. A program need not call this: each row is written as it happens.
 inline std::vector<std::string> stop_trace() { return detail::trace::recorder::instance().stop(); }
 
-}  // namespace cupool
+CUPOOL_END_NAMESPACE

@@ -11,7 +11,7 @@
 #include <type_traits>
 #include <utility>
 
-namespace cupool {
+CUPOOL_BEGIN_NAMESPACE
 
 /// Uninitialised elements from any of the three resources, freed in the order of the buffer's stream. That
 /// stream must exist until then. The buffer keeps its pool alive.
@@ -128,4 +128,4 @@ class unique_buffer {
   size_type size_ = 0;
 };
 
-}  // namespace cupool
+CUPOOL_END_NAMESPACE

@@ -84,7 +84,7 @@ CUPOOL_EXPORT void cupool_free_pinned(void* pointer, std::size_t bytes, int devi
 /// Fills in six values, in the order of `cupool.Statistics`. A negative `device` is the current one.
 CUPOOL_EXPORT int cupool_statistics(int device, bool pinned, std::uint64_t* values) noexcept {
   return guarded([&] {
-    if (device < 0 && cupool::detail::the_driver.ready && cupool::detail::driver_usable()) {
+    if (device < 0 && cupool::detail::the_driver().ready && cupool::detail::driver_usable()) {
       device = cupool::detail::current_device();
     }
     const framework_pool* const pool = pools().find(kind_of(pinned), device);

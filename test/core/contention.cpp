@@ -14,11 +14,11 @@ class meanwhile {
   explicit meanwhile(std::function<void()> step) {
     step_ = std::move(step);
     step_();
-    pause_ = std::exchange(detail::the_driver.api.pause, [] { pause_(), step_(); });
+    pause_ = std::exchange(detail::the_driver().api.pause, [] { pause_(), step_(); });
   }
   meanwhile(const meanwhile&) = delete;
   meanwhile& operator=(const meanwhile&) = delete;
-  ~meanwhile() { detail::the_driver.api.pause = pause_; }
+  ~meanwhile() { detail::the_driver().api.pause = pause_; }
 
  private:
   static inline std::function<void()> step_;

@@ -16,12 +16,12 @@ class simulated_sharing : public simulator::machine {
   explicit simulated_sharing(const simulator::machine_description& description = {}) : machine{description} {
     self_ = this;
     real_ = cupool::detail::driver();
-    watch_pools(cupool::detail::the_driver.api);
+    watch_pools(cupool::detail::the_driver().api);
     // A pool counts its patience with importers in pauses, and their threads run in real time.
-    cupool::detail::the_driver.api.pause = [] { self_->real_.pause(), std::this_thread::sleep_for(50us); };
-    define_memory_calls(ipc::detail::the_sharing.api);
-    define_board_calls(ipc::detail::the_sharing.api);
-    ipc::detail::the_sharing.ready = true;
+    cupool::detail::the_driver().api.pause = [] { self_->real_.pause(), std::this_thread::sleep_for(50us); };
+    define_memory_calls(ipc::detail::the_sharing().api);
+    define_board_calls(ipc::detail::the_sharing().api);
+    ipc::detail::the_sharing().ready = true;
   }
 
   /// Every test ends by showing that nothing leaked, raced or was misused.

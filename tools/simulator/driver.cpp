@@ -190,7 +190,7 @@ void define_graphs(const detail::driver_api& api) {
 }  // namespace
 
 void install_driver() {
-  detail::driver_api& api = detail::the_driver.api;
+  detail::driver_api& api = detail::the_driver().api;
   for (const auto part :
        {define_devices, define_contexts, define_streams, define_events, define_graphs, define_pools}) {
     part(api);
@@ -206,7 +206,7 @@ void install_driver() {
   };
   api.online_nodes = [] { return the_world->description.numa_nodes; };
   api.bind();
-  detail::the_driver.ready = true;
+  detail::the_driver().ready = true;
 }
 
 }  // namespace cupool::simulator

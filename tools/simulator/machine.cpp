@@ -87,7 +87,7 @@ machine::~machine() {
   detail::registry().ended.clear();
   detail::registry().views.clear();
   for (const auto& [handle, object] : world_->user_objects) object.destroy(object.data);
-  detail::the_driver.ready = false;
+  detail::the_driver().ready = false;
   the_world = nullptr;
 }
 

@@ -9,7 +9,8 @@
 #include <cupool/detail/driver/native_pool.hpp>
 #include <string_view>
 
-namespace cupool::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
 
 /// compute-sanitizer cannot see into a segment, so the cache is off under it unless CUPOOL_CACHE=1.
 inline bool environment_allows_cache() noexcept {
@@ -24,7 +25,7 @@ class pool_state : public cache_state {
   static constexpr std::size_t largest_shared_segment = 2048 * mebibyte;
 
   const pool_kind kind;
-  const std::uint64_t id = process.pools++;
+  const std::uint64_t id = process().pools++;
   location place;
   memory_pool_properties properties;  ///< As created, but `cache` says whether it is really on.
 
@@ -34,7 +35,7 @@ class pool_state : public cache_state {
 
   ~pool_state() {
     const relaxed_capture relaxed;
-    const std::lock_guard lock{pool_lifecycle_mutex};
+    const std::lock_guard lock{pool_lifecycle_mutex()};
     if (owns_native) driver().pool_destroy(native);
   }
 
@@ -73,7 +74,7 @@ class pool_state : public cache_state {
   CUPOOL_INLINE void* allocate(CUstream stream, std::size_t bytes, std::size_t alignment) {
     const bool plain = bytes - 1 < largest_request && alignment - 1 < largest_request &&
                        (alignment & (alignment - 1)) == 0 &&
-                       process.mode.load(std::memory_order_relaxed) == 0;
+                       process().mode.load(std::memory_order_relaxed) == 0;
     if (CUPOOL_UNLIKELY(!plain)) return allocate_with_care(stream, bytes, alignment);
     void* const found = allocate_cached(*this, stream, bytes, alignment);
     return CUPOOL_LIKELY(found != nullptr) ? found : allocate_on_miss(*this, stream, bytes, alignment);
@@ -81,9 +82,9 @@ class pool_state : public cache_state {
 
   CUPOOL_INLINE void deallocate(CUstream stream, void* pointer, std::size_t bytes) noexcept {
     if (CUPOOL_UNLIKELY(pointer == nullptr)) return;
-    if (CUPOOL_UNLIKELY(process.mode.load(std::memory_order_relaxed) != 0)) {
+    if (CUPOOL_UNLIKELY(process().mode.load(std::memory_order_relaxed) != 0)) {
       if (!driver_usable()) return;
-      if (allocation_observer* observer = process.observer) observer->freed(id, pointer, bytes, stream);
+      if (allocation_observer* observer = process().observer) observer->freed(id, pointer, bytes, stream);
     }
     detail::deallocate(*this, stream, pointer, bytes);
   }
@@ -179,7 +180,7 @@ class pool_state : public cache_state {
     }
     if (bytes == 0) return nullptr;
     require_driver_usable();
-    allocation_observer* const observer = process.observer;
+    allocation_observer* const observer = process().observer;
     try {
       const bool sane = bytes <= largest_request && alignment <= largest_request;
       void* found = sane ? allocate_cached(*this, stream, bytes, alignment) : nullptr;
@@ -193,4 +194,5 @@ class pool_state : public cache_state {
   }
 };
 
-}  // namespace cupool::detail
+}  // namespace detail
+CUPOOL_END_NAMESPACE

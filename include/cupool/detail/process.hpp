@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cuda.h>
-#include <dlfcn.h>
 #include <pthread.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -10,11 +9,12 @@
 #include <atomic>
 #include <cstdint>
 #include <cstdlib>
-#include <cupool/detail/compiler.hpp>
+#include <cupool/detail/process_wide.hpp>
 #include <cupool/errors.hpp>
 #include <string_view>
 
-namespace cupool::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
 
 /// Hears of a free before it and of an allocation after it, so that an address never seems to be live twice.
 /// Synchronous calls give a null stream. Calls may still arrive after an observer was replaced.
@@ -28,23 +28,25 @@ struct allocation_observer {
 };
 
 struct process_state {
+  static constexpr const char* process_wide_name = "process";
   static constexpr unsigned exiting = 1, forked = 2, observed = 4;
 
   std::atomic<unsigned> mode{0};  ///< One word, so that a hit tests it once.
   std::atomic<allocation_observer*> observer{nullptr};
   std::atomic<std::uint64_t> pools{0};
+  std::atomic<bool> watched{false};  ///< For exit and fork.
 };
 
-CUPOOL_PROCESS_WIDE inline process_state process;
+CUPOOL_INLINE process_state& process() noexcept { return process_wide<process_state>(); }
 
 /// False once exit has begun, when even an event query can crash, and in a forked child.
 inline bool driver_usable() noexcept {
-  return (process.mode.load(std::memory_order_relaxed) & ~process_state::observed) == 0;
+  return (process().mode.load(std::memory_order_relaxed) & ~process_state::observed) == 0;
 }
 
 inline void require_driver_usable() {
   if (driver_usable()) return;
-  if ((process.mode & process_state::forked) != 0) {
+  if ((process().mode & process_state::forked) != 0) {
     throw cuda_error{cudaErrorInitializationError,
                      "cupool: CUDA cannot be used in a child forked after it started: fork earlier, or exec"};
   }
@@ -52,27 +54,40 @@ inline void require_driver_usable() {
 }
 
 inline void set_observer(allocation_observer* observer) noexcept {
-  process.observer = observer;
+  process().observer = observer;
   if (observer != nullptr) {
-    process.mode |= process_state::observed;
+    process().mode |= process_state::observed;
   } else {
-    process.mode &= ~process_state::observed;
+    process().mode &= ~process_state::observed;
   }
 }
 
+/// Whether this is the thread that runs `main`. In a child that was forked from a worker, the worker has the
+/// process's id too, but it can end while the process goes on. Only a worker's descriptor lies in its own
+/// stack.
+inline bool runs_main() noexcept {
+  if (syscall(SYS_gettid) != getpid()) return false;
+  pthread_attr_t attributes;
+  if (pthread_getattr_np(pthread_self(), &attributes) != 0) return true;  // It needs /proc only for `main`.
+  void* stack = nullptr;
+  std::size_t size = 0;
+  pthread_attr_getstack(&attributes, &stack, &size);
+  pthread_attr_destroy(&attributes);
+  return pthread_self() - reinterpret_cast<std::uintptr_t>(stack) >= size;
+}
+
 /// Call after the driver has started: exit handlers run in reverse, so this one precedes the driver's.
-CUPOOL_PROCESS_WIDE inline void watch_exit_and_fork() {
-  [[maybe_unused]] static const bool registered = [] {
-    std::atexit([] { process.mode |= process_state::exiting; });
-    pthread_atfork(nullptr, nullptr, [] { process.mode |= process_state::forked; });
-    return true;
-  }();
+inline void watch_exit_and_fork() noexcept {
+  if (!process().watched.load(std::memory_order_relaxed) && !process().watched.exchange(true)) {
+    std::atexit([] { process().mode |= process_state::exiting; });
+    pthread_atfork(nullptr, nullptr, [] { process().mode |= process_state::forked; });
+  }
 
   // The main thread's thread-locals die before any global, so this also precedes a runtime that starts later.
   struct exit_sentinel {
-    ~exit_sentinel() { process.mode |= process_state::exiting; }
+    ~exit_sentinel() { process().mode |= process_state::exiting; }
   };
-  thread_local const bool on_main_thread = syscall(SYS_gettid) == getpid();
+  thread_local const bool on_main_thread = runs_main();
   if (on_main_thread) {
     [[maybe_unused]] thread_local const exit_sentinel sentinel;
   }
@@ -88,12 +103,5 @@ inline bool under_compute_sanitizer() noexcept {
   return found;
 }
 
-/// Stops `dlclose` from unloading the library that holds `code`, which is about to be kept as a callback.
-template <class Function>
-void keep_loaded(Function* code) noexcept {
-  Dl_info library{};
-  if (dladdr(reinterpret_cast<void*>(code), &library) == 0) return;
-  if (void* handle = dlopen(library.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE)) dlclose(handle);
-}
-
-}  // namespace cupool::detail
+}  // namespace detail
+CUPOOL_END_NAMESPACE

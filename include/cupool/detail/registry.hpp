@@ -9,9 +9,12 @@
 #include <memory>
 #include <mutex>
 
-namespace cupool::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
 
 struct pool_registry {
+  static constexpr const char* process_wide_name = "registry";
+
   struct remains {
     std::unique_ptr<pool_state> pool;
     bool trimmed = false;
@@ -30,11 +33,7 @@ struct pool_registry {
   std::map<CUmemoryPool, view> views;
 };
 
-/// Never destroyed, so that it outlives every global.
-CUPOOL_PROCESS_WIDE inline pool_registry& registry() {
-  static auto* const instance = new pool_registry;
-  return *instance;
-}
+inline pool_registry& registry() noexcept { return process_wide<pool_registry>(); }
 
 /// Whether the frees on the service stream have ended. If so, the driver has been told.
 inline bool service_is_idle(pool_state& pool, bool may_wait) {
@@ -163,4 +162,5 @@ inline std::shared_ptr<pool_state> make_view(pool_kind kind, CUmemoryPool native
   return {view.pool.get(), &end_view};
 }
 
-}  // namespace cupool::detail
+}  // namespace detail
+CUPOOL_END_NAMESPACE

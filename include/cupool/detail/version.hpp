@@ -7,6 +7,7 @@
 
 #include <cuda/memory_resource>
 #include <cuda/version>
+#include <cupool/detail/abi.hpp>
 
 #define CUPOOL_CCCL_AT_LEAST(major, minor) (CCCL_VERSION >= (major) * 1000000 + (minor) * 1000)
 
@@ -16,7 +17,8 @@
 #include <cuda/stream_ref>
 #endif
 
-namespace cupool::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
 
 /// Whether `Resource` has the stream-ordered and the synchronous methods, and `Properties`.
 template <class Resource, class... Properties>
@@ -45,4 +47,5 @@ struct cccl_queries {
   cccl_queries() = default;
 };
 
-}  // namespace cupool::detail
+}  // namespace detail
+CUPOOL_END_NAMESPACE

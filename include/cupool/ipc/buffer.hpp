@@ -9,7 +9,8 @@
 #include <type_traits>
 #include <utility>
 
-namespace cupool::ipc {
+CUPOOL_BEGIN_NAMESPACE
+namespace ipc {
 
 namespace detail {
 
@@ -151,4 +152,5 @@ class buffer {
   state state_;
 };
 
-}  // namespace cupool::ipc
+}  // namespace ipc
+CUPOOL_END_NAMESPACE

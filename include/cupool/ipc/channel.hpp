@@ -11,7 +11,8 @@
 #include <utility>
 #include <vector>
 
-namespace cupool::ipc {
+CUPOOL_BEGIN_NAMESPACE
+namespace ipc {
 
 inline constexpr std::size_t max_metadata_size = detail::metadata_limit;
 
@@ -230,4 +231,5 @@ inline std::pair<channel, channel> channel_pair() {
   return {channel{std::move(ends.first)}, channel{std::move(ends.second)}};
 }
 
-}  // namespace cupool::ipc
+}  // namespace ipc
+CUPOOL_END_NAMESPACE

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <chrono>
+#include <cupool/detail/abi.hpp>
 #include <stdexcept>
 #include <string>
 
-namespace cupool::ipc {
+CUPOOL_BEGIN_NAMESPACE
+namespace ipc {
 
 /// The time-out that never expires.
 inline constexpr std::chrono::milliseconds forever = std::chrono::milliseconds::max();
@@ -38,4 +40,5 @@ class error : public std::runtime_error {
   errc code_;
 };
 
-}  // namespace cupool::ipc
+}  // namespace ipc
+CUPOOL_END_NAMESPACE

@@ -7,7 +7,8 @@
 #include <type_traits>
 #include <utility>
 
-namespace cupool::ipc {
+CUPOOL_BEGIN_NAMESPACE
+namespace ipc {
 
 /// The largest block that can be shared.
 inline constexpr std::size_t max_block_size = detail::segment_limit;
@@ -167,4 +168,5 @@ class imported_pool {
   std::shared_ptr<const detail::pool_import> pool_;
 };
 
-}  // namespace cupool::ipc
+}  // namespace ipc
+CUPOOL_END_NAMESPACE

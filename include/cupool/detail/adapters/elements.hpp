@@ -3,11 +3,13 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cupool/detail/abi.hpp>
 #include <stdexcept>
 #include <string>
 #include <type_traits>
 
-namespace cupool::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
 
 [[noreturn]] inline void throw_too_many(std::size_t count, std::size_t element_size) {
   throw std::invalid_argument{"cupool: cannot allocate " + std::to_string(count) + " elements of " +
@@ -43,4 +45,5 @@ void require_shape_fits(std::size_t count, Extents... extents) {
   throw std::invalid_argument{"cupool: cannot view " + std::to_string(count) + " elements as " + shape};
 }
 
-}  // namespace cupool::detail
+}  // namespace detail
+CUPOOL_END_NAMESPACE

@@ -5,7 +5,8 @@
 #include <cupool/detail/driver/stream.hpp>
 #include <memory>
 
-namespace cupool::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
 
 /// Makes `later` wait for the work now queued on `earlier`. Neither handle is null.
 inline void order_streams(home_context& home, CUstream earlier, CUstream later) {
@@ -30,4 +31,5 @@ inline void order_streams(home_context& home, CUstream earlier, CUstream later) 
   driver().stream_wait_event.checked(later, event.get(), 0);
 }
 
-}  // namespace cupool::detail
+}  // namespace detail
+CUPOOL_END_NAMESPACE

@@ -6,11 +6,13 @@
 #include <cupool/errors.hpp>
 #include <string>
 
-namespace cupool::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
 
 inline void check_runtime(cudaError_t status, const char* call) {
   if (status == cudaSuccess) return;
   throw cuda_error{status, std::string{"cupool: "} + call + " failed: " + cudaGetErrorName(status)};
 }
 
-}  // namespace cupool::detail
+}  // namespace detail
+CUPOOL_END_NAMESPACE

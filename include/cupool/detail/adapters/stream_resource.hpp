@@ -14,7 +14,8 @@
 #define CUPOOL_DETAIL_CALLS_HOST
 #endif
 
-namespace cupool::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
 
 /// A resource and a stream. Moving one copies it, because a container goes on using an allocator that it has
 /// moved from.
@@ -67,4 +68,5 @@ struct scratch_allocator {
   stream_resource<Resource> source;
 };
 
-}  // namespace cupool::detail
+}  // namespace detail
+CUPOOL_END_NAMESPACE

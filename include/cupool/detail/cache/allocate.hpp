@@ -5,7 +5,8 @@
 #include <cupool/detail/cache/supply.hpp>
 #include <cupool/detail/cache/wait.hpp>
 
-namespace cupool::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
 
 inline bool could_ever_fit(cache_state& cache, const request& wanted) {
   const std::size_t capacity = cache.store.rules.capacity;
@@ -125,4 +126,5 @@ CUPOOL_INLINE void* allocate_cached(cache_state& cache, CUstream stream, std::si
   return CUPOOL_LIKELY(from->stream_id == id) ? take_cached(*from, bytes, alignment) : nullptr;
 }
 
-}  // namespace cupool::detail
+}  // namespace detail
+CUPOOL_END_NAMESPACE

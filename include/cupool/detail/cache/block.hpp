@@ -13,7 +13,8 @@
 #include <cstdint>
 #include <cupool/detail/cache/list.hpp>
 
-namespace cupool::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
 
 inline constexpr std::size_t granule = 256;
 inline constexpr std::size_t mebibyte = std::size_t{1} << 20;
@@ -90,4 +91,5 @@ struct segment {
   }
 };
 
-}  // namespace cupool::detail
+}  // namespace detail
+CUPOOL_END_NAMESPACE

@@ -6,7 +6,8 @@
 #include <cupool/detail/compiler.hpp>
 #include <vector>
 
-namespace cupool::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
 
 /// The buckets grow with the number of records, spare or not, so that `insert` never has to allocate.
 class block_table {
@@ -94,4 +95,5 @@ class block_table {
   record_depot& depot_;
 };
 
-}  // namespace cupool::detail
+}  // namespace detail
+CUPOOL_END_NAMESPACE

@@ -6,7 +6,8 @@
 #include <cupool/snapshot.hpp>
 #include <stdexcept>
 
-namespace cupool::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
 
 /// Calls `use` with the live block that contains the range, under both locks.
 template <class Use>
@@ -90,4 +91,5 @@ inline void add_reclaimer(cache_state& cache, std::weak_ptr<reclaimer> added) {
   cache.has_reclaimers = true;
 }
 
-}  // namespace cupool::detail
+}  // namespace detail
+CUPOOL_END_NAMESPACE

@@ -5,7 +5,8 @@
 #include <cupool/detail/cache/state.hpp>
 #include <vector>
 
-namespace cupool::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
 
 /// Returns a segment whose only block is held. `stream` must be ordered after every use of it.
 inline bool free_segment(cache_state& cache, segment& item, CUstream stream) noexcept {
@@ -115,4 +116,5 @@ inline void limit_cache(cache_state& cache, std::size_t limit) {
   collect(cache);
 }
 
-}  // namespace cupool::detail
+}  // namespace detail
+CUPOOL_END_NAMESPACE

@@ -3,7 +3,8 @@
 
 #include <cupool/detail/cache/collect.hpp>
 
-namespace cupool::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
 
 /// A free that needs more than its own heap. Runs under the pool's mutex, with one hold of its own on the
 /// block.
@@ -214,4 +215,5 @@ CUPOOL_INLINE void deallocate(cache_state& cache, CUstream stream, void* pointer
   deallocate_on_miss(cache, stream, checked, pointer, bytes);
 }
 
-}  // namespace cupool::detail
+}  // namespace detail
+CUPOOL_END_NAMESPACE

@@ -5,7 +5,8 @@
 #include <cupool/detail/cache/block.hpp>
 #include <cupool/detail/compiler.hpp>
 
-namespace cupool::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
 
 class free_index {
  public:
@@ -79,4 +80,5 @@ class free_index {
   std::array<block*, bin_count> bins_{};
 };
 
-}  // namespace cupool::detail
+}  // namespace detail
+CUPOOL_END_NAMESPACE

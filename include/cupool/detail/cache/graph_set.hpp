@@ -8,7 +8,8 @@
 #include <memory>
 #include <vector>
 
-namespace cupool::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
 
 /// What one capture took from one pool. It lasts until the graph, its clones and executables are gone.
 struct graph_arena {
@@ -142,4 +143,5 @@ class graph_set {
   std::map<unsigned long long, graph_arena> arenas_;  ///< By capture id.
 };
 
-}  // namespace cupool::detail
+}  // namespace detail
+CUPOOL_END_NAMESPACE

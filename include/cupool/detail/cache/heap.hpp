@@ -6,7 +6,8 @@
 #include <cupool/detail/cache/free_index.hpp>
 #include <utility>
 
-namespace cupool::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
 
 /// The block freed last waits unmerged in a stash, since its size is often asked for next. Call `settle`
 /// before anything but `take`, `find_live` and the counters.
@@ -259,4 +260,5 @@ class heap {
   std::array<free_index, 2> indexes_;
 };
 
-}  // namespace cupool::detail
+}  // namespace detail
+CUPOOL_END_NAMESPACE

@@ -7,7 +7,8 @@
 #include <list>
 #include <vector>
 
-namespace cupool::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
 
 /// Needs the pool's mutex, apart from `directory` and `host`.
 class heap_set {
@@ -248,4 +249,5 @@ class heap_set {
   std::size_t allowances_ = 0;
 };
 
-}  // namespace cupool::detail
+}  // namespace detail
+CUPOOL_END_NAMESPACE

@@ -5,7 +5,8 @@
 #include <cupool/properties.hpp>
 #include <cupool/snapshot.hpp>
 
-namespace cupool::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
 
 /// Brings the cache up to date for a reader, who still gets an answer if the driver is failing.
 inline void try_collect(cache_state& cache) {
@@ -71,4 +72,5 @@ inline pool_snapshot take_snapshot(cache_state& cache) {
   return result;
 }
 
-}  // namespace cupool::detail
+}  // namespace detail
+CUPOOL_END_NAMESPACE

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cstddef>
+#include <cupool/detail/abi.hpp>
 
-namespace cupool::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
 
 template <class T>
 struct list_link {
@@ -60,4 +62,5 @@ class list {
   std::size_t size_ = 0;
 };
 
-}  // namespace cupool::detail
+}  // namespace detail
+CUPOOL_END_NAMESPACE

@@ -10,7 +10,8 @@
 #include <new>
 #include <vector>
 
-namespace cupool::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
 
 /// Asks for huge pages for large arrays. These are read at random, and would otherwise miss the TLB every
 /// time.
@@ -93,4 +94,5 @@ class record_depot {
   std::vector<std::vector<block, huge_page_allocator<block>>> chunks_;
 };
 
-}  // namespace cupool::detail
+}  // namespace detail
+CUPOOL_END_NAMESPACE

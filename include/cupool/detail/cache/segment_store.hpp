@@ -5,7 +5,8 @@
 #include <cupool/detail/cache/block.hpp>
 #include <map>
 
-namespace cupool::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
 
 /// The rules for the size of a new segment.
 struct growth_rules {
@@ -112,4 +113,5 @@ class segment_store {
   std::uint64_t last_id_ = 0;
 };
 
-}  // namespace cupool::detail
+}  // namespace detail
+CUPOOL_END_NAMESPACE

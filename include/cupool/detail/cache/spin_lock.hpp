@@ -6,7 +6,8 @@
 #include <cupool/detail/compiler.hpp>
 #include <thread>
 
-namespace cupool::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
 
 class spin_lock {
  public:
@@ -33,4 +34,5 @@ class spin_lock {
   std::atomic<bool> taken_{false};
 };
 
-}  // namespace cupool::detail
+}  // namespace detail
+CUPOOL_END_NAMESPACE

@@ -12,7 +12,8 @@
 #include <unordered_map>
 #include <vector>
 
-namespace cupool::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
 
 /// Something outside the cache that keeps its memory, such as a channel to another process.
 struct reclaimer {
@@ -50,4 +51,5 @@ struct cache_state {
   std::shared_ptr<const std::function<bool(const out_of_memory&)>> out_of_memory_handler;
 };
 
-}  // namespace cupool::detail
+}  // namespace detail
+CUPOOL_END_NAMESPACE

@@ -11,7 +11,8 @@
 #include <mutex>
 #include <thread>
 
-namespace cupool::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
 
 struct graph_arena;
 
@@ -122,4 +123,5 @@ class heap_directory {
   std::array<std::atomic<stream_heap*>, 1024> buckets_{};
 };
 
-}  // namespace cupool::detail
+}  // namespace detail
+CUPOOL_END_NAMESPACE

@@ -5,7 +5,8 @@
 #include <cupool/detail/driver/profiler.hpp>
 #include <optional>
 
-namespace cupool::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
 
 struct request {
   std::size_t bytes;
@@ -246,4 +247,5 @@ class supply {
   stream_heap* heap_;  ///< May change hands while the mutex is released.
 };
 
-}  // namespace cupool::detail
+}  // namespace detail
+CUPOOL_END_NAMESPACE

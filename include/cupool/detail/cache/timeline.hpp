@@ -8,7 +8,8 @@
 #include <utility>
 #include <vector>
 
-namespace cupool::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
 
 /// The spare events of one context.
 class event_pool {
@@ -169,4 +170,5 @@ class timeline {
   std::array<fence, 16> fences_{};
 };
 
-}  // namespace cupool::detail
+}  // namespace detail
+CUPOOL_END_NAMESPACE

@@ -3,7 +3,8 @@
 
 #include <cupool/detail/cache/wait.hpp>
 
-namespace cupool::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
 
 /// Returns the bytes that are left in segments.
 inline std::size_t shrink(cache_state& cache, std::size_t keep) {
@@ -58,4 +59,5 @@ inline bool has_leftovers(cache_state& cache) {
   return !cache.graphs.empty();
 }
 
-}  // namespace cupool::detail
+}  // namespace detail
+CUPOOL_END_NAMESPACE

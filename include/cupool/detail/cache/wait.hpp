@@ -6,7 +6,8 @@
 #include <cupool/detail/driver/profiler.hpp>
 #include <vector>
 
-namespace cupool::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
 
 /// Other processes and the driver's graph thread release memory at their own pace. In pauses.
 inline constexpr int patience_with_importers = 10000;
@@ -132,4 +133,5 @@ inline bool run_reclaimers(cache_state& cache, bool urgent) {
   return more;
 }
 
-}  // namespace cupool::detail
+}  // namespace detail
+CUPOOL_END_NAMESPACE

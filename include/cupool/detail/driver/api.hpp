@@ -14,7 +14,8 @@
 #include <string>
 #include <thread>
 
-namespace cupool::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
 
 [[noreturn]] inline void throw_cuda_error(CUresult result, const char* symbol);
 
@@ -116,16 +117,18 @@ struct driver_api {
 #undef CUPOOL_ENTRY_POINTS
 
 struct loaded_driver {
+  static constexpr const char* process_wide_name = "driver";
+
   driver_api api;
   std::atomic<bool> ready{false};
   std::mutex loading;
   void* library = nullptr;
 };
 
-CUPOOL_PROCESS_WIDE inline loaded_driver the_driver;
+CUPOOL_INLINE loaded_driver& the_driver() noexcept { return process_wide<loaded_driver>(); }
 
 /// Valid once `load_driver` has returned, so wherever a pool exists.
-CUPOOL_INLINE const driver_api& driver() noexcept { return the_driver.api; }
+CUPOOL_INLINE const driver_api& driver() noexcept { return the_driver().api; }
 
 inline std::string error_name(CUresult result) {
   const char* name = nullptr;
@@ -140,13 +143,13 @@ inline void throw_cuda_error(CUresult result, const char* symbol) {
 }
 
 inline void open_system_driver() {
-  if (the_driver.library == nullptr) the_driver.library = dlopen("libcuda.so.1", RTLD_NOW);
-  if (the_driver.library == nullptr) {
+  if (the_driver().library == nullptr) the_driver().library = dlopen("libcuda.so.1", RTLD_NOW);
+  if (the_driver().library == nullptr) {
     throw cuda_error{cudaErrorInsufficientDriver,
                      std::string{"cupool: cannot load the CUDA driver; is one installed? "} + dlerror()};
   }
-  driver_api& api = the_driver.api;
-  api.resolve = [](const char* symbol) { return dlsym(the_driver.library, symbol); };
+  driver_api& api = the_driver().api;
+  api.resolve = [](const char* symbol) { return dlsym(the_driver().library, symbol); };
   api.pause = [] { std::this_thread::sleep_for(std::chrono::microseconds{50}); };
   api.online_nodes = [] {
     std::string nodes;
@@ -159,18 +162,16 @@ inline void open_system_driver() {
 /// time.
 inline void load_driver() {
   require_driver_usable();
-  // Pools keep callbacks into this library. No lock may be held here, since the loader has one of its own.
-  static std::atomic<bool> kept{false};
-  if (!kept.load(std::memory_order_relaxed) && !kept.exchange(true)) keep_loaded(&load_driver);
-  if (!the_driver.ready.load(std::memory_order_acquire)) {
-    const std::lock_guard lock{the_driver.loading};
-    if (!the_driver.ready) {
+  if (!the_driver().ready.load(std::memory_order_acquire)) {
+    const std::lock_guard lock{the_driver().loading};
+    if (!the_driver().ready) {
       open_system_driver();
       driver().init.checked(0);
-      the_driver.ready = true;
+      the_driver().ready = true;
     }
   }
   watch_exit_and_fork();
 }
 
-}  // namespace cupool::detail
+}  // namespace detail
+CUPOOL_END_NAMESPACE

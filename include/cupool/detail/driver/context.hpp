@@ -5,7 +5,8 @@
 #include <mutex>
 #include <vector>
 
-namespace cupool::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
 
 /// Without this, a query, a synchronise or a pool call invalidates any global-mode capture in the process.
 class relaxed_capture {
@@ -175,4 +176,5 @@ class driver_scope {
   context_guard guard_;
 };
 
-}  // namespace cupool::detail
+}  // namespace detail
+CUPOOL_END_NAMESPACE

@@ -9,7 +9,8 @@
 #include <string>
 #include <vector>
 
-namespace cupool::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
 
 enum class pool_kind { device, pinned, managed };
 
@@ -18,8 +19,14 @@ struct native_pool {
   location place;
 };
 
+struct pool_lifecycle {
+  static constexpr const char* process_wide_name = "pool lifecycle";
+
+  std::mutex mutex;
+};
+
 /// Held while a pool is created, destroyed, exported or imported: doing these at once has crashed the driver.
-CUPOOL_PROCESS_WIDE inline std::mutex pool_lifecycle_mutex;
+inline std::mutex& pool_lifecycle_mutex() noexcept { return process_wide<pool_lifecycle>().mutex; }
 
 // CUDA 12's headers lack these names, but a program built with them may run on a CUDA 13 driver.
 inline constexpr int managed_allocation_type = 2;
@@ -118,7 +125,7 @@ inline CUresult try_create(native_pool& pool, pool_kind kind, const memory_pool_
     request.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
     request.maxSize = properties.max_pool_size;
   }
-  const std::lock_guard lock{pool_lifecycle_mutex};
+  const std::lock_guard lock{pool_lifecycle_mutex()};
   return driver().pool_create(&pool.handle, &request);
 }
 
@@ -256,4 +263,5 @@ inline void write_attribute(CUmemoryPool pool, CUmemPool_attribute attribute, st
                                       is_flag(attribute) ? static_cast<void*>(&flag) : &size);
 }
 
-}  // namespace cupool::detail
+}  // namespace detail
+CUPOOL_END_NAMESPACE

@@ -1,14 +1,19 @@
 // NVTX ranges in the domain "cupool", where the toolkit has the header.
 #pragma once
 
+#include <cupool/detail/abi.hpp>
+
+// A program may define NVTX_DISABLE in some files only. The two classes have different names, so that the
+// linker cannot pair the constructor of one with the destructor of the other.
 #if __has_include(<nvtx3/nvToolsExt.h>) && !defined(NVTX_DISABLE)
 #include <nvtx3/nvToolsExt.h>
 
-namespace cupool::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
 
-class profiler_range {
+class nvtx_range {
  public:
-  explicit profiler_range(const char* name) noexcept {
+  explicit nvtx_range(const char* name) noexcept {
     nvtxEventAttributes_t range{};
     range.version = NVTX_VERSION;
     range.size = sizeof range;
@@ -16,9 +21,9 @@ class profiler_range {
     range.message.ascii = name;
     nvtxDomainRangePushEx(domain(), &range);
   }
-  profiler_range(const profiler_range&) = delete;
-  profiler_range& operator=(const profiler_range&) = delete;
-  ~profiler_range() { nvtxDomainRangePop(domain()); }
+  nvtx_range(const nvtx_range&) = delete;
+  nvtx_range& operator=(const nvtx_range&) = delete;
+  ~nvtx_range() { nvtxDomainRangePop(domain()); }
 
  private:
   static nvtxDomainHandle_t domain() noexcept {
@@ -27,13 +32,20 @@ class profiler_range {
   }
 };
 
-}  // namespace cupool::detail
-#else
-namespace cupool::detail {
+using profiler_range = nvtx_range;
 
-struct profiler_range {
-  explicit profiler_range(const char* /*name*/) noexcept {}
+}  // namespace detail
+CUPOOL_END_NAMESPACE
+#else
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+struct no_range {
+  explicit no_range(const char* /*name*/) noexcept {}
 };
 
-}  // namespace cupool::detail
+using profiler_range = no_range;
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE
 #endif

@@ -6,7 +6,8 @@
 #include <unordered_set>
 #include <vector>
 
-namespace cupool::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
 
 /// Whether the handle means different streams in different threads or contexts.
 CUPOOL_INLINE bool is_default_stream(CUstream stream) noexcept {
@@ -128,4 +129,5 @@ class ancestry {
   std::size_t next_ = 0;
 };
 
-}  // namespace cupool::detail
+}  // namespace detail
+CUPOOL_END_NAMESPACE

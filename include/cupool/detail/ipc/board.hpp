@@ -12,7 +12,8 @@
 #include <mutex>
 #include <vector>
 
-namespace cupool::ipc::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace ipc::detail {
 
 /// Each slot has one word a stage, which takes the slot's ticket when its buffer reaches that stage.
 enum class stage : unsigned {
@@ -110,14 +111,13 @@ class board {
   };
 
   struct retired_pages {
+    static constexpr const char* process_wide_name = "retired boards";
+
     std::mutex mutex;
     std::vector<pages> all;
   };
 
-  CUPOOL_PROCESS_WIDE static retired_pages& retired() {
-    static auto* const instance = new retired_pages;
-    return *instance;
-  }
+  static retired_pages& retired() noexcept { return process_wide<retired_pages>(); }
 
   std::uint32_t* word(stage which, std::uint32_t slot) const noexcept {
     return static_cast<std::uint32_t*>(pages_.base) + static_cast<std::size_t>(which) * slot_count + slot;
@@ -133,4 +133,5 @@ class board {
   pages pages_;
 };
 
-}  // namespace cupool::ipc::detail
+}  // namespace ipc::detail
+CUPOOL_END_NAMESPACE

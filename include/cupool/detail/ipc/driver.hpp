@@ -6,7 +6,8 @@
 #include <cupool/detail/driver/stream.hpp>
 #include <mutex>
 
-namespace cupool::ipc::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace ipc::detail {
 
 using namespace cupool::detail;
 
@@ -34,22 +35,24 @@ struct sharing_api {
 };
 
 struct loaded_sharing {
+  static constexpr const char* process_wide_name = "sharing";
+
   sharing_api api;
   std::atomic<bool> ready{false};
   std::mutex loading;
 };
 
-CUPOOL_PROCESS_WIDE inline loaded_sharing the_sharing;
+inline loaded_sharing& the_sharing() noexcept { return process_wide<loaded_sharing>(); }
 
 /// Valid once `load_sharing` has returned.
-inline const sharing_api& sharing() noexcept { return the_sharing.api; }
+inline const sharing_api& sharing() noexcept { return the_sharing().api; }
 
 inline void load_sharing() {
   load_driver();
-  if (the_sharing.ready.load(std::memory_order_acquire)) return;
-  const std::lock_guard lock{the_sharing.loading};
-  if (!the_sharing.ready) the_sharing.api.bind(driver());
-  the_sharing.ready = true;
+  if (the_sharing().ready.load(std::memory_order_acquire)) return;
+  const std::lock_guard lock{the_sharing().loading};
+  if (!the_sharing().ready) the_sharing().api.bind(driver());
+  the_sharing().ready = true;
 }
 
 /// Makes `context` current, and keeps the calls inside from breaking anybody's capture.
@@ -113,4 +116,5 @@ inline bool is_healthy(const context_ref& context) noexcept try {
   return false;
 }
 
-}  // namespace cupool::ipc::detail
+}  // namespace ipc::detail
+CUPOOL_END_NAMESPACE

@@ -7,7 +7,8 @@
 #include <cupool/ipc/error.hpp>
 #include <vector>
 
-namespace cupool::ipc::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace ipc::detail {
 
 /// The driver keeps a duplicate of an imported pool's descriptor, which is not close-on-exec, and does not
 /// say which it is. This marks the inheritable descriptors of that file that appear during its life.
@@ -47,4 +48,5 @@ class duplicates_closed_on_exec {
   std::vector<int> before_;
 };
 
-}  // namespace cupool::ipc::detail
+}  // namespace ipc::detail
+CUPOOL_END_NAMESPACE

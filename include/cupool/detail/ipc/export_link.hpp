@@ -10,7 +10,8 @@
 #include <optional>
 #include <vector>
 
-namespace cupool::ipc::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace ipc::detail {
 
 [[noreturn]] inline void throw_peer_closed() {
   throw error{errc::peer_closed, "the peer has closed the channel, or is gone"};
@@ -339,4 +340,5 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
   bool over_ = false;
 };
 
-}  // namespace cupool::ipc::detail
+}  // namespace ipc::detail
+CUPOOL_END_NAMESPACE

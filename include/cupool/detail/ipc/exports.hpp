@@ -11,7 +11,8 @@
 #include <random>
 #include <utility>
 
-namespace cupool::ipc::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace ipc::detail {
 
 inline uuid uuid_of(int device) {
   CUuuid found{};
@@ -20,17 +21,20 @@ inline uuid uuid_of(int device) {
 }
 
 /// Tells this process's pools from all others.
-CUPOOL_PROCESS_WIDE inline const uuid& process_nonce() {
-  static const uuid nonce = [] {
+struct process_nonce {
+  static constexpr const char* process_wide_name = "nonce";
+
+  process_nonce() {
     std::random_device source;
-    return read_record<uuid>(
-        bytes_of(std::array<std::uint32_t, 4>{source(), source(), source(), source() | 1}));
-  }();
-  return nonce;
-}
+    value =
+        read_record<uuid>(bytes_of(std::array<std::uint32_t, 4>{source(), source(), source(), source() | 1}));
+  }
+
+  uuid value;
+};
 
 inline uuid id_of(const pool_state& pool) {
-  uuid id = process_nonce();
+  uuid id = process_wide<process_nonce>().value;
   for (std::size_t i = 0; i < sizeof pool.id; ++i) id[i] ^= static_cast<unsigned char>(pool.id >> 8 * i);
   return id;
 }
@@ -65,7 +69,7 @@ inline pool_record describe(const pool_state& pool, handle_kind handle) {
 /// The driver's descriptor is not close-on-exec.
 inline unique_fd export_descriptor(const pool_state& pool) {
   int fd = -1;
-  const std::lock_guard lock{pool_lifecycle_mutex};
+  const std::lock_guard lock{pool_lifecycle_mutex()};
   sharing().export_pool.checked(&fd, pool.native, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
   ::fcntl(fd, F_SETFD, FD_CLOEXEC);
   return unique_fd{fd};
@@ -85,7 +89,7 @@ inline void require_imex_channel(const std::string& action) {
 inline driver_bytes export_fabric(const pool_state& pool) {
   require_imex_channel("export");
   CUmemFabricHandle handle{};
-  const std::lock_guard lock{pool_lifecycle_mutex};
+  const std::lock_guard lock{pool_lifecycle_mutex()};
   if (const CUresult result = sharing().export_pool(&handle, pool.native, CU_MEM_HANDLE_TYPE_FABRIC, 0)) {
     throw error{errc::unsupported, "cannot export a fabric handle (" + error_name(result) +
                                        "): it needs a GPU with fabric support and access to an IMEX channel"};
@@ -158,4 +162,5 @@ class lent_block {
   std::size_t size_ = 0;
 };
 
-}  // namespace cupool::ipc::detail
+}  // namespace ipc::detail
+CUPOOL_END_NAMESPACE

@@ -9,7 +9,8 @@
 #include <map>
 #include <memory>
 
-namespace cupool::ipc::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace ipc::detail {
 
 class grant {
  public:
@@ -131,4 +132,5 @@ class grant_table {
   std::uint64_t last_id_ = 0;
 };
 
-}  // namespace cupool::ipc::detail
+}  // namespace ipc::detail
+CUPOOL_END_NAMESPACE

@@ -11,7 +11,8 @@
 #include <mutex>
 #include <vector>
 
-namespace cupool::ipc::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace ipc::detail {
 
 [[noreturn]] inline void throw_sender_lost() {
   throw error{errc::peer_lost, "the sender died, or its GPU work failed, while a buffer was under way"};
@@ -216,4 +217,5 @@ class import_link {
   bool closed_ = false;
 };
 
-}  // namespace cupool::ipc::detail
+}  // namespace ipc::detail
+CUPOOL_END_NAMESPACE

@@ -11,7 +11,8 @@
 #include <string>
 #include <vector>
 
-namespace cupool::ipc::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace ipc::detail {
 
 /// As nvidia-smi and CUDA_VISIBLE_DEVICES spell it.
 inline std::string gpu_name(const uuid& id) {
@@ -34,6 +35,8 @@ inline int find_device(const uuid& id) {
 }
 
 struct import_table {
+  static constexpr const char* process_wide_name = "imports";
+
   struct segment_entry {
     CUdeviceptr base = 0;
     std::size_t size = 0;  ///< As the driver mapped it.
@@ -57,10 +60,7 @@ struct import_table {
   std::map<uuid, pool_entry> pools;
 };
 
-CUPOOL_PROCESS_WIDE inline import_table& imports() {
-  static auto* const instance = new import_table;
-  return *instance;
-}
+inline import_table& imports() noexcept { return process_wide<import_table>(); }
 
 /// One count on an imported pool.
 class pool_import {
@@ -88,7 +88,7 @@ class pool_import {
       for (const int peer : entry_->granted) {
         if (entry_->device >= 0) try_set_access(entry_->native, peer, false);
       }
-      const std::lock_guard lifecycle{pool_lifecycle_mutex};
+      const std::lock_guard lifecycle{pool_lifecycle_mutex()};
       driver().pool_destroy(entry_->native);
     });
     imports().pools.erase(uuid{entry_->record.id});
@@ -128,7 +128,7 @@ class pool_import {
     const auto entry = imports().pools.try_emplace(record.id, record, device, user).first;
     try {
       const driver_scope scope{entry->second.home};
-      const std::lock_guard lifecycle{pool_lifecycle_mutex};
+      const std::lock_guard lifecycle{pool_lifecycle_mutex()};
       auto handle = read_record<CUmemFabricHandle>(bytes_of(record.fabric));
       CUmemoryPool* const native = &entry->second.native;
       if (!fabric) {
@@ -230,4 +230,5 @@ class segment_import {
   import_table::segment_entry* entry_;
 };
 
-}  // namespace cupool::ipc::detail
+}  // namespace ipc::detail
+CUPOOL_END_NAMESPACE

@@ -15,7 +15,8 @@
 #include <thread>
 #include <vector>
 
-namespace cupool::ipc::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace ipc::detail {
 
 class socket_address {
  public:
@@ -164,4 +165,5 @@ class bound_socket {
   pid_t creator_ = ::getpid();
 };
 
-}  // namespace cupool::ipc::detail
+}  // namespace ipc::detail
+CUPOOL_END_NAMESPACE

@@ -13,7 +13,8 @@
 #include <set>
 #include <thread>
 
-namespace cupool::ipc::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace ipc::detail {
 
 /// How often a link looks at its board when nothing else makes it.
 inline constexpr std::chrono::milliseconds tick{25};
@@ -38,7 +39,6 @@ class service {
   /// Runs `link->serve()` in the background. The link lives at least until that returns.
   template <class Link>
   static void start(std::shared_ptr<Link> link) {
-    [[maybe_unused]] static const bool kept = (keep_loaded(&start<Link>), true);
     ++state().running;
     try {
       thread([link = std::move(link)]() mutable {
@@ -61,7 +61,7 @@ class service {
    public:
     driver_turn() noexcept {
       ++state().in_driver;
-      if ((process.mode.load() & process_state::exiting) == 0) return;
+      if ((process().mode.load() & process_state::exiting) == 0) return;
       --state().in_driver;
       for (;;) ::pause();
     }
@@ -89,25 +89,24 @@ class service {
 
  private:
   struct shared_state {
+    static constexpr const char* process_wide_name = "service";
+
+    /// First used after the driver has started, so the exit handler precedes the driver's.
+    shared_state() {
+      std::atexit(&before_exit);
+      pthread_atfork([] { state().mutex.lock(); }, [] { state().mutex.unlock(); }, &in_child);
+    }
+
     std::atomic<int> running{0};
     std::atomic<int> in_driver{0};
     std::mutex mutex;
     std::set<int> sockets;
   };
 
-  /// Never destroyed. First used after the driver has started, so the exit handler precedes the driver's.
-  CUPOOL_PROCESS_WIDE static shared_state& state() {
-    static shared_state* const instance = [] {
-      keep_loaded(&before_exit);
-      std::atexit(&before_exit);
-      pthread_atfork([] { state().mutex.lock(); }, [] { state().mutex.unlock(); }, &in_child);
-      return new shared_state;
-    }();
-    return *instance;
-  }
+  static shared_state& state() noexcept { return process_wide<shared_state>(); }
 
   static void before_exit() {
-    process.mode |= process_state::exiting;
+    process().mode |= process_state::exiting;
     for (const deadline until{std::chrono::seconds{2}}; state().in_driver != 0 && !until.passed();) {
       std::this_thread::sleep_for(std::chrono::milliseconds{1});
     }
@@ -150,4 +149,5 @@ class lifeline {
   service::kept_from_children kept_{socket_.get()};
 };
 
-}  // namespace cupool::ipc::detail
+}  // namespace ipc::detail
+CUPOOL_END_NAMESPACE

@@ -20,7 +20,8 @@
 #include <system_error>
 #include <utility>
 
-namespace cupool::ipc::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace ipc::detail {
 
 [[noreturn]] inline void throw_errno(const std::string& action, int number = errno) {
   throw error{errc::system, "cannot " + action + ": " + std::generic_category().message(number)};
@@ -180,4 +181,5 @@ inline transfer try_receive(int socket, packet& into) {
   return size == 0 && hung_up(socket) ? transfer::closed : transfer::done;
 }
 
-}  // namespace cupool::ipc::detail
+}  // namespace ipc::detail
+CUPOOL_END_NAMESPACE

@@ -12,7 +12,8 @@
 #include <string_view>
 #include <type_traits>
 
-namespace cupool::ipc::detail {
+CUPOOL_BEGIN_NAMESPACE
+namespace ipc::detail {
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the records below are copied to the wire as is");
 
@@ -245,4 +246,5 @@ inline control_message decode_control(std::string_view bytes, std::size_t descri
   return message;
 }
 
-}  // namespace cupool::ipc::detail
+}  // namespace ipc::detail
+CUPOOL_END_NAMESPACE

@@ -9,11 +9,13 @@
 #include <cerrno>
 #include <cstdio>
 #include <cstdlib>
+#include <cupool/detail/abi.hpp>
 #include <string>
 #include <string_view>
 #include <system_error>
 
-namespace cupool::detail::trace {
+CUPOOL_BEGIN_NAMESPACE
+namespace detail::trace {
 
 inline constexpr std::string_view header = "Thread,Time,Action,Pointer,Size,Stream\n";
 inline constexpr int append_flags = O_WRONLY | O_APPEND | O_CLOEXEC;
@@ -101,4 +103,5 @@ inline int claim(const std::string& path) {
   }
 }
 
-}  // namespace cupool::detail::trace
+}  // namespace detail::trace
+CUPOOL_END_NAMESPACE

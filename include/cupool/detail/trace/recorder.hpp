@@ -21,19 +21,17 @@
 #include <unordered_map>
 #include <vector>
 
-namespace cupool::detail::trace {
-
-class recorder;
-CUPOOL_PROCESS_WIDE inline std::atomic<recorder*> the_recorder{nullptr};
-CUPOOL_PROCESS_WIDE inline thread_local std::uint64_t this_thread_id = 0;
+CUPOOL_BEGIN_NAMESPACE
+namespace detail::trace {
 
 /// Each row is one `write`, with no buffer, so there is nothing to flush at exit or to lose in a crash. A
 /// shared mapping would be faster, but a full disk or a truncated file would then kill the program with
 /// SIGBUS.
 class recorder final : public allocation_observer {
  public:
-  /// Never destroyed: static destructors still free memory.
-  static recorder& instance();
+  static constexpr const char* process_wide_name = "recorder";
+
+  static recorder& instance() noexcept { return process_wide<recorder>(); }
 
   void start(const std::string& path) {
     const std::lock_guard<std::mutex> lock{mutex_};
@@ -80,12 +78,18 @@ class recorder final : public allocation_observer {
     bool abandoned = false;
   };
 
-  recorder() = default;
-
   static std::int64_t microseconds(clockid_t clock) noexcept {
     timespec now{};
     ::clock_gettime(clock, &now);
     return std::int64_t{now.tv_sec} * 1'000'000 + now.tv_nsec / 1000;
+  }
+
+  /// Asks the kernel once for each thread, and again after a fork.
+  [[nodiscard]] std::uint64_t thread_id() const noexcept {
+    thread_local std::uint64_t id = 0, asked_at = 0;
+    if (id == 0 || asked_at != forks_) id = static_cast<std::uint64_t>(::syscall(SYS_gettid));
+    asked_at = forks_;
+    return id;
   }
 
   void begin(const std::string& path) {
@@ -120,7 +124,7 @@ class recorder final : public allocation_observer {
                      [] {
                        recorder& self = instance();
                        self.forget_files();
-                       this_thread_id = 0;
+                       ++self.forks_;
                        self.mutex_.unlock();
                      });
   }
@@ -164,16 +168,15 @@ class recorder final : public allocation_observer {
 
   void append(std::uint64_t pool, std::string_view action, void* pointer, std::size_t bytes,
               CUstream stream) {
-    if (this_thread_id == 0) this_thread_id = static_cast<std::uint64_t>(::syscall(SYS_gettid));
     const std::lock_guard<std::mutex> lock{mutex_};
     if (base_.empty()) return;
     pool_file& file = files_[pool];
     if (file.abandoned) return;
     file.abandoned = true;  // Stays so after a failure: a trace with a gap would mislead.
     if (file.fd < 0) open(file, pool);
-    const row line{this_thread_id, static_cast<std::uint64_t>(microseconds(CLOCK_MONOTONIC) + clock_offset_),
-                   action,         reinterpret_cast<std::uintptr_t>(pointer),
-                   bytes,          stream == nullptr ? no_stream : reinterpret_cast<std::uintptr_t>(stream)};
+    const row line{thread_id(), static_cast<std::uint64_t>(microseconds(CLOCK_MONOTONIC) + clock_offset_),
+                   action,      reinterpret_cast<std::uintptr_t>(pointer),
+                   bytes,       stream == nullptr ? no_stream : reinterpret_cast<std::uintptr_t>(stream)};
     if (!write_all(file.fd, line.text())) throw_file_error(errno, file.path);
     file.abandoned = false;
   }
@@ -198,20 +201,11 @@ class recorder final : public allocation_observer {
   std::vector<pool_file*> open_;  // All but the claimed one, which stays open for its lock.
   std::vector<std::string> paths_;
   std::int64_t clock_offset_ = 0;
+  std::uint64_t forks_ = 0;
   int claimed_fd_ = -1;
   bool ever_started_ = false;
   bool announce_files_ = false;
 };
-
-inline recorder& recorder::instance() {
-  recorder* current = the_recorder.load(std::memory_order_acquire);
-  if (current != nullptr) return *current;
-  keep_loaded(+[] {});
-  auto* const fresh = new recorder;
-  if (the_recorder.compare_exchange_strong(current, fresh, std::memory_order_acq_rel)) return *fresh;
-  delete fresh;
-  return *current;
-}
 
 /// Called whenever a pool is created.
 inline void start_from_environment() {
@@ -219,4 +213,5 @@ inline void start_from_environment() {
   if (path != nullptr && *path != '\0') recorder::instance().start_from_environment(path);
 }
 
-}  // namespace cupool::detail::trace
+}  // namespace detail::trace
+CUPOOL_END_NAMESPACE

@@ -4,9 +4,11 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <cupool/detail/abi.hpp>
 #include <string_view>
 
-namespace cupool::detail::trace {
+CUPOOL_BEGIN_NAMESPACE
+namespace detail::trace {
 
 /// The Stream of a synchronous call. Zero would not do: RMM's logs use it for the default stream.
 inline constexpr std::uint64_t no_stream = ~std::uint64_t{0};
@@ -49,4 +51,5 @@ class row {
   std::size_t start_ = buffer_.size();
 };
 
-}  // namespace cupool::detail::trace
+}  // namespace detail::trace
+CUPOOL_END_NAMESPACE

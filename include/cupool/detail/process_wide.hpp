@@ -1,0 +1,118 @@
+// Objects of which a process has one, however its libraries were linked and loaded.
+//
+// The dynamic linker cannot be relied on to merge them: a program exports nothing without -rdynamic, and a
+// version script or RTLD_LOCAL hides what a library has. So each library has a private anchor and an ELF note
+// that points at it, and finds the others' anchors by reading their notes.
+#pragma once
+
+#include <dlfcn.h>
+#include <link.h>
+
+#include <atomic>
+#include <cstdint>
+#include <cupool/detail/abi.hpp>
+#include <cupool/detail/compiler.hpp>
+#include <map>
+#include <mutex>
+#include <string_view>
+
+#define CUPOOL_DETAIL_QUOTED(text) #text
+#define CUPOOL_DETAIL_QUOTE(macro) CUPOOL_DETAIL_QUOTED(macro)
+#define CUPOOL_DETAIL_ANCHOR "cupool_anchor_" CUPOOL_DETAIL_QUOTE(CUPOOL_ABI)
+
+// The note is named after the anchor, and holds the distance to it, which needs no relocation at load time.
+// clang-format off
+#ifndef __CUDA_ARCH__
+__asm__(".hidden " CUPOOL_DETAIL_ANCHOR "\n"
+        ".comm " CUPOOL_DETAIL_ANCHOR ", 8, 8\n"
+        ".pushsection .note.cupool, \"a\", %note\n"
+        ".balign 4\n"
+        ".long 2f - 1f, 4, 1\n"
+        "1: .asciz \"" CUPOOL_DETAIL_ANCHOR "\"\n"
+        "2: .balign 4\n"
+        ".long " CUPOOL_DETAIL_ANCHOR " - .\n"
+        ".popsection\n");
+#endif
+// clang-format on
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+struct process_table {
+  std::recursive_mutex mutex;  ///< One object's constructor may ask for another.
+  std::map<std::string_view, void*> objects;
+};
+
+using anchor = std::atomic<process_table*>;
+CUPOOL_HIDDEN extern anchor this_librarys_anchor __asm__(CUPOOL_DETAIL_ANCHOR);
+
+/// Null if the library has no anchor for this layout, or has not used it yet.
+inline process_table* table_of(const dl_phdr_info& library) noexcept {
+  constexpr std::string_view name{CUPOOL_DETAIL_ANCHOR, sizeof CUPOOL_DETAIL_ANCHOR};
+  const auto padded = [](std::size_t bytes) { return (bytes + 3) / 4 * 4; };
+  for (int i = 0; i < library.dlpi_phnum; ++i) {
+    const auto& notes = library.dlpi_phdr[i];
+    if (notes.p_type != PT_NOTE || notes.p_align != 4) continue;
+    const std::uintptr_t end = library.dlpi_addr + notes.p_vaddr + notes.p_memsz;
+    for (std::uintptr_t at = end - notes.p_memsz; at + sizeof(ElfW(Nhdr)) <= end;) {
+      const auto& note = *reinterpret_cast<const ElfW(Nhdr)*>(at);
+      const std::string_view found{reinterpret_cast<const char*>(at + sizeof note), note.n_namesz};
+      const std::uintptr_t content = at + sizeof note + padded(note.n_namesz);
+      at = content + padded(note.n_descsz);
+      if (at <= end && found == name) {
+        return reinterpret_cast<anchor*>(content + *reinterpret_cast<const std::int32_t*>(content))->load();
+      }
+    }
+  }
+  return nullptr;
+}
+
+/// Gives `own` the table that any other library has, or a new one.
+inline process_table& attach(anchor& own) noexcept {
+  if (process_table* const table = own) return *table;
+  // The loader holds a recursive lock around each walk, so the outer one lets only one thread search at a
+  // time.
+  dl_iterate_phdr(
+      [](dl_phdr_info*, std::size_t, void* target) {
+        process_table* table = nullptr;
+        dl_iterate_phdr(
+            [](dl_phdr_info* library, std::size_t, void* found) -> int {
+              return (*static_cast<process_table**>(found) = table_of(*library)) != nullptr;
+            },
+            static_cast<void*>(&table));
+        *static_cast<anchor*>(target) = table != nullptr ? table : new process_table;
+        return 1;
+      },
+      &own);
+
+  // Shared objects keep callbacks into the library that made them, so `dlclose` must not unload it.
+  Dl_info library{};
+  if (dladdr(&own, &library) != 0) {
+    if (void* handle = dlopen(library.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE)) dlclose(handle);
+  }
+  return *own;
+}
+
+template <class T>
+CUPOOL_NOINLINE T& find_or_make(anchor& own, std::atomic<T*>& known) noexcept {
+  process_table& table = attach(own);
+  const std::lock_guard lock{table.mutex};
+  void*& object = table.objects[T::process_wide_name];
+  if (object == nullptr) object = new T;
+  return *(known = static_cast<T*>(object));
+}
+
+/// Null until this library has asked for `process_wide<T>`.
+template <class T>
+CUPOOL_HIDDEN inline std::atomic<T*> known_here{nullptr};
+
+/// Made at first use and never destroyed, so that it outlives every global. A library's first call takes the
+/// loader's locks, so it must hold none of cupool's.
+template <class T>
+CUPOOL_INLINE T& process_wide() noexcept {
+  T* const known = known_here<T>.load(std::memory_order_acquire);
+  return CUPOOL_LIKELY(known != nullptr) ? *known : find_or_make(this_librarys_anchor, known_here<T>);
+}
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE
