@@ -16,7 +16,13 @@ class memory_pool_base;
 
 namespace detail {
 
-inline const std::shared_ptr<pool_state>& state_of(const memory_pool_base& pool) noexcept;
+/// May have another library's layout, so use only its `pool_interface`.
+inline const std::shared_ptr<pool_state>& interface_of(const memory_pool_base& pool) noexcept;
+
+inline const std::shared_ptr<pool_state>& state_of(const memory_pool_base& pool) {
+  require_known_layout(*interface_of(pool));
+  return interface_of(pool);
+}
 
 /// Selects the constructor that wraps someone else's driver pool.
 struct foreign_pool {
@@ -34,14 +40,11 @@ inline int default_device() {
 /// Every method is thread-safe.
 class memory_pool_base {
  public:
-  [[nodiscard]] cudaMemPool_t get() const noexcept { return state_->native; }
+  [[nodiscard]] cudaMemPool_t get() const noexcept { return state_->handle(); }
 
   /// Releases idle memory until at most `bytes` are reserved, or nothing idle is left. Waits for the work
   /// that still uses freed memory, if need be on the whole device, and so can invalidate an open capture.
-  void trim_to(std::size_t bytes) const {
-    detail::require_driver_usable();
-    detail::trim(*state_, bytes);
-  }
+  void trim_to(std::size_t bytes) const { state_->trim_to(bytes); }
 
   template <cudaMemPoolAttr Id, class Value, bool Settable>
   [[nodiscard]] Value attribute(detail::pool_attribute<Id, Value, Settable>) const {
@@ -62,14 +65,15 @@ class memory_pool_base {
 
   /// All zero after exit has begun, and in a forked child.
   [[nodiscard]] pool_statistics statistics() const {
-    if (!detail::driver_usable()) return {};
-    detail::try_collect(*state_);
-    return detail::read_statistics(*state_);
+    pool_statistics result;
+    state_->statistics(&result, sizeof result);
+    return result;
   }
 
   /// Empty after exit has begun, and in a forked child.
   [[nodiscard]] pool_snapshot snapshot() const {
     if (!detail::driver_usable()) return {};
+    detail::require_known_layout(*state_);
     detail::try_collect(*state_);
     return detail::take_snapshot(*state_);
   }
@@ -78,6 +82,7 @@ class memory_pool_base {
   /// true for another try. An empty function removes it.
   void set_out_of_memory_handler(std::function<bool(const out_of_memory&)> handler) const {
     detail::require_driver_usable();
+    detail::require_known_layout(*state_);
     decltype(state_->out_of_memory_handler) shared;
     if (handler) shared = std::make_shared<decltype(handler)>(std::move(handler));
     const std::lock_guard lock{state_->mutex};
@@ -101,12 +106,14 @@ class memory_pool_base {
   ~memory_pool_base() = default;
 
  private:
-  friend const std::shared_ptr<detail::pool_state>& detail::state_of(const memory_pool_base& pool) noexcept;
+  friend const std::shared_ptr<detail::pool_state>& detail::interface_of(
+      const memory_pool_base& pool) noexcept;
 
   std::shared_ptr<detail::pool_state> state_;
 };
 
-inline const std::shared_ptr<detail::pool_state>& detail::state_of(const memory_pool_base& pool) noexcept {
+inline const std::shared_ptr<detail::pool_state>& detail::interface_of(
+    const memory_pool_base& pool) noexcept {
   return pool.state_;
 }
 
@@ -122,7 +129,7 @@ class device_memory_pool : public memory_pool_base {
       : memory_pool_base{detail::pool_kind::device, native} {}
 
   /// For a wrapped pool, the device that was current when it was first wrapped.
-  [[nodiscard]] int device() const noexcept { return detail::state_of(*this)->home.device(); }
+  [[nodiscard]] int device() const noexcept { return detail::interface_of(*this)->device(); }
 };
 
 /// Page-locked host memory that every GPU can reach.
@@ -140,7 +147,7 @@ class pinned_memory_pool : public memory_pool_base {
 
   /// -1 if the pool is wrapped, or on no particular node.
   [[nodiscard]] int numa_id() const noexcept {
-    const location place = detail::state_of(*this)->place;
+    const location place = detail::interface_of(*this)->where();
     return place.type == location::kind::numa ? place.id : -1;
   }
 };
@@ -155,12 +162,13 @@ class managed_memory_pool : public memory_pool_base {
   explicit managed_memory_pool(detail::foreign_pool native)
       : memory_pool_base{detail::pool_kind::managed, native} {}
 
-  [[nodiscard]] location preferred_location() const noexcept { return detail::state_of(*this)->place; }
+  [[nodiscard]] location preferred_location() const noexcept { return detail::interface_of(*this)->where(); }
 
-  /// Whether there is a CUDA 13 driver, and the current device has concurrent managed access.
+  /// Whether there is a CUDA 13 driver, and every device has concurrent managed access.
   [[nodiscard]] static bool is_supported() noexcept {
     try {
-      return detail::why_no_managed_pools(detail::default_device()).empty();
+      detail::load_driver();
+      return detail::why_no_managed_pools().empty();
     } catch (...) {
       return false;
     }

@@ -9,7 +9,7 @@
 
 CUPOOL_BEGIN_NAMESPACE
 
-/// Every block is aligned to at least this, and its size is rounded up to a multiple of it.
+/// Every block is aligned to at least this, and its size is counted as a multiple of it.
 inline constexpr std::size_t default_alignment = 256;
 
 struct memory_pool_properties {

@@ -30,24 +30,24 @@ class basic_resource {
   /// Usable by work that is queued on `stream` afterwards.
   [[nodiscard]] void* allocate(cuda::stream_ref stream, std::size_t bytes,
                                std::size_t alignment = default_alignment) const {
-    return state().allocate(stream_of(*this, stream), bytes, alignment);
+    return allocate_from(state(), stream_of(*this, stream), bytes, alignment);
   }
 
   /// No new owner touches the memory before the work now queued on `stream` has ended.
   void deallocate(cuda::stream_ref stream, void* pointer, std::size_t bytes,
                   std::size_t /*alignment*/ = default_alignment) const noexcept {
-    state().deallocate(stream_of(*this, stream), pointer, bytes);
+    deallocate_to(state(), stream_of(*this, stream), pointer, bytes);
   }
 
   /// Usable at once, on every stream.
   [[nodiscard]] void* allocate_sync(std::size_t bytes, std::size_t alignment = default_alignment) const {
-    return state().allocate(nullptr, bytes, alignment);
+    return allocate_from(state(), nullptr, bytes, alignment);
   }
 
   /// The caller's own work on the memory must have ended.
   void deallocate_sync(void* pointer, std::size_t bytes,
                        std::size_t /*alignment*/ = default_alignment) const noexcept {
-    state().deallocate(nullptr, pointer, bytes);
+    deallocate_to(state(), nullptr, pointer, bytes);
   }
 
   // The names of CCCL 2.8 and 3.0.
@@ -76,11 +76,17 @@ class basic_resource {
   /// `allocate(0, n)` would mean zero bytes, not the null stream. Pass `cudaStream_t{}`.
   void* allocate(std::nullptr_t, std::size_t) const = delete;
 
-  /// Makes the reuse of the block that contains `pointer` also wait for what `other` has queued at the
-  /// block's free. `other` must live until then, and cannot be a per-thread default stream.
+  /// Makes the reuse of the block that contains `pointer` also wait for what `other` has queued now. `other`
+  /// is never touched again.
+  void record_use(const void* pointer, cuda::stream_ref other) const {
+    state().record_use(pointer, stream_of(*this, other));
+  }
+
+  /// Like `record_use`, but for what `other` has queued at the block's free. `other` must live until then,
+  /// and cannot be a per-thread default stream. No other thread may begin or end a capture on it during that
+  /// free.
   void record_stream(const void* pointer, cuda::stream_ref other) const {
-    if (pointer != nullptr && driver_usable())
-      detail::record_stream(state(), pointer, stream_of(*this, other));
+    state().record_stream(pointer, stream_of(*this, other));
   }
 
   [[nodiscard]] Pool& pool() noexcept { return pool_; }
@@ -102,7 +108,7 @@ class basic_resource {
       : pool_{pool}, null_stream_{meaning.per_thread ? CU_STREAM_PER_THREAD : CU_STREAM_LEGACY} {}
 
  private:
-  [[nodiscard]] pool_state& state() const noexcept { return *state_of(pool_); }
+  [[nodiscard]] pool_state& state() const noexcept { return *interface_of(pool_); }
 
   Pool pool_;
   CUstream null_stream_;

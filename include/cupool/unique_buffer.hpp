@@ -33,7 +33,7 @@ class unique_buffer {
   /// Usable by work that is queued on `stream` afterwards.
   template <class Pool>
   unique_buffer(cuda::stream_ref stream, const detail::basic_resource<Pool>& resource, size_type count)
-      : pool_{detail::state_of(resource.pool())},
+      : pool_{detail::interface_of(resource.pool())},
         null_stream_{stream_of(resource, cudaStream_t{})},
         stream_{stream.get()},
         data_{static_cast<T*>(resource.allocate(stream, detail::bytes_of<T>(count), alignof(T)))},
@@ -51,7 +51,7 @@ class unique_buffer {
 
   /// Frees the elements on `stream()`, and lets go of the pool.
   void reset() noexcept {
-    if (!empty()) pool_->deallocate(resolve(stream_), data_, size_bytes());
+    if (!empty()) detail::deallocate_to(*pool_, resolve(stream_), data_, size_bytes());
     pool_.reset();
     data_ = nullptr;
     size_ = 0;
@@ -87,6 +87,7 @@ class unique_buffer {
   /// wait, and the old stream may be destroyed at once. An empty buffer is only bound.
   void set_stream(cuda::stream_ref next) {
     if (!empty() && next.get() != stream_) {
+      detail::require_known_layout(*pool_);
       detail::order_streams(pool_->home, resolve(stream_), resolve(next.get()));
     }
     stream_ = next.get();
@@ -96,9 +97,15 @@ class unique_buffer {
   /// the old stream's work on the buffer has ended, or that `next` waits for it.
   void set_stream_unordered(cuda::stream_ref next) noexcept { stream_ = next.get(); }
 
-  /// Reuse also waits for what `other` has queued when the buffer is freed. `other` must live until then.
+  /// Reuse also waits for what `other` has queued now. `other` is never touched again.
+  void record_use(cuda::stream_ref other) const {
+    if (!empty()) pool_->record_use(data_, resolve(other.get()));
+  }
+
+  /// Reuse also waits for what `other` has queued when the buffer is freed, under the resource's rules for
+  /// that.
   void record_stream(cuda::stream_ref other) const {
-    if (!empty() && detail::driver_usable()) detail::record_stream(*pool_, data_, resolve(other.get()));
+    if (!empty()) pool_->record_stream(data_, resolve(other.get()));
   }
 
  private:

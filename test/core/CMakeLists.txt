@@ -9,9 +9,10 @@ endfunction()
 
 cupool_add_objects(core_subject subject.cpp)
 cupool_add_objects(core_conformance conformance.cpp)
-cupool_add_objects(core_common streams.cpp graphs.cpp exhaustion.cpp pools.cpp
-                               driver_behaviour.cpp stress.cpp per_thread_file.cpp)
+cupool_add_objects(core_common streams.cpp graphs.cpp exhaustion.cpp pools.cpp contexts.cpp edges.cpp uses.cpp
+                               backlog.cpp driver_behaviour.cpp stress.cpp per_thread_file.cpp)
 cupool_add_objects(core_simulated_only topology.cpp scale.cpp failures.cpp contention.cpp property.cpp)
+cupool_add_objects(core_gpu_only gpu_only.cpp)
 cupool_add_objects(core_scenarios scenarios.cpp)
 cupool_add_objects(core_rig_simulated rig_simulated.cpp)
 cupool_add_objects(core_rig_gpu rig_gpu.cu)
@@ -23,7 +24,7 @@ set_source_files_properties(per_thread_file.cpp PROPERTIES COMPILE_DEFINITIONS C
 cupool_add_test(conformance_simulated SANITIZE VERSIONS LIBRARIES core_subject core_conformance core_rig_simulated)
 cupool_add_test(conformance_gpu GPU VERSIONS LIBRARIES core_subject core_conformance core_rig_gpu)
 cupool_add_test(core_simulated SANITIZE LIBRARIES core_subject core_common core_simulated_only core_rig_simulated)
-cupool_add_test(core_gpu GPU LIBRARIES core_subject core_common core_rig_gpu)
+cupool_add_test(core_gpu GPU LIBRARIES core_subject core_common core_gpu_only core_rig_gpu)
 
 # Each of these ends, forks or damages its process, so it gets one of its own.
 foreach(rig simulated gpu)
@@ -35,6 +36,12 @@ foreach(rig simulated gpu)
   endforeach()
 endforeach()
 add_dependencies(cupool_sanitized_tests scenario_simulated)
+
+# ThreadSanitizer does not let the child of a process with threads start any.
+add_test(NAME "scenario_simulated: fork-from-worker" COMMAND scenario_simulated fork-from-worker)
+set_tests_properties("scenario_simulated: fork-from-worker" PROPERTIES LABELS host TIMEOUT 60)
+add_test(NAME "scenario_gpu: fork-from-worker" COMMAND scenario_gpu fork-from-worker)
+set_tests_properties("scenario_gpu: fork-from-worker" PROPERTIES LABELS gpu SKIP_RETURN_CODE 4 TIMEOUT 60)
 
 add_test(NAME "scenario: no-driver" COMMAND scenario_simulated no-driver)
 set_tests_properties("scenario: no-driver" PROPERTIES LABELS host ENVIRONMENT CUDA_VISIBLE_DEVICES=)

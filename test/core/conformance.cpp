@@ -37,17 +37,6 @@ static_assert(!detail::is_resource_with<device_memory_resource, cuda::mr::host_a
 static_assert(std::is_base_of_v<memory_pool_base, managed_memory_pool>);
 static_assert(std::is_aggregate_v<memory_pool_properties>);
 
-struct recorded_invalid_frees {
-  static inline std::vector<void*> pointers;
-  invalid_free_handler previous =
-      set_invalid_free_handler([](const invalid_free& e) { pointers.push_back(e.pointer); });
-
-  ~recorded_invalid_frees() {
-    set_invalid_free_handler(previous);
-    pointers.clear();
-  }
-};
-
 }  // namespace
 
 TEMPLATE_TEST_CASE("both generations of method names and the erased reference reach one pool", "",
@@ -222,4 +211,22 @@ TEST_CASE("a warm stream's allocations do not reach the driver pool") {
   const std::uint64_t before = pool.statistics().driver_calls;
   for (int i = 0; i < 50; ++i) pool.free(stream, pool.allocate(stream, 4 * KiB));
   CHECK(pool.statistics().driver_calls - before == (pool.caches() ? 0 : 100));
+}
+
+TEST_CASE("blocks start at multiples of 512, and their sizes count as multiples of 256") {
+  checked_rig gpu;
+  FOR_EVERY_POOL();
+  const subject pool{which};
+  CUstream stream = GENERATE(true, false) ? gpu.stream() : nullptr;
+  std::vector<void*> blocks;
+  std::size_t live = 0;
+  for (std::size_t bytes = 1; bytes < 3 * MiB; bytes += 100 + bytes / 4) {
+    pool.free(stream, pool.allocate(stream, bytes + 256));
+    CHECK(reinterpret_cast<std::uintptr_t>(blocks.emplace_back(pool.allocate(stream, bytes))) % 512 == 0);
+    live += (bytes + 255) / 256 * 256;
+  }
+  CHECK(pool.statistics().live_bytes == live);
+  CHECK(pool.inconsistency() == nothing);
+  for (void* block : blocks) pool.free(stream, block);
+  CHECK(pool.drains());
 }

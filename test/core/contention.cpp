@@ -1,7 +1,9 @@
 // Exhaustion while other threads keep going, in simulation. A hook in the driver plays the other thread, at
 // the points where the pool holds no lock.
+#include <atomic>
 #include <core/simulated.hpp>
 #include <functional>
+#include <thread>
 
 using namespace cupool;
 using namespace cupool::test;
@@ -87,4 +89,104 @@ TEST_CASE("a full device waits for the frees of a pool that has been destroyed")
   use_briefly(machine, subject{{kind::device, true}}, stream, 64 * MiB);
   check_allocation(machine, subject{{kind::device, true}}, 64 * MiB);
   CHECK(!machine.is_busy(stream));
+}
+
+TEST_CASE(
+    "a recorded stream whose capture ends during a free is not touched again until the device is idle") {
+  checked_machine machine;
+  const subject pool{{kind::device, true}};
+  CUstream owner = machine.create_stream();
+  CUstream recorded = machine.create_stream();
+  const auto use_and_free = [&] {
+    void* const p = pool.allocate(cpu, MiB);
+    machine.expect_unused(nullptr, p, MiB);
+    machine.keep_busy(recorded, 100);
+    machine.write(recorded, p, MiB, 1);
+    pool.record_stream(p, recorded);
+    return p;
+  };
+  void* const first = use_and_free();
+  machine.begin_capture(recorded);
+
+  // The other thread ends the capture after the free's tenth look at it.
+  static std::function<void()> each_look;
+  static auto* const is_capturing = detail::driver().stream_is_capturing.function;
+  int looks = 0;
+  each_look = [&] {
+    if (++looks == 10) machine.destroy_graph(machine.end_capture(recorded));
+  };
+  detail::the_driver().api.stream_is_capturing.function = [](CUstream stream, CUstreamCaptureStatus* status) {
+    return each_look(), is_capturing(stream, status);
+  };
+  pool.free(owner, first);
+  detail::the_driver().api.stream_is_capturing.function = is_capturing;
+  REQUIRE(looks >= 10);
+
+  const auto records_in_a_free = [&] {
+    void* const p = use_and_free();
+    const std::uint64_t before = machine.calls("cuEventRecord");
+    pool.free(cpu, p);
+    return machine.calls("cuEventRecord") - before;
+  };
+  CHECK(machine.calls("cuGraphRetainUserObject") == 0);
+  CHECK(records_in_a_free() == 0);
+  CHECK(pool.drains());
+  CHECK(records_in_a_free() == 1);
+}
+
+TEST_CASE("a full pool waits for a fence that another thread has yet to record, and not for the device") {
+  checked_machine machine;
+  const subject pool{{kind::device, true}, capped_at(64 * MiB)};
+  CUstream stream = machine.create_stream();
+  void* const p = pool.allocate(cpu, 64 * MiB);
+  machine.keep_busy(stream, 100);
+  machine.write(stream, p, 64 * MiB, 1);
+
+  std::thread waiter;
+  std::atomic<bool> waiting{false};
+  const meanwhile at_each_pause{[&] { waiting = true; }};
+  waiting = false;
+  machine.before_blocking_calls([&] {
+    machine.before_blocking_calls({});
+    waiter = std::thread{[&] {
+      void* const next = pool.allocate(cpu, 64 * MiB);
+      machine.expect_unused(nullptr, next, 64 * MiB);
+      pool.free(cpu, next);
+      waiting = true;
+    }};
+    while (!waiting) std::this_thread::yield();
+  });
+  pool.free(stream, p);
+  waiter.join();
+  CHECK(machine.calls("cuCtxSynchronize") == 0);
+}
+
+TEST_CASE("an address that the driver hands out again while it is being freed belongs to its new block") {
+  checked_machine machine;
+  const subject pool{{kind::device, false}};
+  CUstream stream = machine.create_stream();
+  void* const p = pool.allocate(stream, MiB);
+  const std::uint64_t frees = machine.calls("cuMemFreeAsync");
+  void* next = nullptr;
+  machine.before_blocking_calls([&] {
+    if (machine.calls("cuMemFreeAsync") == frees) return;
+    machine.before_blocking_calls({});
+    std::thread{[&] {
+      next = pool.allocate(stream, 256);
+      CHECK(pool.pool().snapshot().segments.size() == 1);
+      pool.free(stream, next);
+    }}.join();
+  });
+  pool.free(stream, p);
+  CHECK(next == p);
+  CHECK(pool.drains());
+}
+
+TEST_CASE("the simulated driver refuses a call that can block from a thread that holds a pool's mutex") {
+  simulator::machine machine;
+  const subject pool{{kind::device, true}};
+  const std::lock_guard lock{detail::state_of(pool.pool())->mutex};
+  detail::driver().stream_synchronize(CU_STREAM_LEGACY);
+  CHECK(machine.take_violations() ==
+        std::vector<std::string>{"cuStreamSynchronize, which can block, was called under a pool's mutex"});
 }

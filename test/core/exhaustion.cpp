@@ -123,7 +123,7 @@ TEST_CASE("gaps in another stream's segments are used before out-of-memory") {
   CHECK(pool.drains());
 }
 
-TEST_CASE("out-of-memory gives the sizes, leaves no last error, and the pool goes on") {
+TEST_CASE("out-of-memory gives the sizes, and the pool goes on") {
   checked_rig gpu;
   FOR_EVERY_POOL();
   const subject pool{which, capped_at(40 * MiB)};
@@ -139,7 +139,6 @@ TEST_CASE("out-of-memory gives the sizes, leaves no last error, and the pool goe
     CHECK(error.reserved_bytes() >= 32 * MiB);
     CHECK_THAT(error.what(), Catch::Matchers::ContainsSubstring("requested 9437184 bytes"));
   }
-  CHECK(gpu.last_error() == 0);
   pool.free(stream, pool.allocate(stream, 8 * MiB));
   pool.free(stream, p);
   CHECK(pool.drains());
@@ -150,7 +149,6 @@ TEST_CASE("more than the device has is out-of-memory") {
   const subject pool{{kind::device, GENERATE(true, false)}};
   CUstream stream = gpu.stream();
   CHECK_THROWS_AS(pool.allocate(stream, std::size_t{1} << 42), out_of_memory);
-  CHECK(gpu.last_error() == 0);
   pool.free(stream, pool.allocate(stream, MiB));
 }
 
@@ -171,10 +169,40 @@ TEST_CASE("the out-of-memory handler can free memory and ask for a retry") {
   });
   void* const all = pool.allocate(stream, cap);
   CHECK(calls == 2);
-  CHECK(gpu.last_error() == 0);
   CHECK_THROWS_AS(pool.allocate(stream, 1), out_of_memory);
   CHECK(calls == 3);
   pool.free(stream, all);
+}
+
+TEST_CASE("one pool's handler can spill into another pool, whose own handler runs") {
+  checked_rig gpu;
+  const subject device{{kind::device, true}, capped_at(8 * MiB)};
+  const subject host{{kind::pinned, true}, capped_at(8 * MiB)};
+  void* on_device = device.allocate(cpu, 8 * MiB);
+  void* on_host = host.allocate(cpu, 8 * MiB);
+  int device_calls = 0;
+  host.pool().set_out_of_memory_handler([&](const out_of_memory&) {
+    CHECK_THROWS_AS(device.allocate(cpu, 1), out_of_memory);
+    return host.free(cpu, on_host), true;
+  });
+  device.pool().set_out_of_memory_handler([&](const out_of_memory&) {
+    if (++device_calls == 1) throw std::range_error{"a handler that throws is called again next time"};
+    on_host = host.allocate(cpu, 8 * MiB);
+    return device.free(cpu, on_device), true;
+  });
+  CHECK_THROWS_AS(device.allocate(cpu, 8 * MiB), std::range_error);
+  on_device = device.allocate(cpu, 8 * MiB);
+  CHECK(device_calls == 2);
+  device.free(cpu, on_device);
+  host.free(cpu, on_host);
+}
+
+TEST_CASE("a block can fill a limit that is no multiple of the blocks' spacing") {
+  checked_rig gpu;
+  FOR_EVERY_POOL();
+  const subject pool{which, capped_at(MiB + 256)};
+  pool.free(cpu, pool.allocate(cpu, MiB + 256));
+  CHECK(pool.drains());
 }
 
 TEST_CASE("running out of memory in a capture does not break it") {

@@ -7,6 +7,7 @@
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <core/rig.hpp>
 #include <core/subject.hpp>
+#include <vector>
 
 namespace cupool::test {
 
@@ -26,6 +27,21 @@ struct checked_rig : skip_without_machine, rig {
   checked_rig& operator=(const checked_rig&) = delete;
   ~checked_rig() {
     if (std::uncaught_exceptions() == 0) CHECK(faults() == nothing);
+  }
+};
+
+/// Collects what reaches the invalid-free handler.
+struct recorded_invalid_frees {
+  static inline std::vector<void*> pointers;
+  static inline std::string last_reason;
+  invalid_free_handler previous = set_invalid_free_handler([](const invalid_free& e) {
+    pointers.push_back(e.pointer);
+    last_reason = e.reason;
+  });
+
+  ~recorded_invalid_frees() {
+    set_invalid_free_handler(previous);
+    pointers.clear();
   }
 };
 

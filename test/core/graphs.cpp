@@ -1,5 +1,5 @@
 // Captures: nothing breaks one, and a graph keeps its memory for as long as it can run.
-#include <core/fixture.hpp>
+#include <core/steps.hpp>
 #include <optional>
 #include <thread>
 
@@ -7,17 +7,6 @@ using namespace cupool;
 using namespace cupool::test;
 
 namespace {
-
-constexpr std::size_t size = 256 * KiB;
-
-/// Ends a capture, which must be intact, and keeps only an executable of it.
-rig::graph finish(rig& gpu, CUstream stream) {
-  const rig::graph definition = gpu.end_capture(stream);
-  REQUIRE(definition.handle != nullptr);
-  const rig::graph executable = gpu.instantiate(definition);
-  gpu.destroy(definition);
-  return executable;
-}
 
 void* use_scratch(rig& gpu, const subject& pool, CUstream stream, std::uint8_t value) {
   void* const p = pool.allocate(stream, size);

@@ -9,7 +9,15 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 HEADERS = HERE.parent.parent / "include" / "cupool"
-SCENARIOS = ["globals", "fork", "reset", "sticky-error", "first-call-in-capture", "thread-exit"]
+SCENARIOS = [
+    "globals",
+    "fork",
+    "fork-from-worker",
+    "reset",
+    "sticky-error",
+    "first-call-in-capture",
+    "thread-exit",
+]
 PROPERTY_TEST = "random programs"
 
 

@@ -14,7 +14,8 @@ std::uint64_t setting(const char* name, std::uint64_t otherwise) {
 
 }  // namespace
 
-TEST_CASE("random programs get no memory early, touch no dead handle and leak nothing", "[property]") {
+TEST_CASE("random programs get no memory early, touch no dead handle, block under no lock and leak nothing",
+          "[property]") {
   constexpr std::uint64_t each = 4000;
   const std::uint64_t first = setting("CUPOOL_PROPERTY_SEED", 1);
   const std::uint64_t programs = (setting("CUPOOL_PROPERTY_OPERATIONS", 600'000) + each - 1) / each;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <core/bystander.hpp>
 #include <core/subject.hpp>
 #include <map>
 #include <optional>
@@ -21,7 +22,9 @@ class random_program {
     largest_shift_ = 10 + below(7);
     most_blocks_ = std::size_t{4} << below(6);
     streams_ = {{CU_STREAM_LEGACY}, {CU_STREAM_PER_THREAD}};
-    for (std::size_t count = 1 + below(5); count > 0; --count) streams_.push_back({new_stream()});
+    for (std::size_t count = 1 + below(5); count > 0; --count) streams_.push_back(new_stream());
+    if (one_in(2))
+      bystander_.emplace(machine_, *pool_, seed, cap_ != 0, [this] { return any_ordinary_stream(); });
     failing_ = one_in(2);
     if (failing_) machine_.fail_randomly(seed, 10 + below(300), 100);
   }
@@ -49,6 +52,7 @@ class random_program {
 
   struct stream {
     CUstream handle;
+    CUcontext context = nullptr;  ///< If it has one of its own, which ends with it.
     int capture = 0;
   };
 
@@ -91,11 +95,19 @@ class random_program {
     return description;
   }
 
-  CUstream new_stream() {
+  stream new_stream() {
     machine_.set_device(one_in(4) ? 1 : 0);
+    CUcontext own = one_in(5) ? machine_.create_green_context() : nullptr;
+    if (own != nullptr) machine_.set_context(own);
     CUstream created = machine_.create_stream(one_in(4));
     machine_.set_device(0);
-    return created;
+    return {created, own};
+  }
+
+  /// For the bystander, which has other default streams. Null if the one that was drawn will not do.
+  CUstream any_ordinary_stream() {
+    const int on = any_stream();
+    return on >= 2 && capture_of(on) == 0 ? handle(on) : nullptr;
   }
 
   void step() {
@@ -109,6 +121,7 @@ class random_program {
     if (choice < 700) return use(item);
     if (choice < 760) return hand_over(item, on);
     if (choice < 790) return read_elsewhere(item, on);
+    if (choice < 810) return add_early_edge(on, any_stream());
     if (choice < 850) return capture_of(on) == 0 ? machine_.keep_busy(handle(on), below(60)) : void();
     if (choice < 910) return machine_.advance(below(25));
     if (choice < 925) return synchronize(on);
@@ -192,11 +205,27 @@ class random_program {
   }
 
   void read_elsewhere(block& item, int other) {
-    if (item.value == 0 || handle(other) == CU_STREAM_PER_THREAD || !follow(item, other)) return;
-    pool_->record_stream(item.pointer, handle(other));
+    if (item.value == 0 || !follow(item, other)) return;
+    const bool at_once = handle(other) == CU_STREAM_PER_THREAD || one_in(2);
+    const void* const inside = static_cast<char*>(item.pointer) + below(item.bytes);
+    if (!at_once) pool_->record_stream(inside, handle(other));
     machine_.expect(handle(other), item.pointer, item.bytes, item.value);
     item.read_only = true;
-    item.recorded.push_back(other);
+    if (!at_once) return item.recorded.push_back(other);
+    try {
+      pool_->record_use(inside, handle(other));
+    } catch (const cuda_error&) {
+      pool_->record_use(inside, handle(other));  // Failures come far apart.
+    }
+  }
+
+  /// `on` waits only for the start of the last kernel of `other`, or of its own, and so gains no block.
+  void add_early_edge(int on, int other) {
+    if (capture_of(on) == 0 || capture_of(on) != capture_of(other)) return;
+    if (on == other) return machine_.capture_kernel(handle(on), simulator::edge::programmatic);
+    machine_.wait(handle(on), handle(other),
+                  one_in(2) ? simulator::edge::programmatic : simulator::edge::launch_completion);
+    if (one_in(2)) machine_.capture_kernel(handle(on));
   }
 
   /// As an importer in another process would: it reads on a stream that the pool never hears of.
@@ -235,7 +264,8 @@ class random_program {
       if (item.home == on && heir != on) hand_over(item, heir);
     }
     machine_.destroy_stream(handle(on));
-    streams_[on].handle = new_stream();
+    if (streams_[on].context != nullptr) machine_.destroy_context(streams_[on].context);
+    streams_[on] = new_stream();
     const auto lives_there = [&](const block& b) { return b.home == on && b.capture == 0; };
     if (std::any_of(blocks_.begin(), blocks_.end(), lives_there)) machine_.wait(handle(on), importer_);
   }
@@ -309,6 +339,7 @@ class random_program {
   }
 
   void finish() {
+    bystander_.reset();
     for (int on = 0; on < static_cast<int>(streams_.size()); ++on) end_capture(on);
     while (!blocks_.empty()) free_any();
     if (loan_) {
@@ -333,6 +364,7 @@ class random_program {
   simulator::machine machine_;
   CUstream importer_ = machine_.create_stream();
   std::optional<subject> pool_;
+  std::optional<bystander> bystander_;
   std::size_t cap_ = 0, largest_shift_ = 0, most_blocks_ = 0, last_size_ = 1;
   bool failing_ = false;
   std::vector<stream> streams_;  ///< The legacy stream, the per-thread one, then created ones.

@@ -24,6 +24,10 @@ class rig {
     bool executable = false;
   };
 
+  /// The edges that fire while their kernel still runs.
+  enum class early_edge { programmatic, launch_completion };
+  enum class context_kind { regular, green };
+
   static bool available();
 
   rig();
@@ -37,11 +41,18 @@ class rig {
   void synchronize(CUstream stream);
   /// Makes `stream` wait for what `other` has queued, joining its capture if it has one.
   void wait(CUstream stream, CUstream other);
+  /// Makes the primary context current.
   void adopt_thread();
+
+  /// Makes a new context current. Its streams must be destroyed before it is.
+  CUcontext enter_new_context(context_kind which);
+  void destroy(CUcontext context);
+  /// Runs `call` as a host function on `stream`, and waits for it.
+  void host_function(CUstream stream, const std::function<void()>& call);
 
   /// Queues a kernel that ends by itself, long after any work that races with it. 100 is about 20 ms.
   void busy(CUstream stream, unsigned length = 100);
-  /// Queues a kernel that ends at `unblock`, or after some seconds.
+  /// Queues a kernel that ends at `unblock`, or after some seconds. About a thousand calls fit behind it.
   void block(CUstream stream);
   void unblock();
   [[nodiscard]] bool is_busy(CUstream stream);
@@ -54,6 +65,13 @@ class rig {
   void begin_capture(CUstream stream, bool global = true);
   /// The handle is null if the capture was invalidated.
   graph end_capture(CUstream stream);
+  /// In a capture: a kernel that checks the data long after it has started. `waiter` waits only for that
+  /// start.
+  void expect_late(CUstream stream, const void* pointer, std::uint8_t value, CUstream waiter, early_edge how);
+  /// In a capture: a kernel that touches nothing, with or without programmatic stream serialisation.
+  void empty_kernel(CUstream stream, bool programmatic = false);
+  /// In a capture: makes the stream's next kernel wait only for the start of its last.
+  void weaken_dependencies(CUstream stream);
   graph clone(graph original);
   graph instantiate(graph original);
   /// Returns the executable, which now runs `definition`.
@@ -65,8 +83,6 @@ class rig {
   void reset_device();
   void restart_device();
   void raise_sticky_error();
-  /// The runtime's last error, without clearing it.
-  [[nodiscard]] int last_error();
   [[nodiscard]] bool is_managed(const void* pointer);
   /// Zero on the GPU, where they cannot be counted.
   [[nodiscard]] std::uint64_t driver_calls();

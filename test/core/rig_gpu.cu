@@ -3,10 +3,13 @@
 #include <chrono>
 #include <core/rig.hpp>
 #include <cstring>
+#include <map>
 #include <mutex>
 #include <set>
 #include <stdexcept>
+#include <support/contexts.hpp>
 #include <thread>
+#include <vector>
 
 namespace cupool::test {
 namespace {
@@ -47,6 +50,15 @@ __global__ void compare(const std::uint8_t* data, std::size_t bytes, std::uint8_
   if (wrong) shared->wrong_data = 1;
 }
 
+__global__ void compare_late(const volatile std::uint8_t* data, std::uint8_t value, signals* shared) {
+#if __CUDA_ARCH__ >= 900
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+  for (const std::uint64_t start = nanoseconds(); data != nullptr && nanoseconds() - start < 20'000'000;) {
+  }
+  if (data != nullptr && *data != value) shared->wrong_data = 1;
+}
+
 __global__ void crash() { asm volatile("trap;"); }
 
 unsigned blocks_for(std::size_t bytes) {
@@ -59,14 +71,20 @@ struct rig::state {
   signals* shared = nullptr;
   std::mutex mutex;
   std::set<CUstream> streams;
+  std::map<CUcontext, made_context> contexts;
   std::atomic<bool> wrong_on_cpu{false};
 
-  /// A kernel's first launch can wait for running work, and so hide a race.
   void start() {
     CHECKED(cudaMallocHost(&shared, sizeof *shared));
     shared->unblocked = 0;
     shared->wrong_data = 0;
+    load_kernels();
+  }
+
+  /// A kernel's first launch in a context can wait for running work, and so hide a race.
+  void load_kernels() const {
     spin<<<1, 1>>>(0, shared, 0);
+    compare_late<<<1, 1>>>(nullptr, 0, shared);
     fill<<<1, 1>>>(nullptr, 0, 0);
     compare<<<1, 1>>>(nullptr, 0, 0, shared);
     CHECKED(cudaDeviceSynchronize());
@@ -122,6 +140,28 @@ void rig::wait(CUstream stream, CUstream other) {
 
 void rig::adopt_thread() { CHECKED(cudaSetDevice(0)); }
 
+CUcontext rig::enter_new_context(context_kind which) {
+  const made_context made =
+      which == context_kind::green ? made_context::green_part() : made_context::regular();
+  CALL_DRIVER(cuCtxSetCurrent, made.handle);
+  state_->load_kernels();
+  const std::lock_guard lock{state_->mutex};
+  state_->contexts[made.handle] = made;
+  return made.handle;
+}
+
+void rig::destroy(CUcontext context) {
+  const std::lock_guard lock{state_->mutex};
+  state_->contexts.extract(context).mapped().destroy();
+}
+
+void rig::host_function(CUstream stream, const std::function<void()>& call) {
+  std::function<void()> copy = call;
+  CHECKED(
+      cudaLaunchHostFunc(stream, [](void* data) { (*static_cast<std::function<void()>*>(data))(); }, &copy));
+  synchronize(stream);
+}
+
 void rig::busy(CUstream stream, unsigned length) {
   spin<<<1, 1, 0, stream>>>(length * 200'000ULL, state_->shared, ~0U);
 }
@@ -166,6 +206,46 @@ rig::graph rig::end_capture(CUstream stream) {
   return {captured};
 }
 
+void rig::expect_late(CUstream stream, const void* pointer, std::uint8_t value, CUstream waiter,
+                      early_edge how) {
+  cudaEvent_t started = nullptr;
+  CHECKED(cudaEventCreateWithFlags(&started, cudaEventDisableTiming));
+  cudaLaunchAttribute attribute{};
+  if (how == early_edge::programmatic) {
+    attribute.id = cudaLaunchAttributeProgrammaticEvent;
+    attribute.val.programmaticEvent.event = started;
+  } else {
+    attribute.id = cudaLaunchAttributeLaunchCompletionEvent;
+    attribute.val.launchCompletionEvent.event = started;
+  }
+  const cudaLaunchConfig_t config{1, 1, 0, stream, &attribute, 1};
+  CHECKED(cudaLaunchKernelEx(&config, compare_late, static_cast<const std::uint8_t*>(pointer), value,
+                             state_->shared));
+  CHECKED(cudaStreamWaitEvent(waiter, started));
+  CHECKED(cudaEventDestroy(started));
+}
+
+void rig::empty_kernel(CUstream stream, bool programmatic) {
+  cudaLaunchAttribute attribute{};
+  attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attribute.val.programmaticStreamSerializationAllowed = programmatic ? 1 : 0;
+  const cudaLaunchConfig_t config{1, 1, 0, stream, &attribute, 1};
+  CHECKED(cudaLaunchKernelEx(&config, compare_late, nullptr, std::uint8_t{}, state_->shared));
+}
+
+void rig::weaken_dependencies(CUstream stream) {
+  CUstreamCaptureStatus status{};
+  const CUgraphNode* nodes = nullptr;
+  const CUgraphEdgeData* edges = nullptr;
+  std::size_t count = 0;
+  CALL_DRIVER(cuStreamGetCaptureInfo_v3, stream, &status, nullptr, nullptr, &nodes, &edges, &count);
+  std::vector<CUgraphNode> same(nodes, nodes + count);
+  std::vector<CUgraphEdgeData> weaker(count);
+  for (CUgraphEdgeData& edge : weaker) edge.from_port = CU_GRAPH_KERNEL_NODE_PORT_LAUNCH_ORDER;
+  CALL_DRIVER(cuStreamUpdateCaptureDependencies_v2, stream, same.data(), weaker.data(), count,
+              CU_STREAM_SET_CAPTURE_DEPENDENCIES);
+}
+
 rig::graph rig::clone(graph original) {
   cudaGraph_t copy = nullptr;
   CHECKED(cudaGraphClone(&copy, static_cast<cudaGraph_t>(original.handle)));
@@ -206,8 +286,6 @@ void rig::raise_sticky_error() {
   crash<<<1, 1>>>();
   cudaDeviceSynchronize();
 }
-
-int rig::last_error() { return cudaPeekAtLastError(); }
 
 bool rig::is_managed(const void* pointer) {
   cudaPointerAttributes attributes{};

@@ -23,8 +23,21 @@ void rig::synchronize(CUstream stream) { state_->synchronize(stream); }
 void rig::wait(CUstream stream, CUstream other) { state_->wait(stream, other); }
 void rig::adopt_thread() { state_->set_device(0); }
 
+CUcontext rig::enter_new_context(context_kind which) {
+  CUcontext made = which == context_kind::green ? state_->create_green_context() : state_->create_context();
+  state_->set_context(made);
+  return made;
+}
+
+void rig::destroy(CUcontext context) { state_->destroy_context(context); }
+
+void rig::host_function(CUstream stream, const std::function<void()>& call) {
+  state_->synchronize(stream);
+  state_->as_host_function(call);
+}
+
 void rig::busy(CUstream stream, unsigned length) { state_->keep_busy(stream, length); }
-void rig::block(CUstream stream) { state_->keep_busy(stream, blocked_steps); }
+void rig::block(CUstream stream) { state_->back_up(stream, blocked_steps); }
 void rig::unblock() { state_->advance(blocked_steps); }
 bool rig::is_busy(CUstream stream) { return state_->is_busy(stream); }
 
@@ -45,6 +58,22 @@ void rig::copy(CUstream stream, void* to, const void* from, std::size_t bytes, s
 void rig::begin_capture(CUstream stream, bool /*global*/) { state_->begin_capture(stream); }
 rig::graph rig::end_capture(CUstream stream) { return {state_->end_capture(stream)}; }
 
+void rig::expect_late(CUstream stream, const void* pointer, std::uint8_t value, CUstream waiter,
+                      early_edge how) {
+  expect(stream, pointer, 1, value);
+  state_->wait(
+      waiter, stream,
+      how == early_edge::programmatic ? simulator::edge::programmatic : simulator::edge::launch_completion);
+}
+
+void rig::empty_kernel(CUstream stream, bool programmatic) {
+  state_->capture_kernel(stream, programmatic ? simulator::edge::programmatic : simulator::edge::plain);
+}
+
+void rig::weaken_dependencies(CUstream stream) {
+  state_->weaken_capture_dependencies(stream, simulator::edge::launch_completion);
+}
+
 rig::graph rig::clone(graph original) {
   state_->retain_graph(graph_of(original));
   return original;
@@ -62,7 +91,6 @@ rig::graph rig::update(graph executable, graph definition) {
 void rig::reset_device() { state_->reset_device(0); }
 void rig::restart_device() { state_->set_device(0); }
 void rig::raise_sticky_error() { state_->raise_sticky_error(); }
-int rig::last_error() { return 0; }
 bool rig::is_managed(const void* pointer) { return state_->is_managed(pointer); }
 std::uint64_t rig::driver_calls() { return state_->calls(); }
 

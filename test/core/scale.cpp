@@ -1,5 +1,7 @@
 // What stays bounded, and what a hit costs in driver calls, in simulation.
 #include <core/simulated.hpp>
+#include <random>
+#include <set>
 
 using namespace cupool;
 using namespace cupool::test;
@@ -81,7 +83,7 @@ TEST_CASE("a producer and a consumer use a bounded number of events and segments
     pool.free(consumer, p);
     if (i % 100 == 99) machine.advance(100);
   }
-  CHECK(machine.count().events <= 32);
+  CHECK(machine.count().events == detail::event_pool::batch);
   CHECK(pool.statistics().cached_bytes <= 16 * MiB);
 }
 
@@ -128,4 +130,50 @@ TEST_CASE("a shareable pool neither makes nor splits segments above the size tha
   pool.free(cpu, huge);
   for (const segment_info& segment : pool.pool().snapshot().segments) CHECK(segment.size <= 2 * KiB * MiB);
   pool.free(cpu, beside);
+}
+
+TEST_CASE("streams that take turns need no new events, which could not be made behind a backlog") {
+  checked_machine machine;
+  const subject pool{{kind::device, true}};
+  const std::uint64_t events = machine.calls("cuEventCreate");
+  const std::uint64_t streams = machine.calls("cuStreamCreate");
+  for (int i = 0; i < 500; ++i) {
+    CUstream stream = machine.create_stream();
+    for (int block = 0; block < 20; ++block) pool.free(stream, pool.allocate(cpu, 256));
+  }
+  CHECK(machine.calls("cuEventCreate") == events);
+  CHECK(machine.calls("cuStreamCreate") == streams);
+  CHECK(machine.calls("cuEventDestroy_v2") == 0);
+}
+
+TEST_CASE("more streams can have a fence pending than there were events at first") {
+  checked_machine machine;
+  const subject pool{{kind::device, true}};
+  for (int i = 0; i < 500; ++i) {
+    CUstream stream = machine.create_stream();
+    machine.keep_busy(stream, 1000);
+    pool.free(stream, pool.allocate(cpu, 256));
+  }
+  CHECK(pool.drains());
+  CHECK(machine.calls("cuCtxSynchronize") == 0);
+}
+
+TEST_CASE("the index of block starts finds the nearest one below, across all its levels") {
+  constexpr std::size_t positions = 64 * 64 * 64 + 1;
+  detail::start_index index{positions};
+  std::set<std::size_t> model;
+  std::mt19937 random;
+  for (int step = 0; step < 20'000; ++step) {
+    if (model.size() < (step % 4000 < 2000 ? 500U : 2U)) {
+      index.insert(
+          *model.insert(step % 100 == 0 ? positions - 1 : random() % (positions >> random() % 18)).first);
+    } else {
+      index.erase(
+          model.extract(std::next(model.begin(), static_cast<long>(random() % model.size()))).value());
+    }
+    const std::size_t asked = random() % (positions >> random() % 18);
+    const auto above = model.upper_bound(asked);
+    REQUIRE(index.at_or_below(asked) ==
+            (above != model.begin() ? std::optional{*std::prev(above)} : std::nullopt));
+  }
 }

@@ -111,6 +111,27 @@ void forked_child() {
   REQUIRE(gpu().faults().empty() && pool->drains());
 }
 
+/// In the child, the forking thread has the process's id, but its end is not the start of exit.
+void fork_from_worker() {
+  pid_t child = 0;
+  std::thread{[&] {
+    if ((child = fork()) != 0) return;
+    if (!rig::available()) _exit(4);
+    gpu();
+    static const subject pool{{kind::device, true}};
+    round_trip(pool, gpu().stream());
+    std::thread{[forker = pthread_self()] {
+      pthread_join(forker, nullptr);
+      gpu().adopt_thread();
+      round_trip(pool, gpu().stream());
+      _exit(gpu().faults().empty() && pool.drains() ? 0 : 1);
+    }}.detach();
+  }}.join();
+  int status = -1;
+  REQUIRE(waitpid(child, &status, 0) == child && WIFEXITED(status));
+  _exit(WEXITSTATUS(status));
+}
+
 void device_reset() {
   for (const variant which :
        {variant{kind::device, true}, variant{kind::device, false}, variant{kind::pinned, true}}) {
@@ -235,6 +256,7 @@ void no_driver() {
 int main(int argc, char** argv) {
   const std::map<std::string, void (*)()> scenarios{{"globals", globals},
                                                     {"fork", forked_child},
+                                                    {"fork-from-worker", fork_from_worker},
                                                     {"reset", device_reset},
                                                     {"sticky-error", sticky_error},
                                                     {"first-call-in-capture", first_call_in_capture},
@@ -245,7 +267,7 @@ int main(int argc, char** argv) {
                                                     {"no-driver", no_driver}};
   REQUIRE(argc == 2 && scenarios.count(argv[1]) == 1);
   const auto run = scenarios.at(argv[1]);
-  if (run != no_driver) {
+  if (run != no_driver && run != fork_from_worker) {
     if (!rig::available()) return std::puts("skipped: no GPU"), 4;
     gpu();
   }

@@ -1,43 +1,10 @@
 // Stream order: no new owner touches memory before the work of the old one has ended.
-#include <core/fixture.hpp>
+#include <core/steps.hpp>
 #include <optional>
 #include <thread>
 
 using namespace cupool;
 using namespace cupool::test;
-
-namespace {
-
-constexpr std::size_t size = 256 * KiB;
-
-/// Queues a slow kernel and then a write, which would spoil the data of an early next owner.
-void write_late(rig& gpu, CUstream stream, void* pointer, std::size_t bytes = size) {
-  gpu.busy(stream);
-  gpu.write(stream, pointer, bytes, 0xee);
-}
-
-/// Allocates as much as could be confused with earlier memory, writes it at once, and reads it after all
-/// work.
-void check_new_owner(rig& gpu, const subject& pool, CUstream stream, std::size_t bytes = size) {
-  CUstream worker = stream != nullptr ? stream : gpu.stream();
-  std::vector<void*> blocks(9);
-  for (void*& block : blocks) gpu.write(worker, block = pool.allocate(stream, bytes), bytes, 7);
-  CHECK(gpu.faults() == nothing);
-  for (void* block : blocks) {
-    gpu.expect(worker, block, bytes, 7);
-    pool.free(worker, block);
-  }
-  CHECK(pool.drains());
-}
-
-/// Runs the rest of the test case with a stream that fences its frees, and with one that does not.
-CUstream new_or_busy_stream(rig& gpu, const subject& pool) {
-  CUstream stream = gpu.stream();
-  if (GENERATE(false, true)) pool.make_busy_heap(stream);
-  return stream;
-}
-
-}  // namespace
 
 TEST_CASE("a block keeps its dependency through every split, merge and move") {
   checked_rig gpu;

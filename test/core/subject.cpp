@@ -41,6 +41,9 @@ void subject::free(CUstream stream, void* pointer) const noexcept {
 void subject::record_stream(const void* pointer, CUstream stream) const {
   resource_.record_stream(pointer, stream);
 }
+void subject::record_use(const void* pointer, CUstream stream) const {
+  resource_.record_use(pointer, stream);
+}
 void subject::trim(std::size_t keep) const { pool().trim_to(keep); }
 pool_statistics subject::statistics() const { return pool().statistics(); }
 

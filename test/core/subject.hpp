@@ -29,6 +29,7 @@ class subject {
   [[nodiscard]] void* allocate(CUstream stream, std::size_t bytes, std::size_t alignment = 256) const;
   void free(CUstream stream, void* pointer) const noexcept;
   void record_stream(const void* pointer, CUstream stream) const;
+  void record_use(const void* pointer, CUstream stream) const;
   void trim(std::size_t keep = 0) const;
   [[nodiscard]] pool_statistics statistics() const;
 

@@ -34,16 +34,53 @@ TEST_CASE("a named node is never replaced by another") {
 }
 
 TEST_CASE("a machine that lacks managed pools says why") {
-  simulator::machine_description description;
+  simulator::machine_description description = with_gpus(2);
   const char* reason = "need a CUDA 13 driver, and this one is for CUDA 12.9";
   SECTION("CUDA 12") { description.driver_version = 12090; }
   SECTION("no concurrent access") {
     description.gpus[0].concurrent_managed_access = false;
-    reason = "lacks concurrent managed access";
+    reason = "device 0 lacks concurrent managed access";
+  }
+  SECTION("none on another GPU") {
+    description.gpus[1].concurrent_managed_access = false;
+    reason = "device 1 lacks concurrent managed access";
   }
   const checked_machine machine{description};
   CHECK(!managed_memory_pool::is_supported());
   CHECK_THROWS_SAYING(managed_memory_pool{}, cuda_error, reason);
+}
+
+TEST_CASE("a GPU that lacks host memory pools gets no pinned pool, and no access to another's") {
+  simulator::machine_description description = with_gpus(2);
+  description.driver_version = GENERATE(12090, 13000);
+  description.gpus[1].numa_memory_pools = description.gpus[1].host_memory_pools = false;
+  checked_machine machine{description};
+  const char* const reason = "device 1 does not support host memory pools";
+  const pinned_memory_pool usable;
+  CHECK(!usable.is_accessible_from(1));
+  CHECK_THROWS_SAYING(usable.enable_access_from(1), cuda_error, reason);
+  machine.set_device(1);
+  CHECK_THROWS_SAYING(pinned_memory_pool{}, cuda_error, reason);
+  CHECK_THROWS_SAYING(pinned_memory_pool{numa_node{0}}, cuda_error, reason);
+  CHECK(device_memory_pool{}.device() == 1);
+}
+
+TEST_CASE("a GPU that has host memory pools on no particular node gets one of those") {
+  simulator::machine_description description;
+  description.gpus[0].numa_memory_pools = false;
+  const checked_machine machine{description};
+  CHECK(pinned_memory_pool{}.numa_id() == -1);
+}
+
+TEST_CASE("a CUDA 12 driver serves a green context's stream") {
+  simulator::machine_description description;
+  description.driver_version = 12090;
+  checked_machine machine{description};
+  const subject pool{{kind::device, true}};
+  machine.set_context(machine.create_green_context());
+  CUstream stream = machine.create_stream();
+  pool.free(stream, pool.allocate(stream, MiB));
+  CHECK(pool.drains());
 }
 
 TEST_CASE("a GPU that lacks pools, fabric handles or peer access says so") {

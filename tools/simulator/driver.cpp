@@ -1,12 +1,14 @@
 // The simulated driver's entry points. test/core/driver_behaviour.cpp holds them to the real ones.
+#include <cupool/detail/driver/native_pool.hpp>
 #include <simulator/entry_point.hpp>
 #include <thread>
 
 namespace cupool::simulator {
 namespace {
 
-gpu* gpu_of(CUcontext context) { return reinterpret_cast<gpu*>(context); }
-CUcontext context_of(gpu* device) { return reinterpret_cast<CUcontext>(device); }
+context* context_at(CUcontext handle) { return reinterpret_cast<context*>(handle); }
+CUcontext handle_of(context* item) { return reinterpret_cast<CUcontext>(item); }
+
 template <class Call>
 CUresult on_event(world& w, CUevent handle, Call call) {
   const auto found = w.events.find(handle);
@@ -16,7 +18,15 @@ CUresult on_event(world& w, CUevent handle, Call call) {
 CUresult device_attribute(world& w, int* value, CUdevice_attribute attribute, CUdevice device) {
   if (!is_device(w, device)) return CUDA_ERROR_INVALID_DEVICE;
   const gpu_description& described = w.gpus[device].description;
+  if (attribute == detail::host_pools_attribute) {
+    return w.description.driver_version < 13000 ? CUDA_ERROR_INVALID_VALUE
+                                                : answer(value, described.host_memory_pools);
+  }
   switch (attribute) {
+    case CU_DEVICE_ATTRIBUTE_HOST_NUMA_MEMORY_POOLS_SUPPORTED:
+      return answer(value, described.numa_memory_pools);
+    case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED:
+      return answer(value, described.fabric_handles);
     case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED:
       return answer(value, described.memory_pools);
     case CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS:
@@ -31,7 +41,7 @@ CUresult device_attribute(world& w, int* value, CUdevice_attribute attribute, CU
 }
 
 CUresult capture_info(world& w, CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id,
-                      CUgraph* captured, const CUgraphNode** nodes, const CUgraphEdgeData** /*edges*/,
+                      CUgraph* captured, const CUgraphNode** nodes, const CUgraphEdgeData** edges,
                       std::size_t* count) {
   stream* found = nullptr;
   if (const CUresult result = w.find(handle, found)) return result;
@@ -41,10 +51,22 @@ CUresult capture_info(world& w, CUstream handle, CUstreamCaptureStatus* status, 
   if (id != nullptr) {
     *id = found->capture->capture_id;
     *captured = reinterpret_cast<CUgraph>(found->capture.get());
-    *nodes = found->frontier.data();
-    *count = found->frontier.size();
+    *nodes = found->frontier.from.data();
+    *edges = found->frontier.data.data();
+    *count = found->frontier.from.size();
   }
   return answer(status, CU_STREAM_CAPTURE_STATUS_ACTIVE);
+}
+
+CUresult record_context(world& w, CUcontext handle, CUevent recorded) {
+  if (w.invalidate_captures()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  return on_event(w, recorded, [&](event& point) {
+    point.before = context_at(handle)->of_ended_green_streams;
+    w.for_each_stream([&](stream& other) {
+      if (&other.owner->regular() == context_at(handle)) point.before.join(other.before);
+    });
+    return ok;
+  });
 }
 
 void define_devices(const detail::driver_api& api) {
@@ -60,7 +82,7 @@ void define_devices(const detail::driver_api& api) {
   });
   define(api.primary_retain, fails::when_told, [](world& w, CUcontext* out, CUdevice device) {
     w.activate(w.gpus.at(device));
-    return answer(out, context_of(&w.gpus[device]));
+    return answer(out, handle_of(&w.gpus[device]));
   });
   define(api.primary_release, fails::never, [](world&, CUdevice) { return ok; });
   define(api.primary_state, fails::when_told, [](world& w, CUdevice device, unsigned*, int* active) {
@@ -70,16 +92,16 @@ void define_devices(const detail::driver_api& api) {
 
 void define_contexts(const detail::driver_api& api) {
   define(api.context_current, fails::when_told,
-         [](world& w, CUcontext* out) { return answer(out, context_of(w.current())); });
+         [](world& w, CUcontext* out) { return answer(out, handle_of(w.current())); });
   define(api.context_device, fails::when_told, [](world& w, CUdevice* out) {
     return w.context_status() != ok ? w.context_status() : answer(out, w.current()->index);
   });
   define(api.context_id, fails::when_told, [](world&, CUcontext context, unsigned long long* out) {
-    return gpu_of(context)->active ? answer(out, gpu_of(context)->context_id)
-                                   : CUDA_ERROR_CONTEXT_IS_DESTROYED;
+    return context_at(context)->active ? answer(out, context_at(context)->id)
+                                       : CUDA_ERROR_CONTEXT_IS_DESTROYED;
   });
   define(api.context_push, fails::when_told, [](world& w, CUcontext context) {
-    w.this_thread().contexts.push_back(gpu_of(context));
+    w.this_thread().contexts.push_back(context_at(context));
     return ok;
   });
   define(api.context_pop, fails::never, [](world& w, CUcontext*) {
@@ -92,6 +114,13 @@ void define_contexts(const detail::driver_api& api) {
     w.wait_for(*w.current());
     return ok;
   });
+  // Only sharing calls these two.
+  define(detail::entry_point<CUcontext*, CUgreenCtx>{"cuCtxFromGreenCtx"}, fails::when_told,
+         [](world&, CUcontext* out, CUgreenCtx green) {
+           return answer(out, reinterpret_cast<CUcontext>(green));
+         });
+  define(detail::entry_point<CUcontext, CUevent>{"cuCtxRecordEvent"}, fails::with_the_gpu,
+         calling<record_context>);
   define(api.exchange_capture_mode, fails::never, [](world& w, CUstreamCaptureMode* mode) {
     std::swap(w.this_thread().mode, *mode);
     return ok;
@@ -109,9 +138,13 @@ void define_streams(const detail::driver_api& api) {
   define(api.stream_id, fails::when_told, [](world& w, CUstream handle, unsigned long long* out) {
     return on_ordinary(w, handle, [&](stream& found) { return answer(out, found.id); });
   });
-  define(api.stream_context, fails::when_told, [](world& w, CUstream handle, CUcontext* out) {
-    return on_ordinary(w, handle, [&](stream& found) { return answer(out, context_of(found.device)); });
-  });
+  define(api.stream_context, fails::when_told,
+         [](world& w, CUstream handle, CUcontext* out, CUgreenCtx* green) {
+           stream* found = nullptr;
+           if (const CUresult result = w.find(handle, found)) return result;
+           *green = found->owner->primary != nullptr ? reinterpret_cast<CUgreenCtx>(found->owner) : nullptr;
+           return answer(out, handle_of(&found->owner->regular()));
+         });
   define(api.stream_query, fails::with_the_gpu, [](world& w, CUstream handle) {
     if (const CUresult result = unsafe_call(w)) return result;
     return on_ordinary(
@@ -123,7 +156,7 @@ void define_streams(const detail::driver_api& api) {
   });
   define(api.stream_wait_event, fails::with_the_gpu,
          [](world& w, CUstream handle, CUevent awaited, unsigned) {
-           return on_ordinary(w, handle, [&](stream& found) {
+           return queue_on(w, handle, [&](stream& found) {
              return on_event(w, awaited, [&](event& point) { return found.before.join(point.before), ok; });
            });
          });
@@ -145,9 +178,10 @@ void define_events(const detail::driver_api& api) {
     return on_event(w, handle, [&](event&) { return w.events.erase(handle), ok; });
   });
   define(api.event_record, fails::with_the_gpu, [](world& w, CUevent handle, CUstream on) {
-    return on_ordinary(w, on, [&](stream& found) {
+    return queue_on(w, on, [&](stream& found) {
       return on_event(w, handle, [&](event& point) {
-        if (point.device != found.device) return w.violate("an event was recorded in another context");
+        if (&point.owner->regular() != &found.owner->regular())
+          return w.violate("an event was recorded in another context");
         return point.before = found.before, ok;
       });
     });
@@ -167,10 +201,13 @@ void define_events(const detail::driver_api& api) {
 
 void define_graphs(const detail::driver_api& api) {
   define(api.node_dependencies, fails::when_told,
-         [](world&, CUgraphNode handle, CUgraphNode* out, CUgraphEdgeData*, std::size_t* count) {
-           const std::vector<CUgraphNode>& parents = reinterpret_cast<node*>(handle)->parents;
-           if (out != nullptr) std::copy(parents.begin(), parents.end(), out);
-           return answer(count, parents.size());
+         [](world&, CUgraphNode handle, CUgraphNode* out, CUgraphEdgeData* edges, std::size_t* count) {
+           const edge_list& parents = reinterpret_cast<node*>(handle)->parents;
+           if (out != nullptr) {
+             std::copy(parents.from.begin(), parents.from.end(), out);
+             std::copy(parents.data.begin(), parents.data.end(), edges);
+           }
+           return answer(count, parents.from.size());
          });
   define(api.user_object_create, fails::when_told,
          [](world& w, CUuserObject* out, void* data, CUhostFn destroy, unsigned, unsigned) {

@@ -61,7 +61,7 @@ CUresult pool_set_access(world& w, CUmemoryPool handle, const CUmemAccessDesc* w
 
 CUresult pool_allocate(world& w, CUdeviceptr* address, std::size_t bytes, CUmemoryPool handle, CUstream on) {
   return on_pool(w, handle, [&](memory_pool& pool) {
-    return on_ordinary(w, on, [&](stream& target) {
+    return queue_on(w, on, [&](stream& target) {
       std::size_t limit = SIZE_MAX;
       if (pool.on_device()) {
         limit = w.gpus[pool.properties.location.id].description.memory;
@@ -83,7 +83,7 @@ CUresult pool_allocate(world& w, CUdeviceptr* address, std::size_t bytes, CUmemo
 
 CUresult pool_free(world& w, CUdeviceptr address, CUstream on) {
   if (const CUresult result = unsafe_call(w)) return result;
-  return on_ordinary(w, on, [&](stream& target) {
+  return queue_on(w, on, [&](stream& target) {
     const auto found = w.allocations.find(address);
     if (found == w.allocations.end())
       return w.violate("the driver was asked to free what it had not allocated");

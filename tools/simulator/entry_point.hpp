@@ -2,7 +2,9 @@
 #pragma once
 
 #include <algorithm>
+#include <cupool/detail/cache/pool_mutex.hpp>
 #include <cupool/detail/driver/api.hpp>
+#include <set>
 #include <simulator/world.hpp>
 
 namespace cupool::simulator {
@@ -31,7 +33,7 @@ inline bool legacy_is_blocked(world& w, CUstream handle, bool invalidate) {
   if (std::none_of(w.graphs.begin(), w.graphs.end(), capturing)) return false;
   bool blocked = false;
   w.for_each_stream([&](stream& other) {
-    if (!other.capture || !other.blocking || other.device != w.current()) return;
+    if (!other.capture || !other.blocking || other.owner != w.current()) return;
     blocked = true;
     if (invalidate) other.capture->invalidated = true;
   });
@@ -47,6 +49,57 @@ CUresult on_ordinary(world& w, CUstream handle, Call call) {
   if (!found->capture) return call(*found);
   found->capture->invalidated = true;
   return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+}
+
+/// As `on_ordinary`, for a call that takes room in the stream's launch queue.
+template <class Call>
+CUresult queue_on(world& w, CUstream handle, Call call) {
+  return on_ordinary(w, handle, [&](stream& found) { return w.await_room(found), call(found); });
+}
+
+/// How a call can hold up its thread, and whether a host function may make it. Measured on driver 580.
+struct conduct {
+  bool needs_whole_context;
+  bool can_block;
+  bool refused_in_host_function;
+
+  static conduct of(const std::string& symbol) {
+    static const std::set<std::string> whole_context{"cuEventCreate", "cuEventDestroy_v2", "cuStreamCreate",
+                                                     "cuStreamDestroy_v2", "cuLaunchHostFunc"};
+    static const std::set<std::string> prompt{"cuCtxGetCurrent",
+                                              "cuCtxGetDevice",
+                                              "cuCtxGetId",
+                                              "cuCtxPushCurrent_v2",
+                                              "cuCtxPopCurrent_v2",
+                                              "cuStreamGetId",
+                                              "cuStreamGetCtx_v2",
+                                              "cuStreamIsCapturing",
+                                              "cuStreamGetCaptureInfo_v3",
+                                              "cuThreadExchangeStreamCaptureMode",
+                                              "cuEventQuery",
+                                              "cuGraphNodeGetDependencies_v2",
+                                              "cuUserObjectCreate",
+                                              "cuUserObjectRelease",
+                                              "cuGraphRetainUserObject",
+                                              "cuGetErrorName"};
+    static const std::set<std::string> permitted{"cuStreamIsCapturing", "cuStreamGetId",
+                                                 "cuStreamGetCtx_v2",   "cuEventQuery",
+                                                 "cuEventRecord",       "cuThreadExchangeStreamCaptureMode",
+                                                 "cuGetErrorName"};
+    return {whole_context.count(symbol) != 0, prompt.count(symbol) == 0, permitted.count(symbol) == 0};
+  }
+};
+
+/// Needs the world's mutex, which it may release.
+inline void enter_blocking_call(world& w, const char* symbol, conduct how) {
+  if (detail::pool_mutex::any_held()) {
+    w.violate(std::string{symbol} + ", which can block, was called under a pool's mutex");
+  } else if (const std::function<void()> step = w.before_blocking_call) {
+    w.mutex.unlock();
+    step();
+    w.mutex.lock();
+  }
+  if (how.needs_whole_context) w.await_stuck_threads();
 }
 
 /// How a call takes part in injected failures.
@@ -81,10 +134,15 @@ void define(const detail::entry_point<Args...>& entry, fails how, Body body) {
   static const Body kept = body;
   static symbol_state* symbol = nullptr;
   static fails kept_how{};
+  static const char* const name = entry.symbol;
+  static const conduct behaviour = conduct::of(name);
   symbol = &the_world->symbols[entry.symbol];
   kept_how = how;
   CUresult (*const function)(Args...) = [](Args... args) {
     const std::lock_guard lock{the_world->mutex};
+    if (behaviour.refused_in_host_function && the_world->this_thread().in_host_function)
+      return CUDA_ERROR_NOT_PERMITTED;
+    if (behaviour.can_block) enter_blocking_call(*the_world, name, behaviour);
     const CUresult error = injected_failure(*the_world, *symbol, kept_how);
     return error != ok ? error : kept(*the_world, args...);
   };

@@ -1,8 +1,8 @@
 // The program's side of the simulation: streams, kernels, graphs and injected failures.
 #include <cupool/pools.hpp>
+#include <set>
 #include <simulator/world.hpp>
 #include <stdexcept>
-#include <unordered_set>
 
 namespace cupool::simulator {
 namespace {
@@ -16,16 +16,55 @@ stream& stream_of(world& w, CUstream handle) {
 
 graph& graph_of(CUgraph handle) { return *reinterpret_cast<graph*>(handle); }
 
-bool comes_before(CUgraphNode earlier, std::vector<CUgraphNode> frontier) {
-  std::unordered_set<CUgraphNode> seen;
-  while (!frontier.empty()) {
-    CUgraphNode next = frontier.back();
-    frontier.pop_back();
-    if (next == earlier) return true;
-    const std::vector<CUgraphNode>& parents = reinterpret_cast<node*>(next)->parents;
-    if (seen.insert(next).second) frontier.insert(frontier.end(), parents.begin(), parents.end());
+/// Whether `earlier` has ended when a node behind `edges` starts. A node's start implies what its own edges
+/// wait for. Its end also implies the end of what it follows through a programmatic edge.
+bool ends_before(CUgraphNode earlier, const edge_list& edges) {
+  std::set<std::pair<CUgraphNode, bool>> seen;
+  std::vector<std::pair<const edge_list*, bool>> left{{&edges, false}};
+  while (!left.empty()) {
+    const auto [into, child_ended] = left.back();
+    left.pop_back();
+    for (std::size_t i = 0; i < into->from.size(); ++i) {
+      const bool ended = into->kind(i) == edge::plain || (child_ended && into->kind(i) == edge::programmatic);
+      if (ended && into->from[i] == earlier) return true;
+      if (seen.emplace(into->from[i], ended).second)
+        left.emplace_back(&reinterpret_cast<node*>(into->from[i])->parents, ended);
+    }
   }
   return false;
+}
+
+/// Its streams and events go with it.
+void end_context(world& w, context& ended) {
+  if (ended.primary == nullptr) w.wait_for(ended);
+  ended.active = false;
+  const auto drop = [&](auto& objects) {
+    for (auto it = objects.begin(); it != objects.end();)
+      it = it->second.owner == &ended ? objects.erase(it) : std::next(it);
+  };
+  for (const auto& [handle, item] : w.streams) {
+    if (item.owner == &ended) w.dead_stream_handles.push_back(handle);
+  }
+  w.for_each_stream([&](const stream& item) {
+    if (item.owner == &ended) world::remember_work(item);
+  });
+  drop(w.streams);
+  drop(w.default_streams);
+  drop(w.events);
+}
+
+CUcontext add_context(world& w, context* primary) {
+  context& made = w.created_contexts.emplace_back(context{w.current()->description, w.current()->index});
+  made.primary = primary;
+  w.activate(made);
+  return reinterpret_cast<CUcontext>(&made);
+}
+
+CUgraphNode add_node(stream& on, const std::optional<access>& what) {
+  auto* const added = reinterpret_cast<CUgraphNode>(
+      &on.capture->nodes.emplace_back(node{std::exchange(on.frontier, {}), what}));
+  on.frontier.add(added, edge::plain);
+  return added;
 }
 
 void check_allocated(world& w, range where) {
@@ -52,8 +91,7 @@ void perform(world& w, stream* on, const access& what) {
 }
 
 void capture(world& w, stream& on, const access& what) {
-  auto* const added = reinterpret_cast<CUgraphNode>(&on.capture->nodes.emplace_back(node{on.frontier, what}));
-  on.frontier = {added};
+  CUgraphNode added = add_node(on, what);
   w.graph_memory.update(what.where, [&](std::vector<graph_use>& uses) {
     uses.erase(
         std::remove_if(uses.begin(), uses.end(), [](const graph_use& use) { return use.by.expired(); }),
@@ -83,6 +121,7 @@ machine::machine(const machine_description& description) : world_{std::make_uniq
 
 machine::~machine() {
   fail_randomly(0, 0, 0);
+  before_blocking_calls({});
   end_pools();
   detail::registry().ended.clear();
   detail::registry().views.clear();
@@ -114,21 +153,29 @@ int machine::device() {
 }
 
 void machine::reset_device(int device) {
-  world& w = *world_;
-  const std::lock_guard lock{w.mutex};
-  gpu& reset = w.gpus.at(device);
-  w.wait_for(reset);
-  reset.active = w.sticky_error = false;
-  const auto drop = [&](auto& objects) {
-    for (auto it = objects.begin(); it != objects.end();)
-      it = it->second.device == &reset ? objects.erase(it) : std::next(it);
-  };
-  for (const auto& [handle, item] : w.streams) {
-    if (item.device == &reset) w.dead_stream_handles.push_back(handle);
-  }
-  drop(w.streams);
-  drop(w.default_streams);
-  drop(w.events);
+  const std::lock_guard lock{world_->mutex};
+  end_context(*world_, world_->gpus.at(device));
+  world_->sticky_error = false;
+}
+
+CUcontext machine::create_context() {
+  const std::lock_guard lock{world_->mutex};
+  return add_context(*world_, nullptr);
+}
+
+CUcontext machine::create_green_context() {
+  const std::lock_guard lock{world_->mutex};
+  return add_context(*world_, &world_->gpus[world_->current()->index]);
+}
+
+void machine::set_context(CUcontext handle) {
+  const std::lock_guard lock{world_->mutex};
+  world_->this_thread().contexts = {reinterpret_cast<context*>(handle)};
+}
+
+void machine::destroy_context(CUcontext handle) {
+  const std::lock_guard lock{world_->mutex};
+  end_context(*world_, *reinterpret_cast<context*>(handle));
 }
 
 CUstream machine::create_stream(bool blocking) {
@@ -148,19 +195,38 @@ void machine::synchronize(CUstream stream) {
 
 void machine::synchronize_all() {
   const std::lock_guard lock{world_->mutex};
-  for (gpu& device : world_->gpus) world_->wait_for(device);
+  for (context& primary : world_->gpus) world_->wait_for(primary);
+  for (context& created : world_->created_contexts) world_->wait_for(created);
 }
 
-void machine::wait(CUstream stream, CUstream other) {
+void machine::wait(CUstream stream, CUstream other, edge how) {
   const std::lock_guard lock{world_->mutex};
   auto& waiting = stream_of(*world_, stream);
   const auto& awaited = stream_of(*world_, other);
-  if (!awaited.capture) return waiting.before.join(awaited.before);
-  waiting.capture = awaited.capture;
-  for (CUgraphNode added : std::vector<CUgraphNode>{awaited.frontier}) {
-    if (std::count(waiting.frontier.begin(), waiting.frontier.end(), added) == 0)
-      waiting.frontier.push_back(added);
+  if (awaited.capture) {
+    waiting.capture = awaited.capture;
+    waiting.frontier.join(awaited.frontier, how);
+  } else if (how == edge::plain) {
+    waiting.before.join(awaited.before);
   }
+}
+
+void machine::back_up(CUstream stream, std::uint64_t steps) {
+  const std::lock_guard lock{world_->mutex};
+  auto& on = stream_of(*world_, stream);
+  world_->enqueue(on, steps);
+  on.backlog_ends_at = on.before.ends_at;
+  on.room = 1024;
+}
+
+void machine::as_host_function(const std::function<void()>& call) {
+  const auto set = [&](bool inside) {
+    const std::lock_guard lock{world_->mutex};
+    world_->this_thread().in_host_function = inside;
+  };
+  set(true);
+  call();
+  set(false);
 }
 
 void machine::keep_busy(CUstream stream, std::uint64_t steps) {
@@ -201,7 +267,7 @@ void machine::expect_unused(CUstream stream, const void* pointer, std::size_t by
     for (const graph_use& use : uses) {
       const std::shared_ptr<graph> by = use.by.lock();
       if (by && !by->invalidated &&
-          (on == nullptr || on->capture != by || !comes_before(use.at, on->frontier))) {
+          (on == nullptr || on->capture != by || !ends_before(use.at, on->frontier))) {
         w.violate("memory was handed out while a graph could still use it");
       }
     }
@@ -228,7 +294,7 @@ CUgraph machine::end_capture(CUstream stream) {
   world_->for_each_stream([&](auto& member) {
     if (member.capture.get() != ended) return;
     member.capture.reset();
-    member.frontier.clear();
+    member.frontier = {};
   });
   ended->capturing = false;
   if (!ended->invalidated) return reinterpret_cast<CUgraph>(ended);
@@ -239,14 +305,29 @@ CUgraph machine::end_capture(CUstream stream) {
 
 void machine::clear_capture_dependencies(CUstream stream) {
   const std::lock_guard lock{world_->mutex};
-  stream_of(*world_, stream).frontier.clear();
+  stream_of(*world_, stream).frontier = {};
+}
+
+void machine::weaken_capture_dependencies(CUstream stream, edge how) {
+  const std::lock_guard lock{world_->mutex};
+  edge_list& frontier = stream_of(*world_, stream).frontier;
+  const edge_list before = std::exchange(frontier, {});
+  frontier.join(before, how);
+}
+
+void machine::capture_kernel(CUstream stream, edge how) {
+  weaken_capture_dependencies(stream, how);
+  const std::lock_guard lock{world_->mutex};
+  add_node(stream_of(*world_, stream), std::nullopt);
 }
 
 void machine::launch(CUgraph graph, CUstream stream) {
   const std::lock_guard lock{world_->mutex};
   auto& on = stream_of(*world_, stream);
   on.before.join(graph_of(graph).launches);
-  for (const node& item : graph_of(graph).nodes) perform(*world_, &on, item.does);
+  for (const node& item : graph_of(graph).nodes) {
+    if (item.does) perform(*world_, &on, *item.does);
+  }
   world_->enqueue(on);
   graph_of(graph).launches = on.before;
 }
@@ -278,6 +359,11 @@ void machine::fail_randomly(std::uint64_t seed, unsigned one_in, unsigned spacin
 void machine::raise_sticky_error() {
   const std::lock_guard lock{world_->mutex};
   world_->sticky_error = true;
+}
+
+void machine::before_blocking_calls(std::function<void()> step) {
+  const std::lock_guard lock{world_->mutex};
+  world_->before_blocking_call = std::move(step);
 }
 
 std::uint64_t machine::calls(const std::string& symbol) {

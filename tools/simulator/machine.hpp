@@ -8,6 +8,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -20,6 +21,9 @@ struct gpu_description {
   bool concurrent_managed_access = true;
   bool memory_pools = true;
   bool peer_access = true;
+  bool numa_memory_pools = true;
+  bool host_memory_pools = true;
+  bool fabric_handles = false;
 };
 
 struct machine_description {
@@ -39,10 +43,19 @@ struct census {
   std::size_t streams = 0, events = 0, pools = 0, allocations = 0, user_objects = 0;
 };
 
+/// What a graph's edge waits for. Only a plain one waits for its node to end.
+enum class edge : unsigned char {
+  plain = CU_GRAPH_KERNEL_NODE_PORT_DEFAULT,
+  programmatic = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC,
+  launch_completion = CU_GRAPH_KERNEL_NODE_PORT_LAUNCH_ORDER,
+};
+
 struct world;
 
 /// Replaces the driver for as long as it lives, and must outlive every pool. The thread that makes it starts
 /// on device 0. Only pinned and managed addresses can be dereferenced. Thread-safe.
+///
+/// A driver call that can block is a violation if its thread holds a pool's mutex.
 class machine {
  public:
   explicit machine(const machine_description& description = {});
@@ -55,13 +68,26 @@ class machine {
   [[nodiscard]] int device();
   void reset_device(int device);
 
+  /// On the current device. Neither becomes current.
+  CUcontext create_context();
+  CUcontext create_green_context();
+  void set_context(CUcontext context);
+  /// Takes its streams and events with it. A regular context's work ends first; a green one's runs on.
+  void destroy_context(CUcontext context);
+
   CUstream create_stream(bool blocking = false);
   void destroy_stream(CUstream stream);
   void synchronize(CUstream stream);
   void synchronize_all();
   /// Makes `stream` wait for what `other` has queued. If `other` captures, `stream` joins that capture.
-  void wait(CUstream stream, CUstream other);
+  /// Outside a capture, only a plain edge orders anything.
+  void wait(CUstream stream, CUstream other, edge how = edge::plain);
   void keep_busy(CUstream stream, std::uint64_t steps);
+  /// Like `keep_busy`, but the stream's launch queue then fills up, and calls block until `advance` ends the
+  /// work.
+  void back_up(CUstream stream, std::uint64_t steps);
+  /// Runs `call` on its thread, just as a host function would: the driver refuses what it refuses there.
+  void as_host_function(const std::function<void()>& call);
   [[nodiscard]] bool is_busy(CUstream stream);
   void advance(std::uint64_t steps);
 
@@ -79,6 +105,10 @@ class machine {
   CUgraph end_capture(CUstream stream);
   /// As cuStreamUpdateCaptureDependencies does when it is given no nodes.
   void clear_capture_dependencies(CUstream stream);
+  /// As that call does when it is given the stream's own dependencies with other edge data.
+  void weaken_capture_dependencies(CUstream stream, edge how);
+  /// Captures a kernel that touches no memory. Programmatic stream serialisation gives it programmatic edges.
+  void capture_kernel(CUstream stream, edge how = edge::plain);
   void launch(CUgraph graph, CUstream stream);
   /// Stands for a clone or an executable: it takes one more `destroy_graph`.
   void retain_graph(CUgraph graph);
@@ -91,6 +121,9 @@ class machine {
   void fail_randomly(std::uint64_t seed, unsigned one_in, unsigned spacing);
   /// Every call that involves the GPU fails until the device is reset.
   void raise_sticky_error();
+
+  /// Runs `step` at the start of each driver call that can block, as if the caller had been held up there.
+  void before_blocking_calls(std::function<void()> step);
 
   [[nodiscard]] std::uint64_t calls(const std::string& symbol);
   [[nodiscard]] std::uint64_t calls();

@@ -2,26 +2,32 @@
 #pragma once
 
 #include <atomic>
+#include <condition_variable>
 #include <deque>
 #include <list>
 #include <map>
 #include <mutex>
 #include <optional>
 #include <random>
+#include <simulator/edges.hpp>
 #include <simulator/machine.hpp>
 #include <simulator/memory_pool.hpp>
 #include <unordered_map>
 
 namespace cupool::simulator {
 
-/// A GPU and its primary context, whose handle is the address of this.
-struct gpu {
+/// A context, whose handle is the address of this. Each GPU has a primary one.
+struct context {
   gpu_description description;
-  int index = 0;
+  int index = 0;  ///< Of its GPU.
   bool active = false;
-  unsigned long long context_id = 0;
+  unsigned long long id = 0;
   std::uint64_t observed = 0;
   std::uint64_t ends_at = 0;
+  context* primary = nullptr;  ///< Of a green context. Its work is that one's, and so outlives it.
+  clock of_ended_green_streams{};
+
+  context& regular() { return primary != nullptr ? *primary : *this; }
 };
 
 struct access {
@@ -31,8 +37,8 @@ struct access {
 };
 
 struct node {
-  std::vector<CUgraphNode> parents;
-  access does;
+  edge_list parents;
+  std::optional<access> does;
 };
 
 struct user_object {
@@ -52,22 +58,25 @@ struct graph {
 
 struct stream {
   unsigned long long id;
-  gpu* device;
+  context* owner;
   bool blocking;
   std::shared_ptr<queue> own;
   clock before{};
   std::shared_ptr<graph> capture{};
-  std::vector<CUgraphNode> frontier{};
+  edge_list frontier{};
+  std::uint64_t backlog_ends_at = 0;  ///< Until then, only `room` more calls can queue anything.
+  int room = 0;
 };
 
 struct event {
-  gpu* device;
+  context* owner;
   clock before{};
 };
 
 struct thread_state {
-  std::vector<gpu*> contexts;
+  std::vector<context*> contexts;
   CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+  bool in_host_function = false;
 };
 
 /// The work that last wrote some memory, and the reads since.
@@ -99,10 +108,12 @@ struct world {
   std::mutex mutex;
   std::uint64_t now = 0;
   std::uint64_t serial = 0;  ///< Numbers work, and makes ids and handles.
-  std::deque<gpu> gpus;
+  std::deque<context> gpus;
+  std::deque<context> created_contexts;
   std::unordered_map<std::uint64_t, thread_state> threads;
   std::unordered_map<CUstream, stream> streams;
-  std::map<std::pair<gpu*, std::uint64_t>, stream> default_streams;  ///< By thread; 0 for the legacy stream.
+  std::map<std::pair<context*, std::uint64_t>, stream>
+      default_streams;  ///< By thread; 0 for the legacy stream.
   std::vector<CUstream> dead_stream_handles;
   std::unordered_map<CUevent, event> events;
   std::list<std::shared_ptr<graph>> graphs;
@@ -121,6 +132,10 @@ struct world {
   unsigned fail_spacing = 0;
   std::uint64_t last_failure = 0;
   bool sticky_error = false;
+
+  std::function<void()> before_blocking_call;
+  std::condition_variable_any time_passed;
+  int stuck_threads = 0;  ///< Those that wait for room in a launch queue.
 
   template <class Handle>
   Handle new_handle() {
@@ -141,24 +156,24 @@ struct world {
 
   thread_state& this_thread() { return threads[thread_number()]; }
 
-  gpu* current() {
-    const std::vector<gpu*>& stack = this_thread().contexts;
+  context* current() {
+    const std::vector<context*>& stack = this_thread().contexts;
     return stack.empty() ? nullptr : stack.back();
   }
 
   CUresult context_status() {
-    const gpu* const device = current();
+    const context* const device = current();
     if (device == nullptr) return CUDA_ERROR_INVALID_CONTEXT;
     return device->active ? CUDA_SUCCESS : CUDA_ERROR_CONTEXT_IS_DESTROYED;
   }
 
-  void activate(gpu& device) {
-    if (!device.active) device.context_id = ++serial;
+  void activate(context& device) {
+    if (!device.active) device.id = ++serial;
     device.active = true;
   }
 
-  stream new_stream(gpu& device, bool blocking) {
-    return {++serial, &device, blocking, std::make_shared<queue>(queue{&device.observed})};
+  stream new_stream(context& owner, bool blocking) {
+    return {++serial, &owner, blocking, std::make_shared<queue>(queue{&owner.regular().observed})};
   }
 
   CUstream create_stream(bool blocking) {
@@ -171,8 +186,16 @@ struct world {
     return handle;
   }
 
+  /// For a stream that is about to be destroyed. Only a green context's is ever asked about.
+  static void remember_work(const stream& ended) {
+    if (ended.owner->primary != nullptr) ended.owner->primary->of_ended_green_streams.join(ended.before);
+  }
+
   CUresult destroy_stream(CUstream handle) {
-    if (streams.erase(handle) == 0) return violate("a dead stream was destroyed");
+    const auto found = streams.find(handle);
+    if (found == streams.end()) return violate("a dead stream was destroyed");
+    remember_work(found->second);
+    streams.erase(found);
     if (description.recycle_stream_handles) dead_stream_handles.push_back(handle);
     return CUDA_SUCCESS;
   }
@@ -180,6 +203,7 @@ struct world {
   CUresult find(CUstream handle, stream*& found) {
     if (handle == nullptr || handle == CU_STREAM_LEGACY || handle == CU_STREAM_PER_THREAD) {
       if (const CUresult status = context_status()) return status;
+      if (handle == CU_STREAM_PER_THREAD && current()->primary != nullptr) return CUDA_ERROR_INVALID_HANDLE;
       const std::pair key{current(), handle == CU_STREAM_PER_THREAD ? thread_number() : 0};
       auto entry = default_streams.find(key);
       if (entry == default_streams.end())
@@ -203,13 +227,31 @@ struct world {
     work added{on.own, ++serial};
     on.before.add(added);
     on.before.ends_at = std::max(on.before.ends_at, now) + steps;
-    on.device->ends_at = std::max(on.device->ends_at, on.before.ends_at);
+    context& regular = on.owner->regular();
+    regular.ends_at = std::max(regular.ends_at, on.before.ends_at);
     return added;
+  }
+
+  /// Blocks, in real time, while the launch queue of `on` is full. After three seconds, its work ends by
+  /// itself.
+  void await_room(stream& on) {
+    const std::uint64_t until = on.backlog_ends_at;
+    if (until <= now || on.room-- > 0) return;
+    ++stuck_threads;
+    time_passed.wait_for(mutex, std::chrono::seconds{3}, [&] { return until <= now; });
+    --stuck_threads;
+    pass_time_to(until);
+  }
+
+  /// For the calls that need the context to themselves, which a thread that waits for room prevents.
+  void await_stuck_threads() {
+    time_passed.wait(mutex, [&] { return stuck_threads == 0; });
   }
 
   /// Releases the graphs that are destroyed and whose launches have ended.
   void pass_time_to(std::uint64_t time) {
     now = std::max(now, time);
+    time_passed.notify_all();
     graphs.remove_if([&](const std::shared_ptr<graph>& item) {
       if (item->references != 0 || item->launches.ends_at > now) return false;
       item->launches.observe();
@@ -232,7 +274,12 @@ struct world {
     release_above_thresholds();
   }
 
-  void wait_for(gpu& device) {
+  void wait_for(context& device) {
+    if (device.primary != nullptr) {
+      return for_each_stream([&](stream& own) {
+        if (own.owner == &device) wait_for(own.before);
+      });
+    }
     pass_time_to(device.ends_at);
     device.observed = serial;
     release_above_thresholds();

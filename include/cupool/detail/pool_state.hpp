@@ -2,11 +2,13 @@
 #pragma once
 
 #include <cstdlib>
+#include <cstring>
 #include <cupool/detail/cache/allocate.hpp>
 #include <cupool/detail/cache/borrow.hpp>
 #include <cupool/detail/cache/deallocate.hpp>
 #include <cupool/detail/cache/trim.hpp>
 #include <cupool/detail/driver/native_pool.hpp>
+#include <cupool/detail/pool_interface.hpp>
 #include <string_view>
 
 CUPOOL_BEGIN_NAMESPACE
@@ -19,7 +21,8 @@ inline bool environment_allows_cache() noexcept {
   return !under_compute_sanitizer();
 }
 
-class pool_state : public cache_state {
+/// Not final: that would let the compiler turn a call through the interface into one to this library's code.
+class pool_state : public pool_interface, public cache_state {
  public:
   /// Sharing a driver allocation of several gibibytes can crash the importer.
   static constexpr std::size_t largest_shared_segment = 2048 * mebibyte;
@@ -33,7 +36,7 @@ class pool_state : public cache_state {
   pool_state(const pool_state&) = delete;
   pool_state& operator=(const pool_state&) = delete;
 
-  ~pool_state() {
+  ~pool_state() override {
     const relaxed_capture relaxed;
     const std::lock_guard lock{pool_lifecycle_mutex()};
     if (owns_native) driver().pool_destroy(native);
@@ -59,43 +62,70 @@ class pool_state : public cache_state {
     // A wait that the driver slips in could deadlock kernels that wait for each other.
     write_attribute(native, CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES, 0);
     set_initial_access();
-    start_service_stream();
+    // Later, making these could block behind another thread's backlog.
+    const context_ref context = context_ref::of(home.context());
+    home.service_stream();
+    pool_lock{*this}.events_of(context);
     if (wanted.initial_pool_size != 0) warm(wanted.initial_pool_size);
   }
 
   void wrap(CUmemoryPool theirs) {
-    start_service_stream();
+    // To compute-sanitizer, a stream is not ordered after the synchronises from before its creation.
+    const relaxed_capture relaxed;
+    if (under_compute_sanitizer()) home.service_stream();
     native = theirs;
     properties.cache = false;
     store.rules.cache_limit = 0;
   }
 
-  /// A null `stream` means synchronous.
-  CUPOOL_INLINE void* allocate(CUstream stream, std::size_t bytes, std::size_t alignment) {
+  CUPOOL_INLINE void* allocate(CUstream stream, std::size_t bytes, std::size_t alignment) override {
     const bool plain = bytes - 1 < largest_request && alignment - 1 < largest_request &&
-                       (alignment & (alignment - 1)) == 0 &&
-                       process().mode.load(std::memory_order_relaxed) == 0;
+                       (alignment & (alignment - 1)) == 0 && maker->mode.load(std::memory_order_relaxed) == 0;
     if (CUPOOL_UNLIKELY(!plain)) return allocate_with_care(stream, bytes, alignment);
     void* const found = allocate_cached(*this, stream, bytes, alignment);
     return CUPOOL_LIKELY(found != nullptr) ? found : allocate_on_miss(*this, stream, bytes, alignment);
   }
 
-  CUPOOL_INLINE void deallocate(CUstream stream, void* pointer, std::size_t bytes) noexcept {
+  CUPOOL_INLINE void deallocate(CUstream stream, void* pointer, std::size_t bytes) noexcept override {
     if (CUPOOL_UNLIKELY(pointer == nullptr)) return;
-    if (CUPOOL_UNLIKELY(process().mode.load(std::memory_order_relaxed) != 0)) {
+    if (CUPOOL_UNLIKELY(maker->mode.load(std::memory_order_relaxed) != 0)) {
       if (!driver_usable()) return;
       if (allocation_observer* observer = process().observer) observer->freed(id, pointer, bytes, stream);
     }
     detail::deallocate(*this, stream, pointer, bytes);
   }
 
-  std::size_t attribute(CUmemPool_attribute which) {
+  void record_stream(const void* pointer, CUstream stream) override {
+    if (pointer != nullptr && driver_usable()) detail::record_stream(*this, pointer, stream);
+  }
+
+  void record_use(const void* pointer, CUstream stream) override {
+    if (pointer != nullptr && driver_usable()) detail::record_use(*this, pointer, stream);
+  }
+
+  [[nodiscard]] CUmemoryPool handle() const noexcept override { return native; }
+  [[nodiscard]] int device() const noexcept override { return home.device(); }
+  [[nodiscard]] location where() const noexcept override { return place; }
+
+  void trim_to(std::size_t bytes) override {
+    require_driver_usable();
+    trim(*this, bytes);
+  }
+
+  void statistics(pool_statistics* result, std::size_t size) override {
+    if (!driver_usable()) return;
+    try_collect(*this);
+    const pool_statistics now = read_statistics(*this);
+    std::memcpy(result, &now, std::min(size, sizeof now));
+  }
+
+  std::size_t attribute(CUmemPool_attribute which) override {
     require_driver_usable();
     const driver_scope scope{home};
     return read_attribute(native, which);
   }
 
-  void set_attribute(CUmemPool_attribute which, std::size_t value) {
+  void set_attribute(CUmemPool_attribute which, std::size_t value) override {
     if ((which == CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH || which == CU_MEMPOOL_ATTR_USED_MEM_HIGH) &&
         value != 0) {
       refuse("set a high-water mark to " + std::to_string(value), "it can only be reset to 0");
@@ -104,12 +134,12 @@ class pool_state : public cache_state {
     const driver_scope scope{home};
     write_attribute(native, which, value);
     if (which == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD && properties.cache) {
-      const std::lock_guard lock{mutex};
-      limit_cache(*this, value);
+      pool_lock lock{*this};
+      limit_cache(lock, value);
     }
   }
 
-  void set_access_from(int device, bool granted) {
+  void set_access_from(int device, bool granted) override {
     require_driver_usable();
     const driver_scope scope{home};
     const std::string action =
@@ -128,10 +158,11 @@ class pool_state : public cache_state {
       driver().device_can_access_peer.checked(&possible, device, place.id);
       if (possible == 0) unsupported(action, "it has no peer access to device " + std::to_string(place.id));
     }
+    if (granted && kind == pool_kind::pinned && owns_native) require_pinned_pools(device, place, action);
     set_access(native, device, granted);
   }
 
-  bool is_accessible_from(int device) {
+  bool is_accessible_from(int device) override {
     require_driver_usable();
     const driver_scope scope{home};
     require_device(device, "query access from device " + std::to_string(device));
@@ -144,12 +175,6 @@ class pool_state : public cache_state {
   }
 
  private:
-  /// To compute-sanitizer, a stream is not ordered after the synchronises from before its creation.
-  void start_service_stream() {
-    const relaxed_capture relaxed;
-    if (under_compute_sanitizer()) home.service_stream();
-  }
-
   void set_initial_access() {
     // A new pool can inherit the peers of a destroyed one that had its address.
     for (const int peer : peers()) set_access(native, peer, false);
@@ -157,7 +182,8 @@ class pool_state : public cache_state {
     // Host pools start with no GPU access. Another GPU's refusal shows in `is_accessible_from`.
     set_access(native, home.device(), true);
     for (int device = device_count(); device-- > 0;) {
-      if (device != home.device()) try_set_access(native, device, true);
+      if (device != home.device() && reaches_pinned_pools(device, place))
+        try_set_access(native, device, true);
     }
   }
 
@@ -193,6 +219,29 @@ class pool_state : public cache_state {
     }
   }
 };
+
+// The hit is inlined wherever the pool's layout is the calling library's own.
+
+CUPOOL_INLINE void* allocate_from(pool_state& pool, CUstream stream, std::size_t bytes,
+                                  std::size_t alignment) {
+  return CUPOOL_LIKELY(pool.has_known_layout())
+             ? pool.pool_state::allocate(stream, bytes, alignment)
+             : static_cast<pool_interface&>(pool).allocate(stream, bytes, alignment);
+}
+
+CUPOOL_INLINE void deallocate_to(pool_state& pool, CUstream stream, void* pointer,
+                                 std::size_t bytes) noexcept {
+  CUPOOL_LIKELY(pool.has_known_layout())
+  ? pool.pool_state::deallocate(stream, pointer, bytes)
+  : static_cast<pool_interface&>(pool).deallocate(stream, pointer, bytes);
+}
+
+/// For whatever needs more of a pool than its interface.
+inline void require_known_layout(const pool_interface& pool) {
+  if (pool.maker == &process()) return;
+  refuse("use this pool here for more than allocating, freeing, trimming, statistics and settings",
+         "it was made by a library with another release of cupool or another standard library ABI");
+}
 
 }  // namespace detail
 CUPOOL_END_NAMESPACE

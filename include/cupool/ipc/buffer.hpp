@@ -49,7 +49,9 @@ class buffer {
   [[nodiscard]] int device() const noexcept { return state_.segment ? state_.segment->pool().device() : -1; }
 
   /// Whether the memory is pinned. The CPU may use it once `stream()` has been synchronised.
-  [[nodiscard]] bool is_host_accessible() const noexcept { return state_.segment && device() < 0; }
+  [[nodiscard]] bool is_host_accessible() const noexcept {
+    return state_.segment && state_.segment->pool().record().memory == detail::memory_kind::pinned;
+  }
 
   [[nodiscard]] std::string_view metadata() const noexcept { return state_.metadata; }
 
@@ -94,7 +96,12 @@ class buffer {
     // The link keeps the segment mapped until the sender, having seen the release, asks for it back.
     old.segment.reset();
     try {
-      if (old.context.destroyed()) return old.link->release_now(old.held);
+      if (old.context.destroyed()) {
+        if (old.regular_context.destroyed()) return old.link->release_now(old.held);
+        // A green context's streams are gone, but their work runs on.
+        const detail::context_scope scope{old.regular_context.handle};
+        return old.link->release_after(detail::stream_after_everything{}.get(), old.held);
+      }
       const detail::context_scope scope{old.context.handle};
       // Another thread's default stream has no name here, but the legacy stream waits for it.
       const bool out_of_reach =
@@ -118,6 +125,7 @@ class buffer {
     std::string metadata;
     CUstream stream = nullptr;
     detail::context_ref context;
+    detail::context_ref regular_context;  ///< The same, unless that is a green one.
     std::thread::id thread;
   };
 
@@ -144,7 +152,9 @@ class buffer {
   }
 
   void bind(CUstream stream) {
+    const detail::context_ref regular = detail::regular_context_of(stream);
     state_.context = detail::current_context();
+    state_.regular_context = regular;
     state_.stream = stream;
     state_.thread = std::this_thread::get_id();
   }

@@ -68,7 +68,7 @@ class channel {
     detail::packet packet;
     detail::decoded_buffer received{};
     std::optional<detail::claim> held;
-    while (!(held = self.try_admit(packet, received))) {
+    while (!(held = self.try_admit(packet, received, handle))) {
       if (!detail::wait_for(fd(), POLLIN, until)) throw error{errc::timed_out, "no buffer arrived in time"};
     }
     return buffer{self.incoming, *held, received, handle};
@@ -113,12 +113,12 @@ class channel {
       return outgoing.get();
     }
 
-    /// Needs a current context.
-    detail::export_link& ensure_outgoing() {
+    /// Needs the context of `stream` current.
+    detail::export_link& ensure_outgoing(CUstream stream) {
       const std::lock_guard lock{mutex};
       if (!outgoing) {
         if (!kept) kept.emplace(socket.get());
-        auto link = std::make_shared<detail::export_link>();
+        auto link = std::make_shared<detail::export_link>(stream);
         detail::service::start(link);
         outgoing = std::move(link);
       }
@@ -127,7 +127,8 @@ class channel {
 
     /// Empty if no message is there. After a message that cannot be admitted, nothing later can be trusted,
     /// so the rest goes back to the sender and every call gives the same error.
-    std::optional<detail::claim> try_admit(detail::packet& packet, detail::decoded_buffer& received) {
+    std::optional<detail::claim> try_admit(detail::packet& packet, detail::decoded_buffer& received,
+                                           CUstream stream) {
       const std::lock_guard lock{receiving};
       if (failure) std::rethrow_exception(failure);
       const detail::transfer result = detail::try_receive(socket.get(), packet);
@@ -140,7 +141,7 @@ class channel {
         received = detail::decode_buffer(packet.bytes(), packet.fd_count);
         const bool first = (received.message.header.flags & detail::opens_link) != 0;
         detail::expect(first == !incoming, "it is out of sequence");
-        if (first) open_incoming(packet);
+        if (first) open_incoming(packet, stream);
         return incoming->admit(received.message, std::move(packet.fds[first ? 2 : 0]));
       } catch (...) {
         failure = std::current_exception();
@@ -151,12 +152,12 @@ class channel {
       }
     }
 
-    void open_incoming(detail::packet& packet) {
+    void open_incoming(detail::packet& packet, CUstream stream) {
       {
         const std::lock_guard lock{mutex};
         if (!kept) kept.emplace(socket.get());
       }
-      auto link = std::make_shared<detail::import_link>(std::move(packet.fds[0]), packet.fds[1]);
+      auto link = std::make_shared<detail::import_link>(std::move(packet.fds[0]), packet.fds[1], stream);
       detail::import_link::start(link);
       incoming = std::move(link);
     }
@@ -194,7 +195,7 @@ class channel {
     }
     const detail::stream_scope scope{stream, pool->home.device(), "send a buffer"};
     detail::lent_block block = bytes != 0 ? detail::lent_block{pool, pointer, bytes} : detail::lent_block{};
-    self.ensure_outgoing().send(fd(), pool, std::move(block), stream, metadata, until);
+    self.ensure_outgoing(stream).send(fd(), pool, std::move(block), stream, metadata, until);
   }
 
   std::unique_ptr<state> state_;

@@ -126,7 +126,8 @@ class imported_block {
 /// Another process's pool. It cannot allocate. Its blocks keep it alive.
 class imported_pool {
  public:
-  /// The handle is not needed afterwards. A pinned pool is made accessible from the current GPU.
+  /// The handle is not needed afterwards. A pinned pool, or one on another node, is made accessible from the
+  /// current GPU.
   explicit imported_pool(const pool_handle& handle) {
     const auto record = detail::read_record<detail::pool_record>(detail::bytes_of(handle.description()));
     detail::check(record);
@@ -135,14 +136,14 @@ class imported_pool {
     }
     detail::load_sharing();
     pool_ = std::make_shared<const detail::pool_import>(record, handle.fd());
-    if (record.memory == detail::memory_kind::pinned) enable_access_from(detail::current_device());
+    if (device() < 0) enable_access_from(detail::current_device());
   }
 
   // No move, so that there is no empty state.
   imported_pool(const imported_pool&) = default;
   imported_pool& operator=(const imported_pool&) = default;
 
-  /// The GPU that has the memory, as this process numbers them, or -1.
+  /// The GPU that has the memory, as this process numbers them. -1 for pinned memory, or on another node.
   [[nodiscard]] int device() const noexcept { return pool_->device(); }
 
   /// The node of a pinned pool, or -1.

@@ -3,7 +3,6 @@
 
 #include <cupool/detail/driver/native_pool.hpp>
 #include <cupool/detail/driver/stream.hpp>
-#include <memory>
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
@@ -17,17 +16,12 @@ inline void order_streams(home_context& home, CUstream earlier, CUstream later) 
     refuse("order a capturing stream after one outside its capture", "call set_stream before the capture");
   }
 
-  // An event can be recorded only in the context that made it.
-  CUcontext context = nullptr;
-  driver().stream_context.checked(earlier, &context);
-  std::unique_ptr<CUevent_st, void (*)(CUevent)> event{nullptr, [](CUevent e) { driver().event_destroy(e); }};
-  {
-    const context_guard guard{context};
-    CUevent created = nullptr;
-    driver().event_create.checked(&created, CU_EVENT_DISABLE_TIMING);
-    event.reset(created);
-    driver().event_record.checked(created, earlier);
-  }
+  const unique_event event = [&] {
+    // An event can be recorded only in the context that made it.
+    const context_guard guard{regular_context_of(earlier).handle};
+    return make_event();
+  }();
+  driver().event_record.checked(event.get(), earlier);
   driver().stream_wait_event.checked(later, event.get(), 0);
 }
 

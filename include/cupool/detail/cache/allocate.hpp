@@ -39,10 +39,10 @@ inline void* wait_for_memory(cache_state& cache, const request& wanted) {
   return supply{cache, wanted}.pressed();
 }
 
-/// Whether another thread's new segment, or the end of a graph, may yet bring room.
+/// Whether a segment that another thread is getting or returning, or the end of a graph, may yet bring room.
 inline bool worth_a_pause(cache_state& cache, int pauses) {
   const std::lock_guard lock{cache.mutex};
-  return cache.store.is_growing() || (!cache.graphs.empty() && pauses < patience_with_graphs);
+  return cache.store.is_changing() || (!cache.graphs.empty() && pauses < patience_with_graphs);
 }
 
 inline void* allocate_under_pressure(cache_state& cache, const request& wanted) {
@@ -67,6 +67,7 @@ inline void* allocate_under_pressure(cache_state& cache, const request& wanted) 
 /// A null `stream` asks for memory that is usable at once.
 inline void* try_allocate(cache_state& cache, CUstream stream, std::size_t bytes, std::size_t alignment) {
   if (bytes > largest_request || alignment > largest_request) return nullptr;
+  watch_exit_and_fork();
   const driver_scope scope{cache.home};
   request wanted{bytes, alignment, std::nullopt};
   if (stream != nullptr && !(scope.borrowed_context() && is_default_stream(stream))) {
@@ -77,17 +78,24 @@ inline void* try_allocate(cache_state& cache, CUstream stream, std::size_t bytes
   return allocate_under_pressure(cache, wanted);
 }
 
-/// Whether the user's handler wants another try. Its own allocations fail without calling it again.
+/// Whether the user's handler wants another try. Its own allocations from this pool fail without calling it
+/// again; other pools call theirs.
 inline bool ask_for_room(cache_state& cache, const out_of_memory& error) {
-  thread_local bool asking = false;
+  std::vector<std::thread::id>& threads = cache.in_handler;
+  const auto this_thread = [&] {
+    return std::find(threads.begin(), threads.end(), std::this_thread::get_id());
+  };
   std::unique_lock lock{cache.mutex};
+  if (cache.out_of_memory_handler == nullptr || this_thread() != threads.end()) return false;
+  threads.push_back(std::this_thread::get_id());
   const auto handler = cache.out_of_memory_handler;
   lock.unlock();
-  if (asking || handler == nullptr) return false;
-  struct guard {
-    guard() noexcept { asking = true; }
-    ~guard() { asking = false; }
-  } const while_asking;
+
+  const auto leave = [&](cache_state* left) {
+    const std::lock_guard again{left->mutex};
+    threads.erase(this_thread());
+  };
+  const std::unique_ptr<cache_state, decltype(leave)> on_exit{&cache, leave};
   return (*handler)(error);
 }
 

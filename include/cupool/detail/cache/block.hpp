@@ -6,17 +6,22 @@
 //   epoch    the stretch of a heap's life between two fences
 //   stamp    the last epoch in which the heap's stream freed a block of a segment, or allocated the segment
 //   fence    an event that tells when the stream's work of an epoch has ended
-//   hold     a reason, besides the heap's own stream, why a freed block cannot be reused yet
+//   hold     a reason, besides the heap's own stream, why a block cannot be reused yet
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <cupool/detail/cache/list.hpp>
+#include <cupool/detail/cache/start_index.hpp>
+#include <memory>
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
+/// Sizes are counted in multiples of this.
 inline constexpr std::size_t granule = 256;
+/// Blocks start at multiples of this, as the driver's own do. Textures refuse anything less.
+inline constexpr std::size_t block_spacing = 512;
 inline constexpr std::size_t mebibyte = std::size_t{1} << 20;
 inline constexpr std::size_t largest_small_block = mebibyte;
 /// More than any machine maps. Sums of a few such sizes cannot overflow.
@@ -48,6 +53,9 @@ struct alignas(64) block {
   std::uint32_t holds = 0;
   std::uint16_t bin = 0;
   status state = status::held;
+  bool padded = false;  ///< While live: its last granule only keeps the next block's spacing.
+
+  [[nodiscard]] std::size_t live_size() const noexcept { return size - (padded ? granule : 0); }
 
   [[nodiscard]] bool has_room(std::size_t bytes, std::size_t alignment) const noexcept {
     return state == status::free && round_up(address, alignment) + bytes <= address + size;
@@ -69,6 +77,10 @@ struct segment {
   segment_kind kind = segment_kind::small;
   bool transient = false;   ///< Goes back to the driver as soon as it can.
   std::uint32_t keeps = 0;  ///< While above zero, it must not go back.
+  /// Its live blocks' starts, in granules. Made by the first search that needs it, so that other hits are
+  /// spared.
+  std::unique_ptr<start_index> starts;
+  /// While the segment is on its way back to the driver, this links it to the others that are.
   list_link<segment> among_idle;
   list_link<segment> among_owned;
   heap* owner = nullptr;
@@ -76,6 +88,9 @@ struct segment {
   std::uint64_t id = 0;
 
   [[nodiscard]] block& first() const noexcept { return *edge.upper; }
+  [[nodiscard]] std::size_t granules_below(std::uintptr_t address) const noexcept {
+    return (address - base) / granule;
+  }
 
   template <class Predicate>
   [[nodiscard]] block* find_block(Predicate matches) const {

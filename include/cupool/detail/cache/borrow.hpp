@@ -2,40 +2,43 @@
 #pragma once
 
 #include <algorithm>
-#include <cupool/detail/cache/collect.hpp>
+#include <cupool/detail/cache/follow.hpp>
 #include <cupool/snapshot.hpp>
 #include <stdexcept>
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
-/// Calls `use` with the live block that contains the range, under both locks.
+/// Needs the pool's mutex. Calls `use` with the live block that contains the range, under its heap's lock.
 template <class Use>
 auto with_live_block(cache_state& cache, const void* pointer, std::size_t bytes, Use use) {
   const auto address = reinterpret_cast<std::uintptr_t>(pointer);
-  const std::lock_guard pool_lock{cache.mutex};
-  if (const segment* const home = cache.store.containing(address)) {
+  if (segment* const home = cache.store.containing(address)) {
     stream_heap& owner = owner_of(*home);
     const heap_lock lock{owner};
-    block* item = owner.find_live(address);
-    if (item == nullptr) item = home->find_block([&](block& b) { return address - b.address < b.size; });
-    if (item != nullptr && item->state == block::status::live &&
-        bytes <= item->address + item->size - address) {
-      return use(*item);
-    }
+    block* const item = owner.find_live_around(*home, address);
+    if (item != nullptr && bytes <= item->address + item->live_size() - address) return use(*item);
   }
   throw std::invalid_argument{"cupool: " + (bytes > 1 ? std::to_string(bytes) + " bytes at " : "") +
                               readable_address(pointer) + " is not inside a live block of this pool"};
+}
+
+inline void record_use(cache_state& cache, const void* pointer, CUstream stream) {
+  pool_lock lock{cache};
+  const std::unique_ptr<block, void (*)(block*)> held{
+      with_live_block(cache, pointer, 1, [](block& item) { return ++item.holds, &item; }),
+      [](block* item) { heap_set::drop_hold(*item); }};
+  stream_follower{lock, *held}.follow(stream, stream_follower::occasion::use);
 }
 
 inline void record_stream(cache_state& cache, const void* pointer, CUstream stream) {
   if (stream == CU_STREAM_PER_THREAD) {
     throw std::invalid_argument{
         "cupool: record_stream cannot take cudaStreamPerThread, which names another stream on the thread "
-        "that "
-        "frees: free the block on that stream, or use a created one"};
+        "that frees: call record_use, or free the block on that stream"};
   }
   const context_ref context = stream == CU_STREAM_LEGACY ? current_context() : context_ref{};
+  const std::lock_guard lock{cache.mutex};
   with_live_block(cache, pointer, 1, [&](block& item) {
     const auto [entry, is_new] = cache.recorded.try_emplace(&item);
     if (is_new) ++item.holds;
@@ -57,6 +60,7 @@ struct loan {
 };
 
 inline loan lend(cache_state& cache, const void* pointer, std::size_t bytes) {
+  const std::lock_guard lock{cache.mutex};
   return with_live_block(cache, pointer, bytes, [](block& item) {
     ++item.holds;
     return loan{&item, item.home, item.home->base, item.home->size, item.home->id};

@@ -1,169 +1,114 @@
 // Frees: the hit, and the holds that order every other free before the block's reuse.
 #pragma once
 
-#include <cupool/detail/cache/collect.hpp>
+#include <cupool/detail/cache/contest.hpp>
+#include <cupool/detail/cache/follow.hpp>
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
-/// A free that needs more than its own heap. Runs under the pool's mutex, with one hold of its own on the
-/// block.
+/// A free that needs more than its own heap. It has one hold of its own on the block.
 class ordered_free {
  public:
-  ordered_free(cache_state& cache, block& item) noexcept
-      : cache_{cache}, item_{&item}, home_{*item.home}, owner_{owner_of(home_)} {}
+  ordered_free(pool_lock& lock, block& item) noexcept : lock_{lock}, item_{item}, follower_{lock, item} {}
 
   /// `stream` is null for a synchronous free. `checked` says that it is known not to capture.
   void run(CUstream stream, bool checked) noexcept {
-    if (!cache_.recorded.empty()) follow_recorded_streams();
+    if (!lock_.cache.recorded.empty()) follow_recorded_streams(stream != nullptr && !checked);
     if (stream != nullptr) {
-      persevere([&] { follow(stream, checked, true); });
-    } else if (owner_.arena != nullptr) {
-      persevere([&] { graph_set::hold(*owner_.arena, *item_); });
+      persevere([&] { follower_.follow(stream, occasion::free, checked); });
+    } else if (graph_arena* const arena = owner_of(*item_.home).arena) {
+      persevere([&] { graph_set::hold(*arena, item_); });
     }
-    if (item_ == nullptr || withheld_) return;
+    if (follower_.driver_has_it()) return;
 
-    const bool transient = home_.transient;
-    heap_set::drop_hold(*item_);
+    stream_heap& owner = owner_of(*item_.home);
+    const bool transient = item_.home->transient;
+    heap_set::drop_hold(item_);
     if (!transient) return;
-    try {
-      const driver_scope scope{cache_.home};
-      cache_.heaps.poll(owner_);
-      give_back_transient(cache_, owner_);
-    } catch (...) {  // NOLINT(bugprone-empty-catch): the next miss returns the segment.
-    }
+    lock_.flush();
+    lock_.cache.heaps.poll(owner);
+    give_back_transient(lock_, owner);
   }
 
+  [[nodiscard]] bool in_host_function() const noexcept { return in_host_function_; }
+
  private:
+  using occasion = stream_follower::occasion;
+
   /// A free cannot fail, so `step` gets a second try, and then the most cautious holds stand in for it.
   template <class Step>
   void persevere(Step step) noexcept {
     for (int tries = 0; tries < 3; ++tries) {
       try {
         if (tries < 2) return step();
-        if (!in_unwatched_capture_) return hold_for_everything();
+        if (!follower_.in_unwatched_capture()) return follower_.hold_for_everything();
+      } catch (const cuda_error& error) {
+        in_host_function_ = in_host_function_ || error.code() == cudaErrorNotPermitted;
       } catch (...) {  // NOLINT(bugprone-empty-catch)
       }
     }
-    withheld_ = true;  // A graph may use the block, and nothing will say when that graph is gone.
+    ++item_.holds;  // For good: a graph may use the block, and nothing will say when that graph is gone.
   }
 
-  void hold_for_everything() {
-    for (graph_arena* arena : {capture_, owner_.arena}) {
-      if (arena != nullptr) graph_set::hold(*arena, *item_);
-    }
-    cache_.heaps.hold(cache_.heaps.orphans(), *item_);
+  void follow_recorded_streams(bool in_capture) noexcept {
+    const auto entry = lock_.cache.recorded.extract(&item_);
+    if (entry.empty()) return;
+    for (const recorded_stream& other : entry.mapped())
+      persevere([&] { follow_recorded(other, in_capture); });
+    --item_.holds;
   }
 
-  void follow_recorded_streams() noexcept {
-    const auto entry = cache_.recorded.find(item_);
-    if (entry == cache_.recorded.end()) return;
-    for (const recorded_stream& other : entry->second) {
-      persevere([&] {
-        const bool has_context = other.context.handle != nullptr;
-        if (has_context && other.context.destroyed()) return;
-        if (!has_context && is_default_stream(other.stream)) return follow_in_every_context(other.stream);
-        const context_guard guard{other.context.handle};
-        follow(other.stream, false, false);
-      });
-    }
-    cache_.recorded.erase(entry);
-    --item_->holds;
+  void follow_recorded(const recorded_stream& other, bool in_capture) {
+    const bool has_context = other.context.handle != nullptr;
+    // If it was a green context, its default stream is gone but the work runs on.
+    if (has_context && other.context.destroyed()) return follower_.hold_for_everything();
+    if (!has_context && is_default_stream(other.stream))
+      return follower_.follow_in_every_context(other.stream);
+    follower_.in_context(other.context.handle, [&] {
+      if (is_contested(lock_, other.stream, in_capture))
+        return follower_.follow_without_touching(other.stream);
+      follower_.follow(other.stream, occasion::use);
+    });
   }
 
-  /// Keeps the block from anything that is not ordered after the work now queued on `stream`.
-  void follow(CUstream stream, bool checked, bool last) {
-    if (is_default_stream(stream) && current_context().handle == nullptr)
-      return follow_in_every_context(stream);
-    CUcontext current = nullptr;
-    driver().context_current.checked(&current);
-    const context_guard guard{current != nullptr ? nullptr : cache_.home.context()};
-    follow(checked ? identify_ordinary(stream) : identify(stream), last);
-  }
-
-  /// A thread with no context has not said whose default stream it means.
-  void follow_in_every_context(CUstream stream) {
-    for (CUcontext context : active_primary_contexts()) {
-      const context_guard guard{context};
-      follow(identify(stream), false);
-    }
-    if (owner_.arena != nullptr) graph_set::hold(*owner_.arena, *item_);
-  }
-
-  void follow(const stream_identity& stream, bool last) {
-    if (stream.capturing()) {
-      in_unwatched_capture_ = true;
-      graph_arena& arena = *(capture_ = &cache_.graphs.of(stream));
-      in_unwatched_capture_ = false;
-      if (&arena == owner_.arena) {
-        if (&cache_.graphs.lane_of(stream) != &owner_) graph_set::hand_over(arena, *item_, stream.position);
-        return;
-      }
-      graph_set::hold(arena, *item_);
-    }
-    if (owner_.arena != nullptr) graph_set::hold(*owner_.arena, *item_);
-    if (stream.ordinary()) return follow_ordinary(cache_.heaps.of(stream), last);
-
-    // Work from before the capture may still use the block, and no event can be recorded for it now.
-    stream_heap& presumed = cache_.heaps.presumably_of(stream.handle);
-    cache_.heaps.hold(presumed, *item_);
-    heap_set::request_fence(presumed);
-  }
-
-  void follow_ordinary(stream_heap& on, bool last) {
-    if (last && can_go_to_driver(on) && free_segment(cache_, home_, on.stream)) {
-      item_ = nullptr;
-      on.note_driver_free();
-    } else if (&on == &owner_) {
-      const heap_lock lock{on};
-      home_.stamp = on.epoch();
-      if (!home_.transient) cache_.heaps.earn(on, cache_.store.rules.largest_allowance());
-    } else {
-      cache_.heaps.hold(on, *item_);
-    }
-    cache_.heaps.fence(on, on.stream);
-  }
-
-  /// Whether the block is a driver allocation of its own that waits for nothing but the stream of `on`.
-  bool can_go_to_driver(const stream_heap& on) noexcept {
-    if (home_.kind != segment_kind::dedicated || item_->holds != 1 || withheld_ || home_.keeps != 0)
-      return false;
-    if (&on == &owner_) return true;
-    if (under_compute_sanitizer()) return false;  // It may not see that the allocation came first.
-    cache_.heaps.poll(owner_);
-    return owner_.has_finished_with(home_);
-  }
-
-  cache_state& cache_;
-  block* item_;  ///< Null once the driver has it.
-  segment& home_;
-  stream_heap& owner_;
-  graph_arena* capture_ = nullptr;
-  bool in_unwatched_capture_ = false;
-  bool withheld_ = false;
+  pool_lock& lock_;
+  block& item_;
+  stream_follower follower_;
+  bool in_host_function_ = false;
 };
 
 CUPOOL_NOINLINE inline void deallocate_on_miss(cache_state& cache, CUstream stream, bool checked,
                                                void* pointer, std::size_t bytes) noexcept {
+  watch_exit_and_fork();
   const auto address = reinterpret_cast<std::uintptr_t>(pointer);
-  std::unique_lock pool_lock{cache.mutex};
+  std::optional<pool_lock> lock{cache};
   const segment* const home = cache.store.containing(address);
   block* item = nullptr;
   if (home != nullptr) {
     stream_heap& owner = owner_of(*home);
-    const heap_lock lock{owner};
+    const heap_lock locked{owner};
     item = owner.find_live(address);
     if (item != nullptr) {
       owner.hold_back(*item);
       ++item->holds;
     }
   }
-  if (item != nullptr) return ordered_free{cache, *item}.run(stream, checked);
+  if (item == nullptr) {
+    lock.reset();
+    return report({pointer, bytes,
+                   home != nullptr ? "it was freed already, or is not the start of a block"
+                                   : "it is not from this pool, or was freed already"});
+  }
 
-  pool_lock.unlock();
+  ordered_free free{*lock, *item};
+  free.run(stream, checked);
+  if (!free.in_host_function()) return;
+  lock.reset();
   report({pointer, bytes,
-          home != nullptr ? "it was freed already, or is not the start of a block"
-                          : "it is not from this pool, or was freed already"});
+          "a host function cannot call CUDA, so the block comes back only at a trim or exhaustion: "
+          "use deallocate_sync there, and record_use in place of record_stream"},
+         "delayed");
 }
 
 /// Needs the heap's lock. Null unless the block is live in `from` and its free concerns no one else.

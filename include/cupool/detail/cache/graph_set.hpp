@@ -18,7 +18,7 @@ struct graph_arena {
     frontier position;  ///< Every use of the lane's free memory comes at or before these nodes.
   };
 
-  /// A block of one lane that another stream of the capture used up to `position`.
+  /// A block of one lane that a stream of the capture used up to `position`.
   struct handover {
     block* item;
     frontier position;
@@ -52,7 +52,7 @@ class graph_set {
   /// that: a stream's dependencies can be replaced, and its handle recycled, in the middle of a capture.
   stream_heap& lane_of(const stream_identity& stream) {
     graph_arena& arena = of(stream);
-    ancestry before{stream.position};
+    ancestry before{stream.position, ancestry::of::same_stream};
     for (auto lane = arena.lanes.rbegin(); lane != arena.lanes.rend(); ++lane) {
       if (lane->blocks->stream == stream.handle && before.covers(lane->position)) {
         lane->position = stream.position;
@@ -69,7 +69,7 @@ class graph_set {
   /// joined.
   static void accept_handovers(stream_heap& lane, const stream_identity& stream) {
     std::vector<graph_arena::handover>& handovers = lane.arena->handovers;
-    ancestry before{stream.position};
+    ancestry before{stream.position, ancestry::of::any_stream};
     for (std::size_t i = handovers.size(); i-- > 0;) {
       if (&owner_of(*handovers[i].item->home) != &lane || !before.covers(handovers[i].position)) continue;
       heap_set::drop_hold(*handovers[i].item);
@@ -78,12 +78,14 @@ class graph_set {
     }
   }
 
-  static void hand_over(graph_arena& arena, block& item, const frontier& position) {
-    arena.handovers.push_back({&item, position});
+  /// Keeps a block from its lane until every node of `position` has ended.
+  static void hand_over(graph_arena& arena, block& item, frontier position) {
+    for (graph_point& point : position) point.reached = progress::ended;
+    arena.handovers.push_back({&item, std::move(position)});
     ++item.holds;
   }
 
-  /// Keeps a freed block from reuse until the graph is gone.
+  /// Keeps a block from reuse until the graph is gone.
   static void hold(graph_arena& arena, block& item) {
     arena.held.push_back(&item);
     ++item.holds;
@@ -124,11 +126,11 @@ class graph_set {
     (*gone)->store(true, std::memory_order_release);
   }
 
-  void watch(CUgraph graph, const flag& gone) const {
+  static void watch(CUgraph graph, const flag& gone) {
     const relaxed_capture relaxed;
     auto data = std::make_unique<flag>(gone);
     CUuserObject object = nullptr;
-    driver().user_object_create.checked(&object, data.get(), on_release_, 1,
+    driver().user_object_create.checked(&object, data.get(), &on_release, 1,
                                         CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
     [[maybe_unused]] const flag* const owned_by_object = data.release();
     if (const CUresult result =
@@ -139,7 +141,6 @@ class graph_set {
   }
 
   heap_set& heaps_;
-  CUhostFn on_release_ = &on_release;  ///< From the library that made the pool, which stays loaded.
   std::map<unsigned long long, graph_arena> arenas_;  ///< By capture id.
 };
 

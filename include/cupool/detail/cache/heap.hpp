@@ -20,7 +20,7 @@ class heap {
 
   /// Null if no free block fits. `size` is a multiple of the granule.
   CUPOOL_INLINE block* take(std::size_t size) {
-    if (stash_ != nullptr && stash_->size == size) return &hand_out(*std::exchange(stash_, nullptr));
+    if (stash_ != nullptr && stash_->live_size() == size) return &hand_out(*std::exchange(stash_, nullptr));
     settle();
     free_index& index = index_of(kind_for(size));
     block* const found = index.find(size);
@@ -61,9 +61,25 @@ class heap {
     return found != stash_ ? found : nullptr;
   }
 
+  /// The live block that has `address`, which lies in `home`, or null.
+  [[nodiscard]] block* find_live_around(segment& home, std::uintptr_t address) {
+    block* item = table_.find(address);
+    if (item == nullptr && home.used <= longest_walk) {
+      item = home.find_block([&](const block& b) { return address - b.address < b.size; });
+    } else if (item == nullptr) {
+      if (home.starts == nullptr) index_starts(home);
+      if (const auto start = home.starts->at_or_below(home.granules_below(address))) {
+        item = table_.find(home.base + *start * granule);
+      }
+    }
+    const bool inside =
+        item != nullptr && item->state == block::status::live && address - item->address < item->live_size();
+    return inside ? item : nullptr;
+  }
+
   /// Frees a live block for reuse by this heap.
   CUPOOL_INLINE void stash(block& item) noexcept {
-    live_bytes_ -= item.size;
+    live_bytes_ -= item.live_size();
     stash_ = &item;
     __builtin_prefetch(item.lower);
     __builtin_prefetch(item.upper);
@@ -71,14 +87,14 @@ class heap {
 
   CUPOOL_INLINE void settle() noexcept {
     if (stash_ == nullptr) return;
-    table_.remove(*stash_);
+    delist(*stash_);
     release(*std::exchange(stash_, nullptr));
   }
 
   /// Frees a live block, but keeps it from reuse until `release`.
   void hold_back(block& item) noexcept {
-    live_bytes_ -= item.size;
-    table_.remove(item);
+    live_bytes_ -= item.live_size();
+    delist(item);
     item.state = block::status::held;
   }
 
@@ -147,9 +163,9 @@ class heap {
     moved.for_each_block([&](block& item) {
       if (item.state == block::status::live) {
         from.table_.remove(item);
-        from.live_bytes_ -= item.size;
+        from.live_bytes_ -= item.live_size();
         table_.insert(item);
-        live_bytes_ += item.size;
+        live_bytes_ += item.live_size();
       } else if (item.state == block::status::free && moved.kind != segment_kind::dedicated) {
         from.index_of(moved.kind).remove(item);
         index_of(moved.kind).insert(item);
@@ -180,21 +196,45 @@ class heap {
   [[nodiscard]] const segment_list& segments() const noexcept { return segments_; }
 
  private:
+  /// A segment with no more blocks in use than this is searched without an index.
+  static constexpr std::size_t longest_walk = 32;
+
+  static void index_starts(segment& home) {
+    home.starts = std::make_unique<start_index>(home.size / granule);
+    home.for_each_block([&](const block& item) {
+      if (item.state == block::status::live) home.starts->insert(home.granules_below(item.address));
+    });
+  }
+
+  CUPOOL_INLINE void enlist(block& item) noexcept {
+    table_.insert(item);
+    if (CUPOOL_UNLIKELY(item.home->starts != nullptr))
+      item.home->starts->insert(item.home->granules_below(item.address));
+  }
+
+  CUPOOL_INLINE void delist(block& item) noexcept {
+    table_.remove(item);
+    if (CUPOOL_UNLIKELY(item.home->starts != nullptr))
+      item.home->starts->erase(item.home->granules_below(item.address));
+  }
+
   CUPOOL_INLINE free_index& index_of(segment_kind kind) noexcept {
     return indexes_[static_cast<std::size_t>(kind)];
   }
 
   CUPOOL_INLINE block& hand_out(block& item) noexcept {
-    live_bytes_ += item.size;
+    live_bytes_ += item.live_size();
     ++allocations_;
     return item;
   }
 
-  /// `item` is in no bin. What it has beyond `size` goes to `index`.
+  /// `item` is in no bin. What it has beyond `size` and the spacing goes to `index`.
   CUPOOL_INLINE block& carve(free_index& index, block& item, std::size_t size) noexcept {
-    if (item.size != size) index.insert(split(item, size));
+    const std::size_t spaced = round_up(size, block_spacing);
+    if (item.size > spaced) index.insert(split(item, spaced));
+    item.padded = item.size != size;
     item.state = block::status::live;
-    table_.insert(item);
+    enlist(item);
     use(*item.home);
     return hand_out(item);
   }

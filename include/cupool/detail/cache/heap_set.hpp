@@ -27,17 +27,30 @@ class heap_set {
   [[nodiscard]] stream_heap& orphans() const noexcept { return *orphans_; }
   [[nodiscard]] std::deque<stream_heap>& all() noexcept { return all_; }
   [[nodiscard]] std::size_t records() { return depot_.size(); }
-  [[nodiscard]] const std::list<event_pool>& contexts() const noexcept { return contexts_; }
+  [[nodiscard]] std::list<event_pool>& contexts() noexcept { return contexts_; }
 
-  /// The heap of an ordinary stream. A new stream with an old handle is not ordered after the old stream's
-  /// work, so it gets a new heap.
-  stream_heap& of(const stream_identity& stream) {
-    const std::uintptr_t key = heap_directory::key_of(stream.handle, stream.id);
-    stream_heap* found = directory_.find(key);
+  /// The heap of an ordinary stream, or null. A new stream with an old handle is not ordered after the old
+  /// stream's work, so it needs a new heap.
+  stream_heap* find(const stream_identity& stream) noexcept {
+    stream_heap* found = directory_.find(heap_directory::key_of(stream.handle, stream.id));
     if (found != nullptr && found->stream_id != stream.id) retire(*std::exchange(found, nullptr));
-    if (found == nullptr) found = &open(stream, key);
-    streams_.push_back(*found);
-    return *found;
+    if (found != nullptr) streams_.push_back(*found);
+    return found;
+  }
+
+  /// For a stream of which `find` has just said that it has no heap.
+  stream_heap& open(const stream_identity& stream, event_pool& events) {
+    const context_ref context = is_default_stream(stream.handle) ? current_context() : context_ref{};
+    if (streams_.size() >= most_stream_heaps) retire_least_used();
+    stream_heap& item = blank(heap_role::stream, stream.handle);
+    item.context_id = context.id;
+    item.fences.attach(events);
+    streams_.push_back(item);
+    const heap_lock lock{item};
+    item.key = heap_directory::key_of(stream.handle, stream.id);
+    item.stream_id = stream.id;
+    directory_.insert(item);
+    return item;
   }
 
   /// For a stream that cannot be asked for its id: a heap that is either that stream's or a dead stream's,
@@ -50,7 +63,7 @@ class heap_set {
     const context_ref current = current_context();
     stream_heap* newest = orphans_;
     for (stream_heap& item : streams_) {
-      if (item.stream == stream && item.fences.context().id == current.id &&
+      if (item.stream == stream && item.context_id == current.id &&
           (stream == CU_STREAM_LEGACY || item.thread == std::this_thread::get_id())) {
         newest = &item;
       }
@@ -103,7 +116,8 @@ class heap_set {
     }
     if (!item.segments().empty() || !item.holds.empty()) return;
     if (item.role == heap_role::retired) {
-      if (item.last_driver_free > item.fences.completed()) return;
+      if (item.last_driver_free > item.fences.completed() || item.fences.has_promises()) return;
+      note_passed(item);
       item.fences.detach();
       revoke_allowance(item);
       item.role = heap_role::spare;
@@ -112,18 +126,25 @@ class heap_set {
     active_.remove(item);
   }
 
-  /// Ends the epoch of `item` with an event on `stream`, which the caller was given and knows to be the
-  /// heap's.
-  void fence(stream_heap& item, CUstream stream) noexcept {
-    // The epoch ends first, so that a free which races with this call is stamped with the next one.
-    std::uint64_t epoch = 0;
-    {
-      const heap_lock lock{item};
-      epoch = item.end_epoch();
-      item.fence_limit = item.allowance;
+  /// Ends the epoch of `item`, and returns it. That comes before the record, so that a free which races with
+  /// the fence is stamped with the next epoch.
+  static std::uint64_t promise_fence(stream_heap& item) noexcept {
+    const heap_lock lock{item};
+    const std::uint64_t epoch = item.end_epoch();
+    item.fence_limit = item.allowance;
+    item.fences.promise(epoch);
+    return epoch;
+  }
+
+  /// Null if more must be made. Before that, it takes back the events of fences that have completed.
+  CUevent spare_event(event_pool& events) noexcept {
+    if (events.spare() != 0) return events.take();
+    // With fewer than this, the next few fences would each pay for another search.
+    constexpr std::size_t enough = 8;
+    for (stream_heap& item : all_) {
+      if (item.fences.pending() && &item.fences.events() == &events) poll(item);
     }
-    item.fences.record(stream, epoch);
-    if (item.fences.wants_poll()) poll(item);
+    return events.spare() >= enough ? events.take() : nullptr;
   }
 
   /// Makes the next free on the heap's stream record a fence.
@@ -138,13 +159,27 @@ class heap_set {
     return result;
   }
 
+  /// A completed event that the driver has yet to be told of.
+  struct passed_event {
+    event_pool* events;
+    CUevent event;
+  };
+
+  /// Leaves the telling to `pool_lock`.
+  void note_passed(stream_heap& item) {
+    if (!item.fences.has_passed() || !item.fences.events().surely_alive()) return;
+    passed_event& entry = passed_.emplace_back();
+    entry = {&item.fences.events(), item.fences.take_passed()};
+  }
+  [[nodiscard]] std::vector<passed_event>& passed() noexcept { return passed_; }
+
   /// For epochs that are known to have ended without their fences being asked.
   void complete_through(stream_heap& item, std::uint64_t epoch) noexcept {
     item.fences.complete_through(epoch);
     end_holds(item);
   }
 
-  /// Keeps a freed block from reuse until the current epoch of `on` has completed.
+  /// Keeps a block from reuse until the current epoch of `on` has completed.
   void hold(stream_heap& on, block& item) {
     on.holds.push_back({on.epoch(), &item});
     ++item.holds;
@@ -180,19 +215,6 @@ class heap_set {
   static constexpr std::size_t first_allowance = 5 * mebibyte;
   static constexpr std::size_t all_allowances = 2048 * mebibyte;
 
-  stream_heap& open(const stream_identity& stream, std::uintptr_t key) {
-    watch_exit_and_fork();
-    event_pool& events = events_of(stream.handle);
-    if (streams_.size() >= most_stream_heaps) retire_least_used();
-    stream_heap& item = blank(heap_role::stream, stream.handle);
-    item.fences.attach(events);
-    const heap_lock lock{item};
-    item.key = key;
-    item.stream_id = stream.id;
-    directory_.insert(item);
-    return item;
-  }
-
   /// Nothing tells a pool that a stream is gone. If this one is not, it only gets a new heap.
   void retire_least_used() noexcept {
     for (stream_heap& item : streams_) {
@@ -210,17 +232,6 @@ class heap_set {
     return item;
   }
 
-  event_pool& events_of(CUstream stream) {
-    CUcontext handle = nullptr;
-    driver().stream_context.checked(stream, &handle);
-    const context_ref context = context_ref::of(handle);
-    for (event_pool& events : contexts_) {
-      if (events.context().id == context.id) return events;
-    }
-    starters_.emplace_back(context, do_nothing_);
-    return contexts_.emplace_back(context);
-  }
-
   static void end_holds(stream_heap& item) noexcept {
     for (; !item.holds.empty() && item.holds.front().epoch <= item.fences.completed();
          item.holds.pop_front()) {
@@ -234,10 +245,8 @@ class heap_set {
     allowances_ += bytes - std::exchange(item.allowance, bytes);
   }
 
-  CUhostFn do_nothing_ = [](void*) {};  ///< From the library that made the pool, which stays loaded.
   record_depot depot_;
   std::list<event_pool> contexts_;
-  std::list<callback_starter> starters_;
   std::deque<stream_heap> all_;
   stream_heap* host_;
   stream_heap* orphans_;
@@ -245,6 +254,7 @@ class heap_set {
   list<stream_heap, &stream_heap::among_peers> streams_;  ///< By their last slow call, oldest first.
   list<stream_heap, &stream_heap::among_peers> spare_;
   list<stream_heap, &stream_heap::among_active> active_;
+  std::vector<passed_event> passed_;
   std::size_t busy_heaps_ = 0;
   std::size_t allowances_ = 0;
 };

@@ -12,8 +12,8 @@ namespace detail {
 inline void try_collect(cache_state& cache) {
   try {
     const driver_scope scope{cache.home};
-    const std::lock_guard lock{cache.mutex};
-    collect(cache);
+    pool_lock lock{cache};
+    collect(lock);
   } catch (const cuda_error&) {  // NOLINT(bugprone-empty-catch)
   }
 }
@@ -21,7 +21,7 @@ inline void try_collect(cache_state& cache) {
 /// Makes no driver call, so the reserved bytes are only those of the segments.
 inline pool_statistics count_blocks(cache_state& cache) {
   pool_statistics result;
-  const std::lock_guard pool_lock{cache.mutex};
+  const std::lock_guard guard{cache.mutex};
   for (stream_heap& item : cache.heaps.all()) {
     const std::lock_guard lock{item.lock};
     result.live_bytes += item.live_bytes();
@@ -55,12 +55,22 @@ inline segment_info describe(const segment& item) {
   if (owner.role == heap_role::stream) info.owner = segment_owner::stream;
   if (owner.role == heap_role::stream || owner.role == heap_role::lane) info.stream = owner.stream;
 
+  // A live block's padding shows as free memory, joined to any that follows.
+  const auto add = [&](std::uintptr_t address, std::size_t size, block_state state) {
+    if (state == block_state::free && !info.blocks.empty() && info.blocks.back().state == state) {
+      info.blocks.back().size += size;
+    } else {
+      info.blocks.push_back({reinterpret_cast<void*>(address), size, state, info.stream});
+    }
+  };
   const heap_lock lock{owner};
   item.for_each_block([&](const block& piece) {
     const block_state state = piece.state == block::status::live   ? block_state::live
                               : piece.state == block::status::free ? block_state::free
                                                                    : block_state::pending;
-    info.blocks.push_back({reinterpret_cast<void*>(piece.address), piece.size, state, info.stream});
+    const std::size_t size = state == block_state::live ? piece.live_size() : piece.size;
+    add(piece.address, size, state);
+    if (size != piece.size) add(piece.address + size, piece.size - size, block_state::free);
   });
   return info;
 }

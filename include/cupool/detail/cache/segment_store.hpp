@@ -47,7 +47,9 @@ class segment_store {
   [[nodiscard]] std::size_t bytes() const noexcept { return bytes_; }
   [[nodiscard]] std::size_t peak_bytes() const noexcept { return peak_bytes_; }
   [[nodiscard]] bool has_transient() const noexcept { return lasting_bytes_ != bytes_; }
-  [[nodiscard]] bool is_growing() const noexcept { return ordered_bytes_ != 0; }
+  [[nodiscard]] bool is_returning() const noexcept { return !returning_.empty(); }
+  /// Whether a segment is on its way from the driver, or back to it.
+  [[nodiscard]] bool is_changing() const noexcept { return ordered_bytes_ != 0; }
   [[nodiscard]] std::size_t room() const noexcept { return rules.capacity - bytes_ - ordered_bytes_; }
 
   [[nodiscard]] std::size_t room_in_cache() const noexcept {
@@ -85,12 +87,26 @@ class segment_store {
     return segments_.insert(std::move(record))->second;
   }
 
-  void erase(segment& item) noexcept {
+  /// Hides a segment before the driver is given it, since the driver can hand its address to another thread
+  /// at once. It counts against the capacity until `end_return`.
+  void begin_return(segment& item) noexcept {
     make_transient(item);
     bytes_ -= item.size;
-    auto entry = segments_.lower_bound(item.base);
-    while (&entry->second != &item) ++entry;
-    segments_.erase(entry);
+    begin_order(item.size);
+    returning_.insert(extract(segments_, item));
+  }
+
+  /// Destroys the record.
+  void end_return(segment& item) noexcept {
+    end_order(item.size);
+    extract(returning_, item);
+  }
+
+  /// For a segment that the driver has refused.
+  void cancel_return(segment& item) noexcept {
+    end_order(item.size);
+    bytes_ += item.size;
+    segments_.insert(extract(returning_, item));
   }
 
   /// After a trim, the driver no longer has the memory of the old peak.
@@ -105,7 +121,14 @@ class segment_store {
   }
 
  private:
+  static map::node_type extract(map& from, const segment& item) noexcept {
+    auto entry = from.lower_bound(item.base);
+    while (&entry->second != &item) ++entry;
+    return from.extract(entry);
+  }
+
   map segments_;
+  map returning_;
   std::size_t bytes_ = 0;
   std::size_t peak_bytes_ = 0;
   std::size_t lasting_bytes_ = 0;

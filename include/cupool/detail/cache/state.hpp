@@ -4,11 +4,13 @@
 #include <atomic>
 #include <cupool/detail/cache/graph_set.hpp>
 #include <cupool/detail/cache/heap_set.hpp>
+#include <cupool/detail/cache/pool_mutex.hpp>
 #include <cupool/detail/cache/segment_store.hpp>
 #include <cupool/errors.hpp>
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <thread>
 #include <unordered_map>
 #include <vector>
 
@@ -40,15 +42,18 @@ struct cache_state {
   void (*reclaim_elsewhere)(bool may_wait) noexcept = nullptr;
   std::atomic<bool> has_reclaimers{false};
 
-  /// Guards all below. A hit does not take it, and it is never held during growth or a wait.
-  alignas(64) std::mutex mutex;
+  /// Guards all below. A hit does not take it. No driver call that can block runs under it: see `pool_lock`.
+  alignas(64) pool_mutex mutex;
   segment_store store;
   alignas(64) heap_set heaps;
   graph_set graphs{heaps};
   /// Each entry counts as one hold on its block, which keeps the free off the fast path.
   std::unordered_map<block*, std::vector<recorded_stream>> recorded;
+  /// The recorded streams that a free has watched, and whether another thread was seen to capture on them.
+  std::unordered_map<CUstream, bool> contested;
   std::vector<std::weak_ptr<reclaimer>> reclaimers;
   std::shared_ptr<const std::function<bool(const out_of_memory&)>> out_of_memory_handler;
+  std::vector<std::thread::id> in_handler;
 };
 
 }  // namespace detail

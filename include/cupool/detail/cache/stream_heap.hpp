@@ -60,7 +60,9 @@ struct stream_heap : heap_header, heap {
   heap_role role;
   CUstream stream =
       nullptr;  ///< To compare and to show. It may be destroyed, so never pass it to the driver.
+  // With `stream`, these say which default stream it is.
   std::thread::id thread;
+  unsigned long long context_id = 0;
   graph_arena* arena = nullptr;
   timeline fences;
   std::deque<hold> holds;              ///< Blocks of any heap that wait for this stream, oldest first.

@@ -18,17 +18,17 @@ struct request {
   [[nodiscard]] std::size_t padded() const noexcept { return padded_size(size(), alignment); }
 };
 
-/// One attempt at a request. Holds the pool's mutex, except while the driver allocates.
+/// One attempt at a request. Holds the pool's mutex, except during the driver calls that can block.
 class supply {
  public:
   supply(cache_state& cache, const request& wanted)
-      : cache_{cache}, wanted_{wanted}, lock_{cache.mutex}, heap_{&find_heap()} {}
+      : cache_{cache}, wanted_{wanted}, lock_{cache}, heap_{&find_heap()} {}
 
   /// Null if the pool or the machine is full.
   void* ordinary() {
     heap_->missed_after_robbery = heap_->robbed;
     if (void* found = take()) return found;
-    const std::vector<stream_heap*> donors = collect(cache_, heaps_per_miss);
+    const std::vector<stream_heap*> donors = collect(lock_, heaps_per_miss);
     if (heap_->role == heap_role::lane) graph_set::accept_handovers(*heap_, *wanted_.stream);
     if (void* found = take()) return found;
 
@@ -49,23 +49,21 @@ class supply {
 
   /// Gives up speed for room: any free block will do, and everything idle goes back to the driver.
   void* pressed() {
-    if (heap_->role == heap_role::stream) cache_.heaps.fence(*heap_, heap_->stream);
+    if (heap_->role == heap_role::stream) lock_.fence(*heap_);
+    flush();
     for (stream_heap& item : cache_.heaps.all()) {
       cache_.heaps.poll(item);
       heap_set::request_fence(item);
     }
-    const std::vector<stream_heap*> donors = collect(cache_);
+    const std::vector<stream_heap*> donors = collect(lock_);
     if (void* found = scavenge(*heap_)) return found;
     for (stream_heap* donor : donors) {
       if (void* found = donor != heap_ ? scavenge(*donor) : nullptr) return found;
     }
 
-    give_back_finished(cache_);
-    give_back(cache_, *heap_, ordered_heap(), [](segment&) { return true; });
-    fence_driver_frees();
-    lock_.unlock();
-    driver().stream_synchronize.checked(cache_.home.service_stream());
-    lock_.lock();
+    give_back_finished(lock_);
+    give_back(lock_, *heap_, ordered_heap(), [](segment&) { return true; });
+    lock_.unlocked([&] { driver().stream_synchronize.checked(cache_.home.service_stream()); });
     heap_ = &find_heap();
     return grow(wanted_.padded());
   }
@@ -76,9 +74,13 @@ class supply {
   static void* pointer_to(const block& item) noexcept { return reinterpret_cast<void*>(item.address); }
 
   stream_heap& find_heap() {
-    if (wanted_.stream && wanted_.stream->ordinary()) return cache_.heaps.of(*wanted_.stream);
+    if (wanted_.stream && wanted_.stream->ordinary()) return lock_.heap_of(*wanted_.stream);
     if (wanted_.stream && wanted_.stream->capturing()) return cache_.graphs.lane_of(*wanted_.stream);
     return cache_.heaps.host();
+  }
+
+  void flush() {
+    if (lock_.flush()) heap_ = &find_heap();
   }
 
   /// The request's heap if the driver may be given its stream.
@@ -165,28 +167,23 @@ class supply {
     const std::size_t small = heap_->owned_bytes(segment_kind::small);
     const std::size_t large = heap_->owned_bytes(segment_kind::large);
     const bool any_kind = std::min(small, large) > std::max(32 * mebibyte, (small + large) / 32);
-    std::size_t returned = give_back(cache_, *heap_, ordered_heap(), [&](segment& idle) {
+    std::size_t returned = give_back(lock_, *heap_, ordered_heap(), [&](segment& idle) {
       return any_kind || idle.kind == kind_for(wanted_.padded());
     });
 
     for (stream_heap* donor : donors) {
       if (donor == heap_) continue;
-      give_back(cache_, *donor, ordered_heap(), [&](segment& idle) {
+      give_back(lock_, *donor, ordered_heap(), [&](segment& idle) {
         if (returned >= size || !can_spare(*donor, idle)) return false;
         returned += idle.size;
         return true;
       });
     }
-    fence_driver_frees();
-  }
-
-  /// Lets a trim or an exhausted pool tell when the driver really has the memory.
-  void fence_driver_frees() noexcept {
-    if (heap_->last_driver_free == heap_->epoch()) cache_.heaps.fence(*heap_, heap_->stream);
   }
 
   void* grow(std::size_t size) {
     const profiler_range range{"grow"};
+    flush();  // What is going back makes room.
     segment_store& store = cache_.store;
     size =
         std::max(wanted_.padded(), std::min({size, store.room(), store.room_in_cache()}) / granule * granule);
@@ -199,7 +196,7 @@ class supply {
     segment& fresh = record.mapped();
     fresh.size = size;
     fresh.kind = dedicated ? segment_kind::dedicated : kind_for(wanted_.padded());
-    CUstream stream = ordered_heap() != nullptr ? heap_->stream : cache_.home.service_stream();
+    CUstream stream = ordered_heap() != nullptr ? heap_->stream : nullptr;
     // The exact size lets compute-sanitizer see an overrun of a single byte.
     if (!order(fresh, dedicated ? padded_size(wanted_.bytes, wanted_.alignment) : size, stream))
       return nullptr;
@@ -213,37 +210,46 @@ class supply {
       if (ordered_heap() != nullptr) fresh.stamp = heap_->epoch();
       result = pointer_to(heap_->add(store.insert(std::move(record)), wanted_.size(), wanted_.alignment));
     } catch (...) {
-      driver().pool_free(fresh.base, stream);
+      lock_.unlocked([&] { driver().pool_free(fresh.base, stream); });
       throw;
     }
     cache_.heaps.activate(*heap_);
-    if (ordered_heap() != nullptr) cache_.heaps.fence(*heap_, stream);
+    if (ordered_heap() != nullptr) lock_.fence(*heap_);
     return result;
   }
 
-  /// Asks the driver with the mutex released: a gibibyte of pinned memory takes a quarter of a second.
-  bool order(segment& fresh, std::size_t bytes, CUstream stream) {
-    const bool needed_at_once = ordered_heap() == nullptr;
+  /// Asks the driver with the mutex released: a gibibyte of pinned memory takes a quarter of a second. A null
+  /// `stream` asks for memory that is usable at once, and becomes the service stream.
+  bool order(segment& fresh, std::size_t bytes, CUstream& stream) {
     cache_.store.begin_order(fresh.size);
-    lock_.unlock();
+    try {
+      fresh.base = lock_.unlocked([&] { return allocate_from_driver(bytes, stream); });
+    } catch (...) {
+      cache_.store.end_order(fresh.size);
+      throw;
+    }
+    cache_.store.end_order(fresh.size);
+    return fresh.base != 0;
+  }
+
+  /// Zero if the driver has no room.
+  CUdeviceptr allocate_from_driver(std::size_t bytes, CUstream& stream) const {
+    const bool needed_at_once = stream == nullptr;
+    if (needed_at_once) stream = cache_.home.service_stream();
     CUdeviceptr base = 0;
     const CUresult allocated = driver().pool_allocate(&base, bytes, cache_.native, stream);
-    CUresult synchronized = CUDA_SUCCESS;
-    if (allocated == CUDA_SUCCESS && needed_at_once) synchronized = driver().stream_synchronize(stream);
-    if (synchronized != CUDA_SUCCESS) driver().pool_free(base, stream);
-    lock_.lock();
-    cache_.store.end_order(fresh.size);
-
-    if (allocated == CUDA_ERROR_OUT_OF_MEMORY) return false;
+    if (allocated == CUDA_ERROR_OUT_OF_MEMORY) return 0;
     if (allocated != CUDA_SUCCESS) throw_cuda_error(allocated, driver().pool_allocate.symbol);
-    if (synchronized != CUDA_SUCCESS) throw_cuda_error(synchronized, driver().stream_synchronize.symbol);
-    fresh.base = base;
-    return true;
+    if (const CUresult synchronized = needed_at_once ? driver().stream_synchronize(stream) : CUDA_SUCCESS) {
+      driver().pool_free(base, stream);
+      throw_cuda_error(synchronized, driver().stream_synchronize.symbol);
+    }
+    return base;
   }
 
   cache_state& cache_;
   const request& wanted_;
-  std::unique_lock<std::mutex> lock_;
+  pool_lock lock_;
   stream_heap* heap_;  ///< May change hands while the mutex is released.
 };
 

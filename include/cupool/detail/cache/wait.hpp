@@ -29,10 +29,12 @@ struct pending_work {
 enum class wanted_memory { idle_segments, any_free_block };
 
 inline pending_work find_pending_work(cache_state& cache, wanted_memory wanted) {
-  const std::lock_guard pool_lock{cache.mutex};
+  const std::lock_guard guard{cache.mutex};
   pending_work work;
   for (stream_heap& item : cache.heaps.all()) {
-    std::uint64_t epoch = std::max(item.last_driver_free, item.holds.empty() ? 0 : item.holds.back().epoch);
+    const auto is_freed = [](const stream_heap::hold& h) { return h.item->state != block::status::live; };
+    const auto newest = std::find_if(item.holds.rbegin(), item.holds.rend(), is_freed);
+    std::uint64_t epoch = std::max(item.last_driver_free, newest != item.holds.rend() ? newest->epoch : 0);
     const heap_lock lock{item};
     for (segment& owned : item.segments()) {
       if (owned.stamp <= std::max(epoch, item.fences.completed())) continue;
@@ -51,7 +53,7 @@ inline pending_work find_pending_work(cache_state& cache, wanted_memory wanted) 
 /// A stream that keeps freeing one block keeps its whole segment's stamp pending. Retiring its heap stops
 /// that.
 inline void freeze_busy_heaps(cache_state& cache) {
-  const std::lock_guard pool_lock{cache.mutex};
+  const std::lock_guard guard{cache.mutex};
   for (stream_heap& item : cache.heaps.all()) {
     if (item.role != heap_role::stream) continue;
     std::uint64_t newest = 0;
@@ -72,7 +74,8 @@ inline void wait_for_progress(cache_state& cache, std::vector<heap_epoch>& fence
     require_driver_usable();
     const std::lock_guard lock{cache.mutex};
     bool progress = false;
-    for (const heap_epoch& fence : fences) {
+    for (heap_epoch& fence : fences) {
+      fence.epoch = std::min(fence.epoch, fence.heap->fences.fenced());  // A promised fence may have failed.
       const std::uint64_t before = fence.heap->fences.completed();
       if (const CUresult result = cache.heaps.poll(*fence.heap)) {
         throw_cuda_error(result, driver().event_query.symbol);
@@ -85,18 +88,21 @@ inline void wait_for_progress(cache_state& cache, std::vector<heap_epoch>& fence
   }
 }
 
-/// Waits for all work in every context, which covers destroyed streams too. Invalidates any open capture.
+/// Waits for all work in every context, which covers destroyed streams and green contexts too. Invalidates
+/// any open capture.
 inline void wait_for_everything(cache_state& cache) {
   const profiler_range range{"wait for the device"};
   std::vector<heap_epoch> ended;
   std::vector<context_ref> known{current_context()};
   {
-    const std::lock_guard pool_lock{cache.mutex};
+    const std::lock_guard guard{cache.mutex};
     for (stream_heap& item : cache.heaps.all()) {
       const heap_lock lock{item};
       ended.push_back({&item, item.end_epoch()});
     }
-    for (const event_pool& events : cache.heaps.contexts()) known.push_back(events.context());
+    for (event_pool& events : cache.heaps.contexts()) {
+      if (events.status() != CUDA_ERROR_CONTEXT_IS_DESTROYED) known.push_back(events.context());
+    }
   }
 
   // An unfenced free may have come from a stream of any device that has inherited a handle.
@@ -107,15 +113,16 @@ inline void wait_for_everything(cache_state& cache) {
     }
   }
   for (CUcontext context : contexts) {
-    const context_guard guard{context};
+    const context_guard current{context};
     driver().context_synchronize.checked();
   }
 
-  const std::lock_guard pool_lock{cache.mutex};
+  const std::lock_guard guard{cache.mutex};
   for (const heap_epoch& item : ended) {
     cache.heaps.complete_through(*item.heap, item.epoch);
     cache.heaps.revoke_allowance(*item.heap);  // Frees the places of streams that are gone.
   }
+  cache.contested.clear();  // Their handles may have passed to other streams.
 }
 
 /// Says whether more may come back soon.

@@ -54,7 +54,7 @@ struct entry_point {
   X(stream_create, "cuStreamCreate", CUstream*, unsigned)                                                     \
   X(stream_destroy, "cuStreamDestroy_v2", CUstream)                                                           \
   X(stream_id, "cuStreamGetId", CUstream, unsigned long long*)                                                \
-  X(stream_context, "cuStreamGetCtx", CUstream, CUcontext*)                                                   \
+  X(stream_context, "cuStreamGetCtx_v2", CUstream, CUcontext*, CUgreenCtx*)                                   \
   X(stream_query, "cuStreamQuery", CUstream)                                                                  \
   X(stream_synchronize, "cuStreamSynchronize", CUstream)                                                      \
   X(stream_wait_event, "cuStreamWaitEvent", CUstream, CUevent, unsigned)                                      \

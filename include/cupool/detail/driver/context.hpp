@@ -37,6 +37,9 @@ class context_guard {
 };
 
 /// One life of a context. cudaDeviceReset keeps the handle, but destroys its events and streams.
+///
+/// A regular context's work has ended when it is destroyed. A green context's runs on, in the primary context
+/// that it is part of, so ask `regular_context_of` before drawing conclusions about work.
 struct context_ref {
   CUcontext handle = nullptr;
   unsigned long long id = 0;
@@ -48,6 +51,10 @@ struct context_ref {
   }
 
   /// Success, CUDA_ERROR_CONTEXT_IS_DESTROYED, or an error that leaves the question open.
+  ///
+  /// Nothing announces the end of a context, so this relies on cuCtxGetId to refuse a destroyed one's handle
+  /// or give another id. cuda.h lists that error, but calls any use of such a handle undefined. A GPU test
+  /// pins it.
   [[nodiscard]] CUresult status() const noexcept {
     if (handle == nullptr) return CUDA_ERROR_CONTEXT_IS_DESTROYED;
     unsigned long long now = 0;
@@ -86,6 +93,15 @@ inline context_ref current_context() {
   return current;
 }
 
+/// For a green context's stream, the primary context. Its events can be recorded on that stream, and outlive
+/// the green context. The call's first version refuses such a stream on a CUDA 12 driver.
+inline context_ref regular_context_of(CUstream stream) {
+  CUcontext regular = nullptr;
+  CUgreenCtx green = nullptr;
+  driver().stream_context.checked(stream, &regular, &green);
+  return context_ref::of(regular);
+}
+
 /// As the runtime would answer: device 0 on a thread that has chosen none.
 inline int current_device() {
   CUdevice device = 0;
@@ -116,8 +132,8 @@ inline std::vector<CUcontext> active_primary_contexts() {
 }
 
 /// A pool's own footing: the primary context of its device, and a stream there that no user work delays.
-/// Both are made at first use and again after a device reset. The context is never released: that could
-/// destroy it under the program.
+/// Both are made at first use and again after a device reset, which can block. The context is never released:
+/// that could destroy it under the program.
 class home_context {
  public:
   explicit home_context(int device) noexcept : device_{device} {}

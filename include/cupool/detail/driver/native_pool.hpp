@@ -31,6 +31,8 @@ inline std::mutex& pool_lifecycle_mutex() noexcept { return process_wide<pool_li
 // CUDA 12's headers lack these names, but a program built with them may run on a CUDA 13 driver.
 inline constexpr int managed_allocation_type = 2;
 inline constexpr int first_driver_with_managed_pools = 13000;
+inline constexpr int first_driver_with_host_pools = 13000;
+inline constexpr int host_pools_attribute = 144;
 
 inline int device_attribute(CUdevice_attribute attribute, int device) {
   int value = 0;
@@ -79,6 +81,22 @@ inline void require_node(int node, const std::string& action) {
     list += std::to_string(nodes[i]);
   }
   refuse(action, "this machine has " + list);
+}
+
+/// Whether `device` can use a pinned pool at `place`, which is a node or the host as a whole. The driver
+/// creates one all the same, and the first copy then fails.
+inline bool reaches_pinned_pools(int device, location place) {
+  if (place.type == location::kind::numa) {
+    return device_attribute(CU_DEVICE_ATTRIBUTE_HOST_NUMA_MEMORY_POOLS_SUPPORTED, device) != 0;
+  }
+  return driver_version() >= first_driver_with_host_pools &&
+         device_attribute(static_cast<CUdevice_attribute>(host_pools_attribute), device) != 0;
+}
+
+inline void require_pinned_pools(int device, location place, const std::string& action) {
+  if (reaches_pinned_pools(device, place)) return;
+  unsupported(action, "device " + std::to_string(device) + " does not support host memory pools" +
+                          (place.type == location::kind::numa ? " on NUMA nodes" : ""));
 }
 
 inline void check_properties(const memory_pool_properties& properties, int device,
@@ -155,7 +173,12 @@ inline native_pool create_nearest_pinned(int device, const memory_pool_propertie
   for (const int node : numa_nodes()) {
     if (node != nearest) places.push_back(location::numa(node));
   }
-  if (properties.allocation_handle_type == cudaMemHandleTypeNone) places.push_back(location::host());
+  if (!reaches_pinned_pools(device, location::numa(0))) places.clear();
+  if (properties.allocation_handle_type == cudaMemHandleTypeNone &&
+      reaches_pinned_pools(device, location::host())) {
+    places.push_back(location::host());
+  }
+  if (places.empty()) require_pinned_pools(device, location::numa(0), action);
 
   CUresult first_refusal = CUDA_SUCCESS;
   for (const location place : places) {
@@ -168,15 +191,17 @@ inline native_pool create_nearest_pinned(int device, const memory_pool_propertie
   unsupported(action, "this machine lists no NUMA node");
 }
 
-/// Empty if managed pools work on `device`.
-inline std::string why_no_managed_pools(int device) {
+/// Empty if managed pools work. Every device can reach their memory, so every device must support them.
+inline std::string why_no_managed_pools() {
   const int version = driver_version();
   if (version < first_driver_with_managed_pools) {
     return "managed pools need a CUDA 13 driver, and this one is for CUDA " + std::to_string(version / 1000) +
            "." + std::to_string(version % 1000 / 10);
   }
-  if (device_attribute(CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS, device) == 0) {
-    return "device " + std::to_string(device) + " lacks concurrent managed access";
+  for (int device = device_count(); device-- > 0;) {
+    if (device_attribute(CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS, device) == 0) {
+      return "device " + std::to_string(device) + " lacks concurrent managed access";
+    }
   }
   return {};
 }
@@ -197,7 +222,7 @@ inline native_pool create_native_pool(pool_kind kind, location place, int device
   const std::string action = creation_of(kind, place);
   if (place.type == location::kind::numa) require_node(place.id, action);
   if (kind == pool_kind::managed) {
-    if (const std::string reason = why_no_managed_pools(device); !reason.empty()) unsupported(action, reason);
+    if (const std::string reason = why_no_managed_pools(); !reason.empty()) unsupported(action, reason);
     if (properties.allocation_handle_type != cudaMemHandleTypeNone) {
       refuse(action, "managed pools cannot be shared: allocation_handle_type must be cudaMemHandleTypeNone");
     }
@@ -206,6 +231,7 @@ inline native_pool create_native_pool(pool_kind kind, location place, int device
   if (kind == pool_kind::pinned && place == location::none()) {
     return create_nearest_pinned(device, properties, action);
   }
+  if (kind == pool_kind::pinned) require_pinned_pools(device, place, action);
   return create(kind, place, properties, action);
 }
 

@@ -3,8 +3,8 @@
 
 #include <cstdint>
 #include <cupool/detail/driver/context.hpp>
-#include <unordered_set>
-#include <vector>
+#include <cupool/detail/driver/graph.hpp>
+#include <memory>
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
@@ -14,31 +14,17 @@ CUPOOL_INLINE bool is_default_stream(CUstream stream) noexcept {
   return reinterpret_cast<std::uintptr_t>(stream) <= reinterpret_cast<std::uintptr_t>(CU_STREAM_PER_THREAD);
 }
 
-/// Driver 580 deadlocks if it first needs its callback thread while a thread exits, as it does when that
-/// thread's default stream still has work that follows a pool allocation on any stream. An empty callback
-/// starts it in good time. It gets a stream of its own, since it may queue behind the program's callbacks.
-/// That stream lasts as long as this does, because under compute-sanitizer destroying a stream waits for it.
-class callback_starter {
- public:
-  callback_starter(context_ref context, CUhostFn nothing) : context_{context} {
-    const relaxed_capture relaxed;
-    const context_guard guard{context.handle};
-    driver().stream_create.checked(&stream_, CU_STREAM_NON_BLOCKING);
-    if (const CUresult result = driver().launch_host_function(stream_, nothing, nullptr)) {
-      driver().stream_destroy(stream_);
-      throw_cuda_error(result, driver().launch_host_function.symbol);
-    }
-  }
-  callback_starter(const callback_starter&) = delete;
-  callback_starter& operator=(const callback_starter&) = delete;
-  ~callback_starter() {
-    if (context_.surely_alive()) driver().stream_destroy(stream_);
-  }
-
- private:
-  context_ref context_;
-  CUstream stream_ = nullptr;
+struct event_deleter {
+  void operator()(CUevent event) const noexcept { driver().event_destroy(event); }
 };
+using unique_event = std::unique_ptr<CUevent_st, event_deleter>;
+
+/// An event of the current context.
+inline unique_event make_event() {
+  CUevent event = nullptr;
+  driver().event_create.checked(&event, CU_EVENT_DISABLE_TIMING);
+  return unique_event{event};
+}
 
 /// Ask this before the id: cuStreamGetId invalidates a capture.
 CUPOOL_INLINE bool surely_not_capturing(CUstream stream) noexcept {
@@ -46,9 +32,6 @@ CUPOOL_INLINE bool surely_not_capturing(CUstream stream) noexcept {
   return driver().stream_is_capturing(stream, &status) == CUDA_SUCCESS &&
          status == CU_STREAM_CAPTURE_STATUS_NONE;
 }
-
-/// The graph nodes that a capturing stream's next work will follow.
-using frontier = std::vector<CUgraphNode>;
 
 struct stream_identity {
   enum class kind {
@@ -90,44 +73,8 @@ inline stream_identity identify(CUstream stream) {
     driver().stream_capture_info.checked(stream, &status, &capture, &graph, &nodes, &edges, &count);
   }
   if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return {stream_identity::kind::untouchable, stream};
-  return {stream_identity::kind::capturing, stream, capture, graph, frontier(nodes, nodes + count)};
+  return {stream_identity::kind::capturing, stream, capture, graph, make_frontier(nodes, edges, count)};
 }
-
-/// Answers which nodes come before a frontier, walking the graph backwards only as far as it is asked to.
-class ancestry {
- public:
-  explicit ancestry(const frontier& start) : queue_{start}, seen_{start.begin(), start.end()} {}
-
-  /// May wrongly say no for nodes that lie very far back, which costs only reuse.
-  bool covers(const frontier& nodes) {
-    for (CUgraphNode node : nodes) {
-      while (seen_.count(node) == 0) {
-        if (next_ == queue_.size() || next_ == longest_walk) return false;
-        visit(queue_[next_++]);
-      }
-    }
-    return true;
-  }
-
- private:
-  static constexpr std::size_t longest_walk = 4096;
-
-  void visit(CUgraphNode node) {
-    std::size_t count = 0;
-    driver().node_dependencies.checked(node, nullptr, nullptr, &count);
-    if (count == 0) return;
-    frontier parents(count);
-    std::vector<CUgraphEdgeData> edges(count);
-    driver().node_dependencies.checked(node, parents.data(), edges.data(), &count);
-    for (CUgraphNode parent : parents) {
-      if (seen_.insert(parent).second) queue_.push_back(parent);
-    }
-  }
-
-  frontier queue_;
-  std::unordered_set<CUgraphNode> seen_;
-  std::size_t next_ = 0;
-};
 
 }  // namespace detail
 CUPOOL_END_NAMESPACE

@@ -35,8 +35,9 @@ class board {
     return file;
   }
 
-  /// Needs a current context. Without the seal, the peer could turn every access into a SIGBUS.
-  explicit board(int file) : pages_{nullptr, current_context()} {
+  /// Needs a current context. The registration lasts as long as `regular` does, which is that context or the
+  /// one that it is part of. Without the seal, the peer could turn every access into a SIGBUS.
+  board(int file, context_ref regular) : pages_{nullptr, regular} {
     struct stat status{};
     const int seals = ::fcntl(file, F_GET_SEALS);
     if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || ::fstat(file, &status) != 0 || status.st_size != size) {

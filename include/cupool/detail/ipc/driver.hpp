@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cupool/detail/driver/native_pool.hpp>
 #include <cupool/detail/driver/stream.hpp>
+#include <memory>
 #include <mutex>
 
 CUPOOL_BEGIN_NAMESPACE
@@ -26,11 +27,17 @@ struct sharing_api {
   entry_point<CUdeviceptr*, void*, unsigned> device_pointer{"cuMemHostGetDevicePointer_v2"};
   entry_point<CUstream, CUdeviceptr, cuuint32_t, unsigned> write_value{"cuStreamWriteValue32_v2"};
   entry_point<CUstream, CUdeviceptr, cuuint32_t, unsigned> wait_value{"cuStreamWaitValue32_v2"};
+  entry_point<CUcontext*, CUgreenCtx> context_from_green{"cuCtxFromGreenCtx"};
+  entry_point<CUcontext, CUevent> context_record_event{"cuCtxRecordEvent"};
+
+  /// Where the driver lists the channels that fabric handles need.
+  const char* imex_channels = "/dev/nvidia-caps-imex-channels";
 
   void bind(const driver_api& from) {
     const auto each = [&](auto&... entry) { (from.bind(entry), ...); };
     each(device_uuid, export_pool, import_pool, export_pointer, import_pointer, free, pointer_attribute,
-         host_register, host_unregister, device_pointer, write_value, wait_value);
+         host_register, host_unregister, device_pointer, write_value, wait_value, context_from_green,
+         context_record_event);
   }
 };
 
@@ -87,7 +94,9 @@ class stream_scope {
   static CUcontext context_of(CUstream stream, const char* action) {
     refuse_capture(stream, action);
     CUcontext context = nullptr;
-    driver().stream_context.checked(stream, &context);
+    CUgreenCtx green = nullptr;
+    driver().stream_context.checked(stream, &context, &green);
+    if (green != nullptr) sharing().context_from_green.checked(&context, green);
     return context;
   }
 
@@ -101,7 +110,29 @@ class stream_scope {
   context_scope scope_;
 };
 
-/// Whether the work queued in `context` can still complete: it has neither faulted nor been reset.
+/// A stream that waits for all work in the current context, which must be a regular one. That includes the
+/// work of its destroyed green contexts, which no other stream can follow. Fails if the context has an open
+/// capture, and invalidates that.
+class stream_after_everything {
+ public:
+  stream_after_everything() {
+    const unique_event event = make_event();
+    sharing().context_record_event.checked(current_context().handle, event.get());
+    CUstream stream = nullptr;
+    driver().stream_create.checked(&stream, CU_STREAM_NON_BLOCKING);
+    stream_.reset(stream);
+    driver().stream_wait_event.checked(stream, event.get(), 0);
+  }
+
+  [[nodiscard]] CUstream get() const noexcept { return stream_.get(); }
+
+ private:
+  std::unique_ptr<CUstream_st, void (*)(CUstream)> stream_{nullptr,
+                                                           [](CUstream s) { driver().stream_destroy(s); }};
+};
+
+/// Whether the work queued in the regular `context` can still complete: it has neither faulted nor been
+/// reset.
 inline bool is_healthy(const context_ref& context) noexcept try {
   if (context.destroyed()) return false;
   const context_scope scope{context.handle};

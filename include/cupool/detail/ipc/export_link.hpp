@@ -33,9 +33,9 @@ class backoff {
 
 class export_link final : public reclaimer, public std::enable_shared_from_this<export_link> {
  public:
-  /// Needs a current context.
-  explicit export_link(std::pair<unique_fd, unique_fd> ends = make_socket_pair())
-      : line_{std::move(ends.first)} {
+  /// Needs the context of `stream` current.
+  explicit export_link(CUstream stream, std::pair<unique_fd, unique_fd> ends = make_socket_pair())
+      : line_{std::move(ends.first)}, board_{board_file_.get(), regular_context_of(stream)} {
     far_end_.emplace(std::move(ends.second));
   }
 
@@ -43,7 +43,7 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
   /// the write that is queued on the stream.
   void send(int socket, const std::shared_ptr<pool_state>& pool, lent_block block, CUstream stream,
             std::string_view metadata, const deadline& until) {
-    buffer_message message = reserve(pool, block, until);
+    buffer_message message = reserve(pool, block, regular_context_of(stream), until);
     bool queued = false;
     try {
       board_.set_after(stream, stage::ready, message.slot, message.ticket);
@@ -93,7 +93,9 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
 
   bool reclaim(bool urgent) noexcept override {
     grant_table::ended ended;
-    const std::lock_guard lock{mutex_};
+    // A sender holds the mutex while the driver exports, which must not hold up another thread's miss.
+    const auto lock = urgent ? std::unique_lock{mutex_} : std::unique_lock{mutex_, std::try_to_lock};
+    if (!lock) return false;
     collect();
     if (!quiet_) grants_.recall(line_, urgent ? urgency::now : urgency::miss, ended);
     if (!urgent || over_) return false;
@@ -125,14 +127,14 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
     std::uint32_t ticket = 0;
     bool sending = false;                   ///< A call to `send` still owns the slot.
     std::optional<std::uint64_t> sequence;  ///< Once the message is out.
-    context_ref context;                    ///< Of the sending stream.
+    context_ref context;                    ///< The sending stream's regular one.
     lent_block block;
     grant* within = nullptr;
   };
 
   /// Moves `block` into a slot, and returns all of its message that does not depend on earlier messages.
-  buffer_message reserve(const std::shared_ptr<pool_state>& pool, lent_block& block, const deadline& until) {
-    const context_ref context = current_context();
+  buffer_message reserve(const std::shared_ptr<pool_state>& pool, lent_block& block, context_ref context,
+                         const deadline& until) {
     std::unique_lock lock{mutex_};
     for (backoff wait; !closing_ && !find_free_slot();) {
       if (until.passed()) {
@@ -320,7 +322,7 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
 
   lifeline line_;
   unique_fd board_file_ = board::create_file();
-  board board_{board_file_.get()};
+  board board_;
 
   // The background thread's own.
   bool attached_ = false;

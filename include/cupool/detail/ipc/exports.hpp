@@ -77,7 +77,7 @@ inline unique_fd export_descriptor(const pool_state& pool) {
 
 /// Checked here because a process crashes at exit once the driver itself has refused it a fabric handle.
 inline void require_imex_channel(const std::string& action) {
-  const char* const folder = "/dev/nvidia-caps-imex-channels";
+  const char* const folder = sharing().imex_channels;
   std::error_code absent;
   for (const auto& channel : std::filesystem::directory_iterator{folder, absent}) {
     if (::access(channel.path().c_str(), R_OK) == 0) return;

@@ -26,9 +26,11 @@ struct claim {
 
 class import_link {
  public:
-  /// Needs a current context.
-  import_link(unique_fd line, const unique_fd& board_file)
-      : line_{require_socket(std::move(line))}, board_{board_file.get()}, lost_{hung_up(line_.fd())} {}
+  /// Needs the context of `stream` current.
+  import_link(unique_fd line, const unique_fd& board_file, CUstream stream)
+      : line_{require_socket(std::move(line))},
+        board_{board_file.get(), regular_context_of(stream)},
+        lost_{hung_up(line_.fd())} {}
 
   static void start(const std::shared_ptr<import_link>& link) {
     attachments attached;

@@ -25,13 +25,16 @@ inline std::string gpu_name(const uuid& id) {
   return name;
 }
 
-inline int find_device(const uuid& id) {
+/// -1 for pinned memory, and for a GPU on another node, which a fabric handle can name.
+inline int find_device(const pool_record& record) {
+  if (record.memory != memory_kind::device) return -1;
   for (int device = device_count(); device-- > 0;) {
-    if (uuid_of(device) == id) return device;
+    if (uuid_of(device) == record.device) return device;
   }
-  throw error{
-      errc::device_not_visible,
-      "the memory is on " + gpu_name(id) + ", which this process cannot see: add it to CUDA_VISIBLE_DEVICES"};
+  if (record.handle == handle_kind::fabric) return -1;
+  throw error{errc::device_not_visible,
+              "the memory is on " + gpu_name(record.device) +
+                  ", which this process cannot see: add it to CUDA_VISIBLE_DEVICES"};
 }
 
 struct import_table {
@@ -48,7 +51,7 @@ struct import_table {
         : record{described}, device{on_device}, home{user} {}
 
     const pool_record record;
-    const int device;  ///< -1 for pinned memory.
+    const int device;  ///< As `find_device` gives it.
     home_context home;
     CUmemoryPool native = nullptr;
     std::size_t users = 0;
@@ -86,7 +89,7 @@ class pool_import {
     in_context([&] {
       // The next pool at this address would inherit the peers.
       for (const int peer : entry_->granted) {
-        if (entry_->device >= 0) try_set_access(entry_->native, peer, false);
+        if (entry_->record.memory == memory_kind::device) try_set_access(entry_->native, peer, false);
       }
       const std::lock_guard lifecycle{pool_lifecycle_mutex()};
       driver().pool_destroy(entry_->native);
@@ -110,6 +113,8 @@ class pool_import {
     if (entry_->device >= 0) driver().device_can_access_peer.checked(&possible, device, entry_->device);
     if (possible == 0)
       unsupported(action, "it has no peer access to device " + std::to_string(entry_->device));
+    if (entry_->record.memory == memory_kind::pinned)
+      require_pinned_pools(device, location::numa(entry_->record.numa_node), action);
     set_access(entry_->native, device, true);
     entry_->granted.push_back(device);
   }
@@ -119,7 +124,7 @@ class pool_import {
 
   static std::map<uuid, import_table::pool_entry>::iterator import(const pool_record& record, int fd) {
     const bool fabric = record.handle == handle_kind::fabric;
-    const int device = record.memory == memory_kind::device ? find_device(record.device) : -1;
+    const int device = find_device(record);
     const int user = current_context().handle != nullptr ? current_device() : std::max(device, 0);
     if (fabric && device_attribute(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED, user) == 0) {
       throw error{errc::unsupported, "device " + std::to_string(user) + " does not support fabric handles"};
@@ -209,9 +214,11 @@ class segment_import {
     for (const auto& other : owner.segments) expect(other.second.base != base, "one segment has two ids");
     entry_->base = base;
 
+    sharing().pointer_attribute.checked(&entry_->size, CU_POINTER_ATTRIBUTE_RANGE_SIZE, base);
+    // Another node's GPU has no number here to compare with.
+    if (owner.record.memory == memory_kind::device && owner.device < 0) return;
     unsigned type = 0;
     int device = -1;
-    sharing().pointer_attribute.checked(&entry_->size, CU_POINTER_ATTRIBUTE_RANGE_SIZE, base);
     sharing().pointer_attribute.checked(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, base);
     if (type == CU_MEMORYTYPE_DEVICE) {
       sharing().pointer_attribute.checked(&device, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, base);
