@@ -33,7 +33,7 @@ function(cupool_add_test name)
                        PROPERTIES LABELS ${label} SKIP_RETURN_CODE 4 TIMEOUT 300)
 endfunction()
 
-foreach(part core adapters packaging replay ipc headers docs)
+foreach(part core adapters released packaging replay ipc headers docs)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${part}/CMakeLists.txt)
     add_subdirectory(${part})
   endif()

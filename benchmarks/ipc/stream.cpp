@@ -41,7 +41,7 @@ class process_end {
   void start() {
     require(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
     load_sharing();
-    board_.emplace(board_file_.get());
+    board_.emplace(board_file_.get(), ipc::detail::current_context());
     require(cudaHostRegister(ring_, ring_bytes, cudaHostRegisterDefault));
     require(cudaMalloc(&staging_, buffer_bytes));
   }

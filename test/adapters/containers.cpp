@@ -125,6 +125,18 @@ TEST_CASE_METHOD(simulated, "a buffer's memory is not reused under a recorded st
   machine.expect_unused(stream, buffer.data(), 1024);
 }
 
+TEST_CASE_METHOD(simulated,
+                 "a buffer's memory is not reused under a recorded use, whose stream may be gone") {
+  unique_buffer<int> buffer{stream, device, 256};
+  machine.wait(other, stream);
+  write_late(other, buffer);
+  buffer.record_use(other);
+  machine.destroy_stream(other);
+  buffer.reset();
+  buffer = {stream, device, 256};
+  machine.expect_unused(stream, buffer.data(), 1024);
+}
+
 TEST_CASE_METHOD(simulated, "a buffer outlives its stream once it is bound to another") {
   unique_buffer<int> buffer{stream, device, 256};
   write_late(stream, buffer);

@@ -17,8 +17,8 @@ class stuck_thread {
           gpu_.adopt_thread();
           for (; !stop_; ++steps_) step();
         }} {
-    for (int seen = 0; steps_ < 100 || seen != steps_;) {
-      seen = steps_;
+    while (steps_ < 100 || !is_stuck()) {
+      seen_ = steps_;
       std::this_thread::sleep_for(std::chrono::milliseconds{30});
     }
   }
@@ -29,10 +29,14 @@ class stuck_thread {
     thread_.join();
   }
 
+  /// Asking the stream would block too.
+  [[nodiscard]] bool is_stuck() const { return steps_ == seen_; }
+
  private:
   rig& gpu_;
   std::atomic<bool> stop_{false};
   std::atomic<int> steps_{0};
+  int seen_ = 0;
   std::thread thread_;
 };
 
@@ -47,20 +51,23 @@ struct backlog_rig : checked_rig {
 TEST_CASE("a thread that is stuck on one stream holds up no call on the others") {
   backlog_rig gpu;
   const subject pool{{GENERATE(kind::device, kind::pinned), GENERATE(true, false)}};
-  // The GPU has eight queues for all streams, so these few do not share the stuck one's.
   CUstream stuck = gpu.stream();
   CUstream source = gpu.stream();
   CUstream a = gpu.stream();
   CUstream b = gpu.stream();
   pool.free(cpu, pool.allocate(cpu, 16 * MiB));
-  const bool in_a_launch = GENERATE(true, false);
+  // The queue can fill up under a launch, or under a call that the pool makes.
+  const int launches_per_free = GENERATE(1, 2, 10'000);
+  int launches = 0;
+  const auto launch_and_free = [&] {
+    gpu.busy(stuck, 0);
+    if (++launches % launches_per_free != 0) return;
+    void* const p = pool.allocate(source, 256);
+    pool.record_use(p, stuck);
+    pool.free(stuck, p);
+  };
   gpu.block(stuck);
-  const stuck_thread other{gpu, [&] {
-                             void* const p = pool.allocate(source, 256);
-                             if (in_a_launch) gpu.busy(stuck, 0);
-                             pool.record_use(p, stuck);
-                             pool.free(stuck, p);
-                           }};
+  const stuck_thread other{gpu, launch_and_free};
 
   for (int i = 0; i < 300; ++i) {
     void* const p = pool.allocate(i % 3 == 0 ? nullptr : a, 256 << i % 12);
@@ -70,6 +77,6 @@ TEST_CASE("a thread that is stuck on one stream holds up no call on the others")
     gpu.synchronize(a);
     gpu.synchronize(b);
   }
-  CHECK(pool.statistics().allocations > 300);
-  CHECK(gpu.is_busy(stuck));
+  CHECK(pool.statistics().allocations >= 300);
+  CHECK(other.is_stuck());
 }

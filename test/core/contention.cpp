@@ -190,3 +190,33 @@ TEST_CASE("the simulated driver refuses a call that can block from a thread that
   CHECK(machine.take_violations() ==
         std::vector<std::string>{"cuStreamSynchronize, which can block, was called under a pool's mutex"});
 }
+
+TEST_CASE("a full pool waits for a free that reached its stream after another thread's later fence") {
+  checked_machine machine;
+  const subject pool{{kind::device, false}, capped_at(64 * MiB)};
+  CUstream stream = machine.create_stream();
+  void* const large = pool.allocate(stream, 48 * MiB);
+  void* const small = pool.allocate(stream, 256);
+  machine.before_blocking_calls([&] {
+    machine.before_blocking_calls({});
+    std::thread{[&] { pool.record_use(small, stream); }}.join();
+    machine.keep_busy(stream, 1000);
+  });
+  pool.free(stream, large);
+  check_allocation(machine, pool, 48 * MiB);
+  pool.free(stream, small);
+}
+
+TEST_CASE("a busy stream that grows does not make a limited pool's idle memory wait for it") {
+  checked_machine machine;
+  const subject pool{{kind::device, true}, capped_at(96 * MiB)};
+  CUstream idle = machine.create_stream();
+  CUstream busy = machine.create_stream();
+  use_briefly(machine, pool, idle, 64 * MiB);
+  machine.synchronize(idle);
+  machine.keep_busy(busy, 100'000);
+  void* const small = pool.allocate(busy, 2 * MiB);
+  check_allocation(machine, pool, 64 * MiB);
+  CHECK(machine.is_busy(busy));
+  pool.free(busy, small);
+}

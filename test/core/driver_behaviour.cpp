@@ -103,6 +103,10 @@ TEST_CASE("driver: the legacy stream cannot be touched while a blocking stream c
   const rig::graph captured = gpu.end_capture(stream);
   REQUIRE(captured.handle != nullptr);
   gpu.destroy(captured);
+
+  gpu.begin_capture(stream);
+  CHECK_THROWS_AS(detail::regular_context_of(CU_STREAM_LEGACY), cuda_error);
+  CHECK(gpu.end_capture(stream).handle == nullptr);
 }
 
 TEST_CASE("driver: a trim releases a free after a synchronise, but not after an event query") {

@@ -102,7 +102,7 @@ class worker {
   void read_on_the_side(const filled_block& block) {
     gpu_.wait(side_, stream_);
     gpu_.expect(side_, block.pointer, block.bytes, block.value);
-    pool_.record_stream(block.pointer, side_);
+    random_() % 2 == 0 ? pool_.record_stream(block.pointer, side_) : pool_.record_use(block.pointer, side_);
     pool_.free(stream_, block.pointer);
   }
 

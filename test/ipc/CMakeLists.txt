@@ -1,9 +1,10 @@
 # fuzz_decoder.cpp needs clang++, so ci/fuzz builds it.
-cupool_add_test(test_ipc SANITIZE SOURCES dead_peers.cpp lifetime.cpp protocol.cpp LIBRARIES cupool_simulator)
+cupool_add_test(test_ipc SANITIZE SOURCES dead_peers.cpp elsewhere.cpp lifetime.cpp protocol.cpp
+                LIBRARIES cupool_simulator)
 if(CUPOOL_SANITIZE MATCHES undefined)
   target_compile_definitions(test_ipc PRIVATE CUPOOL_TEST_UBSAN)
 endif()
-cupool_add_test(test_ipc_gpu GPU SOURCES gpu_features.cpp gpu_lifetime.cpp kernels.cu)
+cupool_add_test(test_ipc_gpu GPU SOURCES gpu_contexts.cpp gpu_features.cpp gpu_lifetime.cpp kernels.cu)
 
 if(CUPOOL_BUILD_EXAMPLES)
   add_test(NAME "examples: the importer gets the exporter's frames"

@@ -11,7 +11,7 @@ TEST_CASE_METHOD(simulated_channel, "a fault on the sender's GPU is reported in 
   hold_up(out);
   send();
   const ipc::buffer buffer = receive();
-  fail("cuEventCreate", CUDA_ERROR_ILLEGAL_ADDRESS);
+  fail("cuStreamIsCapturing", CUDA_ERROR_ILLEGAL_ADDRESS);
   CHECK(eventually([&] { return failure_of([&] { buffer.check(); }) == ipc::errc::peer_lost; }));
   finish(out);
 }

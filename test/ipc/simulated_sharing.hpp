@@ -19,6 +19,7 @@ class simulated_sharing : public simulator::machine {
     watch_pools(cupool::detail::the_driver().api);
     // A pool counts its patience with importers in pauses, and their threads run in real time.
     cupool::detail::the_driver().api.pause = [] { self_->real_.pause(), std::this_thread::sleep_for(50us); };
+    ipc::detail::the_sharing().api = {};
     define_memory_calls(ipc::detail::the_sharing().api);
     define_board_calls(ipc::detail::the_sharing().api);
     ipc::detail::the_sharing().ready = true;
@@ -134,18 +135,23 @@ class simulated_sharing : public simulator::machine {
       id->bytes[15] = self_->visible.at(device);
       return ok;
     };
-    api.export_pool.function = [](void* out, CUmemoryPool pool, CUmemAllocationHandleType,
+    api.export_pool.function = [](void* out, CUmemoryPool pool, CUmemAllocationHandleType type,
                                   unsigned long long) {
       const locked lock{self_->mutex_};
-      const int fd = *static_cast<int*>(out) = ::memfd_create("pool", 0);
       self_->exported_.insert(pool);
+      if (type == CU_MEM_HANDLE_TYPE_FABRIC)
+        return std::memcpy(out, &self_->gpu_of_.at(pool), sizeof(int)), ok;
+      const int fd = *static_cast<int*>(out) = ::memfd_create("pool", 0);
       return ::write(fd, &self_->gpu_of_.at(pool), sizeof(int)) == sizeof(int) ? ok : invalid;
     };
-    api.import_pool.function = [](CUmemoryPool* pool, void* fd, CUmemAllocationHandleType,
+    api.import_pool.function = [](CUmemoryPool* pool, void* fd, CUmemAllocationHandleType type,
                                   unsigned long long) {
       const locked lock{self_->mutex_};
       int gpu = 0;
-      if (::pread(static_cast<int>(reinterpret_cast<std::intptr_t>(fd)), &gpu, sizeof gpu, 0) != sizeof gpu) {
+      if (type == CU_MEM_HANDLE_TYPE_FABRIC) {
+        std::memcpy(&gpu, fd, sizeof gpu);
+      } else if (::pread(static_cast<int>(reinterpret_cast<std::intptr_t>(fd)), &gpu, sizeof gpu, 0) !=
+                 sizeof gpu) {
         return CUDA_ERROR_UNKNOWN;
       }
       CUmemPoolProps like{};
@@ -154,6 +160,7 @@ class simulated_sharing : public simulator::machine {
       like.location.id = gpu < 0 ? 0 : ordinal_of(gpu);
       const CUresult result = self_->real_.pool_create(pool, &like);
       self_->last_import_ = *pool;
+      if (type == CU_MEM_HANDLE_TYPE_FABRIC) return result;
       self_->duplicates_[*pool].reset(::dup(static_cast<int>(reinterpret_cast<std::intptr_t>(fd))));
       return result;
     };
@@ -221,7 +228,11 @@ class simulated_sharing : public simulator::machine {
     api.write_value.function = [](CUstream stream, CUdeviceptr word, cuuint32_t value, unsigned) {
       const locked lock{self_->mutex_};
       CUevent done = nullptr;
-      if (const CUresult result = self_->real_.event_create(&done, 0)) return result;
+      // The write outlives a green context, so its event must too.
+      if (const cupool::detail::context_guard guard{cupool::detail::regular_context_of(stream).handle};
+          const CUresult result = self_->real_.event_create(&done, 0)) {
+        return result;
+      }
       self_->writes_.push_back({reinterpret_cast<std::uint32_t*>(word), value, done});
       return self_->real_.event_record(done, stream);
     };

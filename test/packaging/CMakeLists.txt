@@ -6,16 +6,36 @@ foreach(way install archive subdirectory fetch)
     ENVIRONMENT "CMAKE=${CMAKE_COMMAND};CXX=${CMAKE_CXX_COMPILER};CUDACXX=${CMAKE_CUDA_COMPILER};CUDAToolkit_ROOT=${CUDAToolkit_BIN_DIR}/..")
 endforeach()
 
-foreach(name first_library second_library)
+# One source, built in each way in which libraries come to meet.
+function(add_test_library name headers visibility)
   add_library(${name} SHARED libraries/library.cpp)
-  target_link_libraries(${name} PRIVATE cupool::cupool cupool_options)
-  target_compile_definitions(${name} PRIVATE LIBRARY_NAME=${name})
-  set_target_properties(${name} PROPERTIES CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON
+  target_link_libraries(${name} PRIVATE ${headers} cupool_options)
+  target_compile_definitions(${name} PRIVATE LIBRARY_NAME=${name} ${ARGN})
+  target_compile_options(${name} PRIVATE -O0)  # Leaves every inline function for the dynamic linker to merge.
+  set_target_properties(${name} PROPERTIES CXX_VISIBILITY_PRESET ${visibility}
                         CUDA_RUNTIME_LIBRARY None LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+endfunction()
+add_test_library(released_library cupool_released default)
+add_test_library(open_library cupool::cupool default NVTX_DISABLE)
+add_test_library(old_abi_library cupool::cupool default _GLIBCXX_USE_CXX11_ABI=0)
+add_test_library(hidden_library cupool::cupool hidden)
+add_test_library(sealed_library cupool::cupool hidden)
+target_link_options(sealed_library PRIVATE
+                    LINKER:--gc-sections,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/libraries/sealed.map)
+
+cupool_add_objects(plugin_tests libraries/plugins.cpp)
+cupool_add_test(test_plugins_simulated LIBRARIES plugin_tests core_subject core_rig_simulated)
+cupool_add_test(test_plugins_gpu GPU LIBRARIES plugin_tests core_subject core_rig_gpu)
+cupool_add_test(test_linked_libraries SOURCES libraries/linked.cpp
+                LIBRARIES hidden_library sealed_library cupool_simulator)
+cupool_add_test(test_loaded_libraries GPU SOURCES libraries/loaded.cpp)
+foreach(program test_plugins_simulated test_plugins_gpu test_linked_libraries test_loaded_libraries)
+  add_dependencies(${program} released_library open_library old_abi_library hidden_library sealed_library)
+  set_target_properties(${program} PROPERTIES BUILD_RPATH $ORIGIN)
 endforeach()
 
-cupool_add_test(test_linked_libraries SOURCES libraries/linked.cpp
-                LIBRARIES first_library second_library cupool_simulator)
-cupool_add_test(test_loaded_libraries GPU SOURCES libraries/loaded.cpp)
-add_dependencies(test_loaded_libraries first_library second_library)
-set_target_properties(test_linked_libraries test_loaded_libraries PROPERTIES BUILD_RPATH $ORIGIN)
+add_test(NAME "packaging: every exported name carries the release and the string ABI"
+         COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/symbols.sh v${PROJECT_VERSION_MAJOR}_${PROJECT_VERSION_MINOR}
+                 $<TARGET_FILE:open_library> $<TARGET_FILE:old_abi_library> $<TARGET_FILE:released_library>)
+set_tests_properties("packaging: every exported name carries the release and the string ABI"
+                     PROPERTIES LABELS packaging)

@@ -247,6 +247,25 @@ class Simulated(EitherDriver, Case):
         self.assertEqual(*flags)
 
 
+class Released(Case):
+    def test_a_trace_of_release_1_0_is_read_whole(self):
+        answer = self.replay(Path(__file__).resolve().parents[1] / "released" / "1.0.csv")
+        expected = {
+            "events": 14,
+            "allocations": 7,
+            "threads": 2,
+            "streams": 5,
+            "live_peak_bytes": 12 * MIB + 1000,
+            "unmatched_frees": 0,
+            "unfreed_blocks": 0,
+            "failed_allocations": 1,
+            "cut_short": False,
+        }
+        self.assertEqual({key: answer["trace"][key] for key in expected}, expected)
+        self.assertEqual((answer["version"], answer["warnings"]), (1, []))
+        self.assertTrue(answer["results"][0]["fitted"])
+
+
 class OnGpu(EitherDriver, Case):
     driver = ()
 

@@ -142,6 +142,7 @@ void define_streams(const detail::driver_api& api) {
          [](world& w, CUstream handle, CUcontext* out, CUgreenCtx* green) {
            stream* found = nullptr;
            if (const CUresult result = w.find(handle, found)) return result;
+           if (legacy_is_blocked(w, handle, true)) return CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
            *green = found->owner->primary != nullptr ? reinterpret_cast<CUgreenCtx>(found->owner) : nullptr;
            return answer(out, handle_of(&found->owner->regular()));
          });

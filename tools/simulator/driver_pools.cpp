@@ -92,7 +92,7 @@ CUresult pool_free(world& w, CUdeviceptr address, CUstream on) {
     if (w.is_used_by_a_graph(where)) w.violate("memory of a graph went back to the driver");
     w.memory.clear(where);
     w.graph_memory.clear(where);
-    const work freed = w.enqueue(target);
+    const work freed = target.last_free = w.enqueue(target);
     found->second.pool->free(where, freed, target.before.ends_at);
     w.allocations.erase(found);
     return ok;

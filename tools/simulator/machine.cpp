@@ -38,6 +38,11 @@ bool ends_before(CUgraphNode earlier, const edge_list& edges) {
 void end_context(world& w, context& ended) {
   if (ended.primary == nullptr) w.wait_for(ended);
   ended.active = false;
+  for (const auto& [key, item] : w.default_streams) {
+    if (item.owner == &ended && item.last_free.on && !item.last_free.synchronized()) {
+      w.violate("a green context was destroyed with a free pending on its default stream, which leaks");
+    }
+  }
   const auto drop = [&](auto& objects) {
     for (auto it = objects.begin(); it != objects.end();)
       it = it->second.owner == &ended ? objects.erase(it) : std::next(it);
@@ -231,7 +236,9 @@ void machine::as_host_function(const std::function<void()>& call) {
 
 void machine::keep_busy(CUstream stream, std::uint64_t steps) {
   const std::lock_guard lock{world_->mutex};
-  world_->enqueue(stream_of(*world_, stream), steps);
+  auto& on = stream_of(*world_, stream);
+  world_->await_room(on);
+  world_->enqueue(on, steps);
 }
 
 bool machine::is_busy(CUstream stream) {

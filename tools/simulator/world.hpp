@@ -66,6 +66,7 @@ struct stream {
   edge_list frontier{};
   std::uint64_t backlog_ends_at = 0;  ///< Until then, only `room` more calls can queue anything.
   int room = 0;
+  work last_free{};
 };
 
 struct event {

@@ -1,4 +1,4 @@
-// The part of a pool that any library can use, whatever release or standard library it was built with.
+// The part of a pool that any library can use, whatever release or string ABI it was built with.
 #pragma once
 
 #include <cupool/detail/process.hpp>

@@ -3,10 +3,10 @@
 
 #include "library.hpp"
 
-extern "C" const library* first_library();
-extern "C" const library* second_library();
+extern "C" const library* hidden_library();
+extern "C" const library* sealed_library();
 
 TEST_CASE("two linked libraries with hidden visibility share the default pool") {
   const cupool::simulator::machine machine;
-  CHECK(share_a_pool(*first_library(), *second_library()));
+  CHECK(share_a_pool(*hidden_library(), *sealed_library()));
 }

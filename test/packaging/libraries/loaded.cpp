@@ -1,26 +1,21 @@
 // This program holds no cupool of its own, so that the libraries can meet only in each other.
 
-#include <dlfcn.h>
+#include <vector>
 
-#include <string>
-
-#include "library.hpp"
+#include "load.hpp"
 #include "support/require_gpu.hpp"
 
-namespace {
-
-const library& load(const std::string& name) {
-  void* const handle = dlopen(("lib" + name + ".so").c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (handle == nullptr) FAIL(dlerror());
-  return *reinterpret_cast<const library* (*)()>(dlsym(handle, name.c_str()))();
-}
-
 TEST_CASE("two libraries loaded with RTLD_LOCAL share the default pool") {
-#ifdef __clang__
-  SKIP("only g++ makes symbols unique across such libraries");
-#endif
   cupool::test::require_gpu();
-  CHECK(share_a_pool(load("first_library"), load("second_library")));
+  CHECK(share_a_pool(load("hidden_library"), load("sealed_library")));
 }
 
-}  // namespace
+TEST_CASE("libraries of other releases and string ABIs keep apart, though they export everything") {
+  cupool::test::require_gpu();
+  std::vector<const library*> all;
+  for (const char* name : {"released_library", "open_library", "old_abi_library"})
+    all.push_back(&load(name, RTLD_GLOBAL));
+  for (const library* first : all) {
+    for (const library* second : all) CHECK(share_a_pool(*first, *second) == (first == second));
+  }
+}

@@ -10,15 +10,21 @@ namespace detail {
 
 /// Returns those idle segments of `from` that `choose` accepts, and gives their size. They go on the stream
 /// of `via`, which may then include its own unfinished ones, or else on the service stream.
+///
+/// On that stream, the driver can reuse them for its next request. But others get them only behind its work,
+/// which would make them wait in a pool that is full. So a pool with a limit keeps its finished segments off
+/// it.
 template <class Choose>
 std::size_t give_back(pool_lock& lock, stream_heap& from, stream_heap* via, Choose choose) {
   if (from.role == heap_role::lane) return 0;
+  if (via != nullptr && !via->stream_takes_frees()) via = nullptr;
   std::size_t returned = 0;
   const heap_lock locked{from};
   for (segment& idle : from.idle_segments()) {
     if (idle.keeps != 0 || (&from != via && !from.has_finished_with(idle)) || !choose(idle)) continue;
     from.hold_back(idle);
-    lock.give_back(idle, via);
+    const bool limited = lock.cache.store.rules.capacity != SIZE_MAX;
+    lock.give_back(idle, limited && from.has_finished_with(idle) ? nullptr : via);
     returned += idle.size;
   }
   return returned;

@@ -54,20 +54,22 @@ class ordered_free {
   void follow_recorded_streams(bool in_capture) noexcept {
     const auto entry = lock_.cache.recorded.extract(&item_);
     if (entry.empty()) return;
-    for (const recorded_stream& other : entry.mapped())
-      persevere([&] { follow_recorded(other, in_capture); });
+    for (const recorded_stream& other : entry.mapped()) {
+      std::optional<bool> contested;  // A second try need not watch again.
+      persevere([&] { follow_recorded(other, in_capture, contested); });
+    }
     --item_.holds;
   }
 
-  void follow_recorded(const recorded_stream& other, bool in_capture) {
+  void follow_recorded(const recorded_stream& other, bool in_capture, std::optional<bool>& contested) {
     const bool has_context = other.context.handle != nullptr;
     // If it was a green context, its default stream is gone but the work runs on.
     if (has_context && other.context.destroyed()) return follower_.hold_for_everything();
     if (!has_context && is_default_stream(other.stream))
       return follower_.follow_in_every_context(other.stream);
     follower_.in_context(other.context.handle, [&] {
-      if (is_contested(lock_, other.stream, in_capture))
-        return follower_.follow_without_touching(other.stream);
+      if (!contested) contested = is_contested(lock_, other.stream, in_capture);
+      if (*contested) return follower_.follow_without_touching(other.stream);
       follower_.follow(other.stream, occasion::use);
     });
   }

@@ -119,6 +119,7 @@ class stream_follower {
   bool can_go_to_driver(const stream_heap& on) noexcept {
     const segment& home = *item_->home;
     if (home.kind != segment_kind::dedicated || item_->holds != 1 || home.keeps != 0) return false;
+    if (!on.stream_takes_frees()) return false;
     if (&on == &owner()) return true;
     if (under_compute_sanitizer()) return false;  // It may not see that the allocation came first.
     cache_.heaps.poll(owner());

@@ -70,7 +70,8 @@ class pool_lock {
   /// Says whether it released the mutex.
   bool flush() noexcept {
     if (fenced_ == nullptr && on_service_stream_.empty() && cache.heaps.passed().empty()) return false;
-    run_errands();
+    do run_errands();
+    while (fenced_ != nullptr);
     return true;
   }
 
@@ -92,12 +93,13 @@ class pool_lock {
     const std::uint64_t epoch = via != nullptr ? heap_set::promise_fence(*via) : 0;
     CUevent event = via != nullptr ? spare_event(via->fences.events()) : nullptr;
     segment_list refused_on_stream, refused_on_service_stream;
+    const bool frees_on_stream = !on_stream_.empty();
     bool recorded = false;
     {
       const release_scope released{lock_};
       for (const heap_set::passed_event& entry : passed) tell_driver(entry.event);
       if (!on_service_stream_.empty()) free_on_service_stream(refused_on_service_stream);
-      if (!on_stream_.empty()) free_all(on_stream_, via->stream, refused_on_stream);
+      if (frees_on_stream) free_all(on_stream_, via->stream, refused_on_stream);
       recorded = event != nullptr && driver().event_record(event, via->stream) == CUDA_SUCCESS;
     }
     for (const heap_set::passed_event& entry : passed) entry.events->give(entry.event);
@@ -109,6 +111,12 @@ class pool_lock {
     restore(refused_on_stream, via);
     if (!recorded) via->fences.events().give(std::exchange(event, nullptr));
     via->fences.add(event, epoch);
+    // Another thread has ended an epoch meanwhile. Its fence may lie ahead of these frees, and still count
+    // for them.
+    if (frees_on_stream && via->epoch() != epoch + 1) {
+      via->note_driver_free();
+      fence(*via);
+    }
     if (via->fences.wants_poll()) cache.heaps.poll(*via);
   }
 

@@ -51,6 +51,12 @@ struct stream_heap : heap_header, heap {
     return owned.stamp <= fences.completed();
   }
 
+  /// For a heap that has a stream. Driver 580 loses for good a free that is pending on a green context's
+  /// default stream when that context is destroyed.
+  [[nodiscard]] bool stream_takes_frees() const noexcept {
+    return !is_default_stream(stream) || context_id == fences.events().context().id;
+  }
+
   void note_driver_free() noexcept {
     last_driver_free = epoch();
     fences.driver_must_hear();

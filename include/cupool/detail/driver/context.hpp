@@ -151,13 +151,19 @@ class home_context {
   }
 
   CUstream service_stream() {
-    const std::lock_guard lock{mutex_};
+    std::unique_lock lock{mutex_};
     CUcontext context = refresh();
-    if (stream_ == nullptr) {
-      const context_guard guard{context};
-      driver().stream_create.checked(&stream_, CU_STREAM_NON_BLOCKING);
-    }
-    return stream_;
+    if (stream_ != nullptr) return stream_;
+    lock.unlock();  // Creating a stream can block.
+    const context_guard guard{context};
+    CUstream made = nullptr;
+    driver().stream_create.checked(&made, CU_STREAM_NON_BLOCKING);
+    lock.lock();
+    if (stream_ == nullptr) return stream_ = made;
+    CUstream first = stream_;  // Another thread's.
+    lock.unlock();
+    driver().stream_destroy(made);
+    return first;
   }
 
  private:

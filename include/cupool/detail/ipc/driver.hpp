@@ -136,13 +136,10 @@ class stream_after_everything {
 inline bool is_healthy(const context_ref& context) noexcept try {
   if (context.destroyed()) return false;
   const context_scope scope{context.handle};
-  CUevent event = nullptr;
-  CUresult result = driver().event_create(&event, CU_EVENT_DISABLE_TIMING);
-  if (result == CUDA_SUCCESS) {
-    result = driver().event_query(event);
-    driver().event_destroy(event);
-  }
-  return result == CUDA_SUCCESS || result == CUDA_ERROR_OUT_OF_MEMORY;
+  // A query, since making an event would block behind the very backlog that this is asked about.
+  CUstreamCaptureStatus status{};
+  const CUresult result = driver().stream_is_capturing(CU_STREAM_LEGACY, &status);
+  return result == CUDA_SUCCESS || result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
 } catch (...) {
   return false;
 }

@@ -1,0 +1,49 @@
+// A program that exports nothing hands its resource to libraries that it loads.
+
+#include <core/steps.hpp>
+
+#include "load.hpp"
+
+using namespace cupool;
+using namespace cupool::test;
+
+TEST_CASE("a resource works in whatever library it reaches") {
+  checked_rig gpu;
+  const std::string name = GENERATE("hidden_library", "sealed_library", "open_library", "old_abi_library");
+  INFO(name);
+  const library& plugin = load(name);
+  const device_memory_resource resource{device_memory_pool{}};
+  CUstream stream = gpu.stream();
+  CUstream other = gpu.stream();
+
+  void* const first = resource.allocate(stream, size);
+  plugin.deallocate_through(&resource, stream, first);
+  CHECK(resource.pool().statistics().live_bytes == 0);
+  const recorded_invalid_frees invalid;
+  plugin.deallocate_through(&resource, stream, first);
+  CHECK(recorded_invalid_frees::pointers == std::vector{first});
+
+  for (int i = 0; i < 100; ++i)
+    plugin.deallocate_through(&resource, stream, plugin.allocate_through(&resource, stream, 256));
+  void* const p = plugin.allocate_through(&resource, other, size);
+  write_late(gpu, other, p);
+  plugin.deallocate_through(&resource, other, p);
+  check_new_owner(gpu, subject{detail::sliced_resource{resource}}, stream);
+  plugin.deallocate_through(&resource, stream, plugin.allocate_through(&resource, stream, size));
+  CHECK(plugin.bytes_held_by(&resource) == 0);
+
+  if (name == "old_abi_library") {
+    CHECK_THROWS_SAYING(plugin.segments_of(&resource), std::invalid_argument, "another standard library ABI");
+  } else {
+    CHECK(plugin.segments_of(&resource) == 0);
+  }
+}
+
+TEST_CASE("a plug-in shares the program's default pool") {
+  checked_rig gpu;
+  const library& plugin = load(GENERATE("hidden_library", "sealed_library", "open_library"));
+  void* const block = plugin.allocate(1024);
+  CHECK(default_device_pool().statistics().live_bytes == 1024);
+  device_memory_resource{}.deallocate_sync(block, 1024);
+  CHECK(plugin.live_bytes() == 0);
+}
