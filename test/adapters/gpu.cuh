@@ -17,15 +17,18 @@
 #include "support/require_gpu.hpp"
 
 namespace cupool::test::adapters {
+// Each file has its own copy of the kernels, so it needs its own `stream` too. A shared constructor would
+// load one file's kernels, and leave the other's first launch to wait for running work.
+namespace {
 
-static __global__ void spin(const volatile int* stop, int milliseconds) {
+__global__ void spin(const volatile int* stop, int milliseconds) {
   using clock = cuda::std::chrono::system_clock;
   const auto deadline = clock::now() + cuda::std::chrono::milliseconds{milliseconds};
   while (*stop == 0 && clock::now() < deadline) {
   }
 }
 
-static __global__ void fill(int* data, std::size_t count, int value) {
+__global__ void fill(int* data, std::size_t count, int value) {
   for (std::size_t i = threadIdx.x; i < count; i += blockDim.x) data[i] = value;
 }
 
@@ -100,4 +103,5 @@ inline std::size_t count_of(int value, const int* data, std::size_t count) {
   return static_cast<std::size_t>(std::count(values.begin(), values.end(), value));
 }
 
+}  // namespace
 }  // namespace cupool::test::adapters

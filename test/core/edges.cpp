@@ -78,6 +78,7 @@ TEST_CASE("a stream whose own dependencies were weakened does not get its block 
   if (freed_first) gpu.pool.free(gpu.trunk, gpu.block);
   gpu.weaken_dependencies(gpu.trunk);
   if (!freed_first) gpu.pool.free(gpu.trunk, gpu.block);
+  if (GENERATE(false, true)) gpu.empty_kernel(gpu.trunk);
   for (int depth = 0; depth < 2; ++depth) CHECK(!gpu.gets_it_back());
   gpu.run();
 }

@@ -121,7 +121,8 @@ class random_program {
     if (choice < 700) return use(item);
     if (choice < 760) return hand_over(item, on);
     if (choice < 790) return read_elsewhere(item, on);
-    if (choice < 810) return add_early_edge(on, any_stream());
+    if (choice < 800) return add_early_edge(on, any_stream());
+    if (choice < 815) return free_on_a_branch(on, any_stream());
     if (choice < 850) return capture_of(on) == 0 ? machine_.keep_busy(handle(on), below(60)) : void();
     if (choice < 910) return machine_.advance(below(25));
     if (choice < 925) return synchronize(on);
@@ -148,7 +149,10 @@ class random_program {
   }
 
   void allocate(int on) {
-    const std::size_t bytes = one_in(4) ? last_size_ : 1 + below(std::size_t{256} << below(largest_shift_));
+    allocate(on, one_in(4) ? last_size_ : 1 + below(std::size_t{256} << below(largest_shift_)));
+  }
+
+  void allocate(int on, std::size_t bytes) {
     const std::size_t alignment = one_in(16) ? std::size_t{1} << below(22) : 256;
     last_size_ = bytes;
     void* pointer = nullptr;
@@ -226,6 +230,21 @@ class random_program {
     machine_.wait(handle(on), handle(other),
                   one_in(2) ? simulator::edge::programmatic : simulator::edge::launch_completion);
     if (one_in(2)) machine_.capture_kernel(handle(on));
+  }
+
+  /// Chance alone seldom makes a lane miss just after its block was freed behind an early edge.
+  void free_on_a_branch(int on, int branch) {
+    if (capture_of(on) == 0 || branch == on || branch == 0 || capture_of(branch) != 0) return;
+    machine_.wait(handle(branch), handle(on));
+    streams_[branch].capture = capture_of(on);
+    const std::size_t bytes = MiB + 1 + below(2 * MiB);
+    allocate(on, bytes);
+    hand_over(blocks_.back(), branch);
+    use(blocks_.back());
+    free_last();
+    add_early_edge(on, branch);
+    allocate(on, bytes);
+    free_last();
   }
 
   /// As an importer in another process would: it reads on a stream that the pool never hears of.
