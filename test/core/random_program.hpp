@@ -216,10 +216,14 @@ class random_program {
     machine_.expect(handle(other), item.pointer, item.bytes, item.value);
     item.read_only = true;
     if (!at_once) return item.recorded.push_back(other);
+    while (!try_record_use(inside, other)) require(failing_, "record_use failed unprovoked");
+  }
+
+  bool try_record_use(const void* pointer, int on) {
     try {
-      pool_->record_use(inside, handle(other));
+      return pool_->record_use(pointer, handle(on)), true;
     } catch (const cuda_error&) {
-      pool_->record_use(inside, handle(other));  // Failures come far apart.
+      return false;
     }
   }
 

@@ -115,7 +115,8 @@ void forked_child() {
 void fork_from_worker() {
   pid_t child = 0;
   std::thread{[&] {
-    if ((child = fork()) != 0) return;
+    child = fork();
+    if (child != 0) return;
     if (!rig::available()) _exit(4);
     gpu();
     static const subject pool{{kind::device, true}};

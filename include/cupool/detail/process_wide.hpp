@@ -80,6 +80,7 @@ inline process_table& attach(anchor& own) noexcept {
               return (*static_cast<process_table**>(found) = table_of(*library)) != nullptr;
             },
             static_cast<void*>(&table));
+        // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new): see `process_wide`.
         *static_cast<anchor*>(target) = table != nullptr ? table : new process_table;
         return 1;
       },
@@ -98,6 +99,7 @@ CUPOOL_NOINLINE T& find_or_make(anchor& own, std::atomic<T*>& known) noexcept {
   process_table& table = attach(own);
   const std::lock_guard lock{table.mutex};
   void*& object = table.objects[T::process_wide_name];
+  // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new): see `process_wide`.
   if (object == nullptr) object = new T;
   return *(known = static_cast<T*>(object));
 }
@@ -107,7 +109,8 @@ template <class T>
 CUPOOL_HIDDEN inline std::atomic<T*> known_here{nullptr};
 
 /// Made at first use and never destroyed, so that it outlives every global. A library's first call takes the
-/// loader's locks, so it must hold none of cupool's.
+/// loader's locks, so it must hold none of cupool's. Frees call this and cannot fail, so the process ends if
+/// the host has no memory left for the object.
 template <class T>
 CUPOOL_INLINE T& process_wide() noexcept {
   T* const known = known_here<T>.load(std::memory_order_acquire);

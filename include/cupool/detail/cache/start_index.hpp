@@ -29,7 +29,8 @@ class start_index {
 
   void erase(std::size_t position) noexcept {
     for (std::vector<std::uint64_t>& level : levels_) {
-      if ((level[position / 64] &= ~bit(position)) != 0) return;
+      level[position / 64] &= ~bit(position);
+      if (level[position / 64] != 0) return;
       position /= 64;
     }
   }
