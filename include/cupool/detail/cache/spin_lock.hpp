@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <cupool/detail/abi.hpp>
 #include <cupool/detail/compiler.hpp>
 #include <thread>
 
