@@ -249,6 +249,8 @@ TEST_CASE("a policy takes an algorithm's scratch space from its resource") {
 
 TEST_CASE("exec_policy waits for its own stream and for no other") {
   const vectors<device> f;
+  if (cupool::detail::under_compute_sanitizer())
+    SKIP("under compute-sanitizer, a pool's first use can wait for other streams");
   device vector(size, 0, f.allocator);
   scan(exec_policy(f.own.get()), vector);
 
