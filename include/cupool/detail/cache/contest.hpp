@@ -13,14 +13,6 @@
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
-/// Empty if the driver does not say.
-inline std::optional<bool> is_capturing(CUstream stream) noexcept {
-  CUstreamCaptureStatus status{};
-  const CUresult result = driver().stream_is_capturing(stream, &status);
-  if (result == CUDA_SUCCESS) return status != CU_STREAM_CAPTURE_STATUS_NONE;
-  return result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT ? std::optional{true} : std::nullopt;
-}
-
 /// Whether a capture begins or ends during the call, which only another thread can have done.
 inline bool changes_while_watched(CUstream stream) noexcept {
   constexpr int looks = 4096;  // About 100 microseconds, or ten of the shortest captures.

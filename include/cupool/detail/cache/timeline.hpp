@@ -60,8 +60,8 @@ class timeline {
     if (!pending()) return CUDA_SUCCESS;
     if (const CUresult status = events_->status()) {
       if (status != CUDA_ERROR_CONTEXT_IS_DESTROYED) return status;
-      complete_through(
-          recorded());  // The context is a regular one, so its work has ended. Its events are gone.
+      // The context is a regular one, so its work has ended. Its events are gone.
+      complete_through(recorded());
       return CUDA_SUCCESS;
     }
     const relaxed_capture relaxed;

@@ -5,6 +5,7 @@
 #include <cupool/detail/driver/context.hpp>
 #include <cupool/detail/driver/graph.hpp>
 #include <memory>
+#include <optional>
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
@@ -31,6 +32,14 @@ CUPOOL_INLINE bool surely_not_capturing(CUstream stream) noexcept {
   CUstreamCaptureStatus status;
   return driver().stream_is_capturing(stream, &status) == CUDA_SUCCESS &&
          status == CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+/// Empty if the driver does not say.
+inline std::optional<bool> is_capturing(CUstream stream) noexcept {
+  CUstreamCaptureStatus status{};
+  const CUresult result = driver().stream_is_capturing(stream, &status);
+  if (result == CUDA_SUCCESS) return status != CU_STREAM_CAPTURE_STATUS_NONE;
+  return result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT ? std::optional{true} : std::nullopt;
 }
 
 struct stream_identity {

@@ -137,9 +137,7 @@ inline bool is_healthy(const context_ref& context) noexcept try {
   if (context.destroyed()) return false;
   const context_scope scope{context.handle};
   // A query, since making an event would block behind the very backlog that this is asked about.
-  CUstreamCaptureStatus status{};
-  const CUresult result = driver().stream_is_capturing(CU_STREAM_LEGACY, &status);
-  return result == CUDA_SUCCESS || result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
+  return is_capturing(CU_STREAM_LEGACY).has_value();
 } catch (...) {
   return false;
 }
