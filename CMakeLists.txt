@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(cupool VERSION 1.1.0 DESCRIPTION "Stream-ordered CUDA memory pools for cuda::mr" LANGUAGES CXX)
+project(cupool VERSION 1.2.0 DESCRIPTION "Stream-ordered CUDA memory pools for cuda::mr" LANGUAGES CXX)
 
 option(CUPOOL_BUILD_TOOLS "Build cupool-replay" ${PROJECT_IS_TOP_LEVEL})
 option(CUPOOL_BUILD_TESTS "Build the tests (needs Catch2 v3)" ${PROJECT_IS_TOP_LEVEL})
@@ -17,8 +17,12 @@ target_include_directories(cupool INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_D
 target_compile_features(cupool INTERFACE cxx_std_17 cuda_std_17)
 target_link_libraries(cupool INTERFACE cupool::dependencies)
 
+include(cmake/cupool-compiled.cmake)
+
 if(CUPOOL_BUILD_TOOLS OR CUPOOL_BUILD_TESTS OR CUPOOL_BUILD_EXAMPLES OR CUPOOL_BUILD_BENCHMARKS)
   include(cmake/development.cmake)
+else()
+  cupool_define_compiled(${PROJECT_SOURCE_DIR}/include)
 endif()
 if(CUPOOL_BUILD_TOOLS OR CUPOOL_BUILD_TESTS OR CUPOOL_BUILD_BENCHMARKS)
   add_subdirectory(tools)

@@ -18,6 +18,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 # These need other allocators' headers, which only ci/compare brings.
 PEERS = ROOT / "benchmarks/core/peers"
+LOCK_MISUSE = ROOT / "test/headers/lock_misuse.cpp"
 INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)[>"]', re.MULTILINE)
 
 
@@ -59,6 +60,12 @@ def project_files(source: Path, flags: list[str]) -> list[Path]:
     return found
 
 
+def refuses_marked_lines(source: Path, findings: str) -> bool:
+    lines = enumerate(source.read_text().splitlines(), start=1)
+    refused = re.findall(rf"{source.name}:(\d+):\d+: error: .*thread-safety", findings)
+    return set(map(int, refused)) == {number for number, line in lines if line.endswith("// refused")}
+
+
 def check(source: Path, flags: list[str], cache: Path, version: str) -> bool:
     settings = [folder / ".clang-tidy" for folder in source.parents if folder.is_relative_to(ROOT)]
     inputs = [*filter(Path.exists, settings), *project_files(source, flags)]
@@ -66,9 +73,9 @@ def check(source: Path, flags: list[str], cache: Path, version: str) -> bool:
     stamp = cache / hashlib.sha256(text.replace(str(ROOT), "").encode()).hexdigest()
     if stamp.exists():
         return True
-    command = ["clang-tidy", "--quiet", str(source), "--", "-std=c++17", *flags]
+    command = ["clang-tidy", "--quiet", str(source), "--", "-std=c++17", "-Wthread-safety", *flags]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
-    if result.returncode != 0:
+    if not (refuses_marked_lines(source, result.stdout) if source == LOCK_MISUSE else result.returncode == 0):
         print(result.stdout + result.stderr, flush=True)
         return False
     stamp.touch()

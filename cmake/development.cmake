@@ -62,10 +62,27 @@ if(CUPOOL_SANITIZE)
   target_link_options(cupool_options INTERFACE -fsanitize=${CUPOOL_SANITIZE})
 endif()
 
-# cupool_add_executable(<name> SOURCES <file>... [LIBRARIES <target>...]): a program in <build>/bin.
+# After the settings above, so that it gets them.
+cupool_define_compiled(${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(cupool_compiled PRIVATE cupool_options)
+
+# The project's own programs can be copied and installed alone, so they never link a shared cupool.
+get_target_property(compiled_type cupool_compiled TYPE)
+if(compiled_type STREQUAL STATIC_LIBRARY)
+  add_library(cupool_static ALIAS cupool_compiled)
+else()
+  cupool_add_library(cupool_static STATIC ${PROJECT_SOURCE_DIR}/include)
+  target_link_libraries(cupool_static PRIVATE cupool_options)
+endif()
+
+# cupool_add_executable(<name> SOURCES <file>... [LIBRARIES <target>...] [CUPOOL <target>]): a program in <build>/bin.
+# CUPOOL is the build of cupool that it links, by default the compiled library.
 function(cupool_add_executable name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" CUPOOL "SOURCES;LIBRARIES")
+  if(NOT arg_CUPOOL)
+    set(arg_CUPOOL cupool_static)
+  endif()
   add_executable(${name} ${arg_SOURCES})
-  target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} cupool::cupool cupool_options)
+  target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} ${arg_CUPOOL} cupool_options)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 endfunction()

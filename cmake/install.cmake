@@ -6,7 +6,7 @@ write_basic_package_version_file(cupool-config-version.cmake COMPATIBILITY SameM
 install(TARGETS cupool EXPORT cupool-targets)
 install(EXPORT cupool-targets NAMESPACE cupool:: DESTINATION ${package_dir})
 install(DIRECTORY include/cupool TYPE INCLUDE)
-install(FILES cmake/cupool-config.cmake cmake/cupool-dependencies.cmake
+install(FILES cmake/cupool-config.cmake cmake/cupool-dependencies.cmake cmake/cupool-compiled.cmake
               ${PROJECT_BINARY_DIR}/cupool-config-version.cmake DESTINATION ${package_dir})
 install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DATADIR}/doc/cupool)
 

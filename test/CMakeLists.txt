@@ -8,15 +8,29 @@ if(NOT Catch2_FOUND)
 endif()
 include(Catch)
 
+# What the tests link, unless they say otherwise.
+cupool_add_library(cupool_asserting STATIC ${PROJECT_SOURCE_DIR}/include)
+target_compile_definitions(cupool_asserting PUBLIC CUPOOL_ASSERTIONS)
+target_link_libraries(cupool_asserting PRIVATE cupool_options)
+target_compile_options(cupool_asserting PRIVATE $<$<CONFIG:Release>:-O1>)
+
+# Optimising the tests themselves only slows their build.
+add_compile_options($<$<AND:$<CONFIG:Release>,$<COMPILE_LANGUAGE:CXX>>:-O0>)
+set(CMAKE_CUDA_FLAGS_RELEASE -O0)
+
 add_custom_target(cupool_sanitized_tests)
 add_custom_target(cupool_version_tests)
 
-# cupool_add_test(<name> [GPU | SANITIZE] [VERSIONS] SOURCES <file>... [LIBRARIES <target>...])
+# cupool_add_test(<name> [GPU | SANITIZE] [VERSIONS] SOURCES <file>... [LIBRARIES <target>...] [CUPOOL <target>])
 # A Catch2 program whose cases each become a CTest test. SANITIZE marks the host tests that ci/sanitize runs, and
 # VERSIONS the tests that ci/versions runs on every CCCL. The label spells these out, as in host-sanitize-versions.
 function(cupool_add_test name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "GPU;SANITIZE;VERSIONS" "" "SOURCES;LIBRARIES")
-  cupool_add_executable(${name} SOURCES ${arg_SOURCES} LIBRARIES ${arg_LIBRARIES} Catch2::Catch2WithMain)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "GPU;SANITIZE;VERSIONS" CUPOOL "SOURCES;LIBRARIES")
+  if(NOT arg_CUPOOL)
+    set(arg_CUPOOL cupool_asserting)
+  endif()
+  cupool_add_executable(${name} SOURCES ${arg_SOURCES} LIBRARIES ${arg_LIBRARIES} Catch2::Catch2WithMain
+                        CUPOOL ${arg_CUPOOL})
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/test)
   set(label host)
   if(arg_GPU)
@@ -33,7 +47,7 @@ function(cupool_add_test name)
                        PROPERTIES LABELS ${label} SKIP_RETURN_CODE 4 TIMEOUT 300)
 endfunction()
 
-foreach(part core adapters released packaging replay ipc headers docs)
+foreach(part core heap adapters released packaging replay ipc headers docs)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${part}/CMakeLists.txt)
     add_subdirectory(${part})
   endif()

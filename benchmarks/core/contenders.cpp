@@ -1,5 +1,6 @@
 // cupool through its public resources with default properties, the driver's allocators, and the floor.
 #include <cupool/cupool.hpp>
+#include <cupool/detail/driver/load.hpp>
 
 #include "contender.hpp"
 
@@ -94,7 +95,7 @@ struct floor_calls : basic_calls {
 
   floor_calls() {
     detail::load_driver();
-    detail::driver().event_create.checked(&fence, CU_EVENT_DISABLE_TIMING);
+    detail::driver().event_create.or_throw(&fence, CU_EVENT_DISABLE_TIMING);
   }
   ~floor_calls() { detail::driver().event_destroy(fence); }
 

@@ -6,6 +6,7 @@
 
 #include <cstdio>
 #include <cupool/cupool.hpp>
+#include <cupool/detail/ipc/board.hpp>
 #include <cupool/ipc.hpp>
 #include <deque>
 #include <optional>
@@ -82,8 +83,8 @@ class process_end {
     packet first;
     if (!next_packet(first)) return;
     start();
-    sharing().import_pool.checked(&native_, reinterpret_cast<void*>(std::intptr_t{first.fds[0].get()}),
-                                  CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
+    sharing().import_pool.or_throw(&native_, reinterpret_cast<void*>(std::intptr_t{first.fds[0].get()}),
+                                   CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
     while (const std::optional<batch> order = hear<batch>()) {
       for (unsigned number = order->first; number < order->first + buffers_per_batch; ++number) {
         if (order->how == method::cupool_channel) consume(stream_, channel.receive(stream_).data(), number);
@@ -109,11 +110,11 @@ class process_end {
 
   CUdeviceptr send_plainly(unsigned number) {
     CUdeviceptr buffer = 0;
-    driver().pool_allocate.checked(&buffer, buffer_bytes, native_, stream_);
+    driver().pool_allocate.or_throw(&buffer, buffer_bytes, native_, stream_);
     produce(stream_, reinterpret_cast<void*>(buffer), number);
     board_->set_after(stream_, stage::ready, slot_of(number), number);
     CUmemPoolPtrExportData data{};
-    sharing().export_pointer.checked(&data, buffer);
+    sharing().export_pointer.or_throw(&data, buffer);
     tell(data);
     return buffer;
   }
@@ -121,10 +122,10 @@ class process_end {
   void receive_plainly(unsigned number) {
     CUmemPoolPtrExportData data = hear<CUmemPoolPtrExportData>().value();
     CUdeviceptr buffer = 0;
-    sharing().import_pointer.checked(&buffer, native_, &data);
+    sharing().import_pointer.or_throw(&buffer, native_, &data);
     board_->wait_on(stream_, stage::ready, slot_of(number), number);
     consume(stream_, reinterpret_cast<void*>(buffer), number);
-    driver().pool_free.checked(buffer, stream_);
+    driver().pool_free.or_throw(buffer, stream_);
     board_->set_after(stream_, stage::released, slot_of(number), number);
   }
 
@@ -151,7 +152,7 @@ class process_end {
       if (until.passed()) throw std::runtime_error{"the consumer is gone"};
     }
     if (lent.empty()) return;
-    driver().pool_free.checked(lent.front(), stream_);
+    driver().pool_free.or_throw(lent.front(), stream_);
     lent.pop_front();
   }
 

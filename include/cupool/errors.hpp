@@ -7,7 +7,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdio>
-#include <cupool/detail/process_wide.hpp>
+#include <cupool/detail/base/process.hpp>
 #include <new>
 #include <stdexcept>
 #include <string>
@@ -15,7 +15,7 @@
 CUPOOL_BEGIN_NAMESPACE
 
 /// A CUDA call failed, or CUDA cannot be used in this process.
-class cuda_error : public std::runtime_error {
+class CUPOOL_EXPORTED cuda_error : public std::runtime_error {
  public:
   cuda_error(cudaError_t code, const std::string& message) : std::runtime_error{message}, code_{code} {}
 
@@ -27,7 +27,7 @@ class cuda_error : public std::runtime_error {
 };
 
 /// A pool could not serve a request even after reclaiming everything idle. It stays usable.
-class out_of_memory : public std::bad_alloc {
+class CUPOOL_EXPORTED out_of_memory : public std::bad_alloc {
  public:
   out_of_memory(std::size_t requested, std::size_t live, std::size_t cached, std::size_t reserved,
                 std::size_t limit = 0) noexcept
@@ -64,16 +64,9 @@ using invalid_free_handler = void (*)(const invalid_free&);
 
 namespace detail {
 
-struct invalid_free_setting {
-  static constexpr const char* process_wide_name = "invalid free handler";
-
-  std::atomic<invalid_free_handler> handler{nullptr};
-};
-
 /// `outcome` says what the pool did with the free.
 inline void report(const invalid_free& error, const char* outcome = "ignored") noexcept {
-  if (const invalid_free_handler handler = process_wide<invalid_free_setting>().handler)
-    return handler(error);
+  if (const invalid_free_handler handler = process().invalid_free_handler) return handler(error);
   std::fprintf(stderr, "cupool: %s the free of %p (%zu bytes): %s\n", outcome, error.pointer, error.bytes,
                error.reason);
 }
@@ -82,7 +75,7 @@ inline void report(const invalid_free& error, const char* outcome = "ignored") n
 
 /// Replaces the handler of every pool and returns the previous one. Null is the default, which prints a line.
 inline invalid_free_handler set_invalid_free_handler(invalid_free_handler handler) noexcept {
-  return detail::process_wide<detail::invalid_free_setting>().handler.exchange(handler);
+  return detail::process().invalid_free_handler.exchange(handler);
 }
 
 CUPOOL_END_NAMESPACE

@@ -1,14 +1,13 @@
 // The three kinds of pool, and each device's default ones.
 #pragma once
 
-#include <cupool/detail/registry.hpp>
+#include <cupool/detail/pool/creation.hpp>
+#include <cupool/detail/pool/pool_state.hpp>
 #include <cupool/errors.hpp>
 #include <cupool/properties.hpp>
 #include <cupool/snapshot.hpp>
 #include <functional>
-#include <map>
 #include <memory>
-#include <mutex>
 
 CUPOOL_BEGIN_NAMESPACE
 
@@ -16,23 +15,12 @@ class memory_pool_base;
 
 namespace detail {
 
-/// May have another library's layout, so use only its `pool_interface`.
-inline const std::shared_ptr<pool_state>& interface_of(const memory_pool_base& pool) noexcept;
-
-inline const std::shared_ptr<pool_state>& state_of(const memory_pool_base& pool) {
-  require_known_layout(*interface_of(pool));
-  return interface_of(pool);
-}
+inline const std::shared_ptr<pool_interface>& interface_of(const memory_pool_base& pool) noexcept;
 
 /// Selects the constructor that wraps someone else's driver pool.
 struct foreign_pool {
   cudaMemPool_t handle;
 };
-
-inline int default_device() {
-  load_driver();
-  return current_device();
-}
 
 }  // namespace detail
 
@@ -73,20 +61,13 @@ class memory_pool_base {
   /// Empty after exit has begun, and in a forked child.
   [[nodiscard]] pool_snapshot snapshot() const {
     if (!detail::driver_usable()) return {};
-    detail::require_known_layout(*state_);
-    detail::try_collect(*state_);
-    return detail::take_snapshot(*state_);
+    return detail::with_known_layout(*state_).snapshot();
   }
 
   /// `handler` runs, with no lock held, when an allocation is about to throw. It may free memory and return
   /// true for another try. An empty function removes it.
   void set_out_of_memory_handler(std::function<bool(const out_of_memory&)> handler) const {
-    detail::require_driver_usable();
-    detail::require_known_layout(*state_);
-    decltype(state_->out_of_memory_handler) shared;
-    if (handler) shared = std::make_shared<decltype(handler)>(std::move(handler));
-    const std::lock_guard lock{state_->mutex};
-    state_->out_of_memory_handler.swap(shared);
+    detail::with_known_layout(*state_).set_handler(std::move(handler));
   }
 
   friend bool operator==(const memory_pool_base& a, const memory_pool_base& b) noexcept {
@@ -95,10 +76,10 @@ class memory_pool_base {
   friend bool operator!=(const memory_pool_base& a, const memory_pool_base& b) noexcept { return !(a == b); }
 
  protected:
-  memory_pool_base(detail::pool_kind kind, location place, const memory_pool_properties& properties)
+  memory_pool_base(detail::memory_kind kind, location place, const memory_pool_properties& properties)
       : state_{detail::make_pool(kind, place, properties)} {}
-  memory_pool_base(detail::pool_kind kind, detail::foreign_pool native)
-      : state_{detail::make_view(kind, native.handle)} {}
+  memory_pool_base(detail::memory_kind kind, detail::foreign_pool native)
+      : state_{detail::wrap_pool(kind, native.handle)} {}
 
   // There are no moves, so that no handle is ever empty.
   memory_pool_base(const memory_pool_base&) noexcept = default;
@@ -106,13 +87,13 @@ class memory_pool_base {
   ~memory_pool_base() = default;
 
  private:
-  friend const std::shared_ptr<detail::pool_state>& detail::interface_of(
+  friend const std::shared_ptr<detail::pool_interface>& detail::interface_of(
       const memory_pool_base& pool) noexcept;
 
-  std::shared_ptr<detail::pool_state> state_;
+  std::shared_ptr<detail::pool_interface> state_;
 };
 
-inline const std::shared_ptr<detail::pool_state>& detail::interface_of(
+inline const std::shared_ptr<detail::pool_interface>& detail::interface_of(
     const memory_pool_base& pool) noexcept {
   return pool.state_;
 }
@@ -124,9 +105,9 @@ class device_memory_pool : public memory_pool_base {
   explicit device_memory_pool(const memory_pool_properties& properties)
       : device_memory_pool{detail::default_device(), properties} {}
   explicit device_memory_pool(int device, const memory_pool_properties& properties = {})
-      : memory_pool_base{detail::pool_kind::device, location::device(device), properties} {}
+      : memory_pool_base{detail::memory_kind::device, location::device(device), properties} {}
   explicit device_memory_pool(detail::foreign_pool native)
-      : memory_pool_base{detail::pool_kind::device, native} {}
+      : memory_pool_base{detail::memory_kind::device, native} {}
 
   /// For a wrapped pool, the device that was current when it was first wrapped.
   [[nodiscard]] int device() const noexcept { return detail::interface_of(*this)->device(); }
@@ -139,11 +120,11 @@ class pinned_memory_pool : public memory_pool_base {
   /// On the node nearest the current GPU. If that is unknown or refused, `numa_id` shows what was used
   /// instead.
   explicit pinned_memory_pool(const memory_pool_properties& properties)
-      : memory_pool_base{detail::pool_kind::pinned, location::none(), properties} {}
+      : memory_pool_base{detail::memory_kind::pinned, location::none(), properties} {}
   explicit pinned_memory_pool(numa_node node, const memory_pool_properties& properties = {})
-      : memory_pool_base{detail::pool_kind::pinned, location::numa(node.id), properties} {}
+      : memory_pool_base{detail::memory_kind::pinned, location::numa(node.id), properties} {}
   explicit pinned_memory_pool(detail::foreign_pool native)
-      : memory_pool_base{detail::pool_kind::pinned, native} {}
+      : memory_pool_base{detail::memory_kind::pinned, native} {}
 
   /// -1 if the pool is wrapped, or on no particular node.
   [[nodiscard]] int numa_id() const noexcept {
@@ -158,73 +139,27 @@ class managed_memory_pool : public memory_pool_base {
   explicit managed_memory_pool(const memory_pool_properties& properties)
       : managed_memory_pool{location::none(), properties} {}
   explicit managed_memory_pool(location preferred, const memory_pool_properties& properties = {})
-      : memory_pool_base{detail::pool_kind::managed, preferred, properties} {}
+      : memory_pool_base{detail::memory_kind::managed, preferred, properties} {}
   explicit managed_memory_pool(detail::foreign_pool native)
-      : memory_pool_base{detail::pool_kind::managed, native} {}
+      : memory_pool_base{detail::memory_kind::managed, native} {}
 
   [[nodiscard]] location preferred_location() const noexcept { return detail::interface_of(*this)->where(); }
 
   /// Whether there is a CUDA 13 driver, and every device has concurrent managed access.
-  [[nodiscard]] static bool is_supported() noexcept {
-    try {
-      detail::load_driver();
-      return detail::why_no_managed_pools().empty();
-    } catch (...) {
-      return false;
-    }
-  }
+  [[nodiscard]] static bool is_supported() noexcept { return detail::has_managed_pools(); }
 };
-
-namespace detail {
-
-struct default_pool_table {
-  static constexpr const char* process_wide_name = "default pools";
-
-  std::mutex creating;  ///< Taken first. Creation can block, and must not hold up the pools that exist.
-  std::mutex mutex;
-  std::map<int, device_memory_pool> device;
-  std::map<int, pinned_memory_pool> pinned;
-  std::map<int, managed_memory_pool> managed;
-};
-
-inline default_pool_table& default_pools() noexcept { return process_wide<default_pool_table>(); }
-
-template <class Pool>
-Pool& default_pool(std::map<int, Pool>& pools, int device) {
-  load_driver();
-  const auto existing = [&] {
-    const std::lock_guard lock{default_pools().mutex};
-    const auto found = pools.find(device);
-    return found != pools.end() ? &found->second : nullptr;
-  };
-  if (Pool* const found = existing()) return *found;
-
-  const std::lock_guard creating{default_pools().creating};
-  if (Pool* const found = existing()) return *found;
-  require_device(device, "use the default pool of device " + std::to_string(device));
-  home_context home{device};
-  const relaxed_capture relaxed;
-  const context_guard guard{home.context()};
-  const Pool made;
-  const std::lock_guard lock{default_pools().mutex};
-  return pools.emplace(device, made).first->second;
-}
-
-}  // namespace detail
 
 /// cupool's own pools, not the driver's default ones. Each is made at first use and lasts until exit.
-inline device_memory_pool& default_device_pool(int device = detail::default_device()) {
-  return detail::default_pool(detail::default_pools().device, device);
-}
+CUPOOL_API device_memory_pool& default_device_pool(int device = detail::default_device());
 
 /// On the NUMA node nearest `device`.
-inline pinned_memory_pool& default_pinned_pool(int device = detail::default_device()) {
-  return detail::default_pool(detail::default_pools().pinned, device);
-}
+CUPOOL_API pinned_memory_pool& default_pinned_pool(int device = detail::default_device());
 
 /// With no preferred location.
-inline managed_memory_pool& default_managed_pool(int device = detail::default_device()) {
-  return detail::default_pool(detail::default_pools().managed, device);
-}
+CUPOOL_API managed_memory_pool& default_managed_pool(int device = detail::default_device());
 
 CUPOOL_END_NAMESPACE
+
+#ifndef CUPOOL_COMPILED
+#include <cupool/detail/pool/defaults.ipp>
+#endif

@@ -5,7 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <cupool/detail/abi.hpp>
+#include <cupool/detail/base/abi.hpp>
 
 CUPOOL_BEGIN_NAMESPACE
 

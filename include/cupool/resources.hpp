@@ -2,25 +2,12 @@
 #pragma once
 
 #include <cstddef>
-#include <cupool/detail/version.hpp>
+#include <cupool/detail/base/version.hpp>
+#include <cupool/detail/driver/null_stream.hpp>
 #include <cupool/pools.hpp>
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
-
-/// What the null stream means in one file. It travels as a default argument, which is evaluated in the
-/// calling file: of an inline body with an #ifdef, the linker would keep one copy.
-struct null_stream {
-  constexpr explicit null_stream(bool is_per_thread) noexcept : per_thread{is_per_thread} {}
-
-  bool per_thread;
-};
-
-#ifdef CUDA_API_PER_THREAD_DEFAULT_STREAM
-constexpr null_stream null_stream_here{true};
-#else
-constexpr null_stream null_stream_here{false};
-#endif
 
 /// Both generations of CCCL's method names, on every CCCL version. The size and alignment given to a free are
 /// not needed to find the block.
@@ -98,20 +85,23 @@ class basic_resource {
   }
   friend bool operator!=(const basic_resource& a, const basic_resource& b) noexcept { return !(a == b); }
 
+  friend null_stream null_stream_of(const basic_resource& resource) noexcept { return resource.null_stream_; }
+
   /// Never null: spells out which default stream the resource means.
   friend CUstream stream_of(const basic_resource& resource, cuda::stream_ref stream) noexcept {
-    return stream.get() != nullptr ? stream.get() : resource.null_stream_;
+    return resource.null_stream_.resolve(stream.get());
   }
 
  protected:
-  basic_resource(const Pool& pool, null_stream meaning) noexcept
-      : pool_{pool}, null_stream_{meaning.per_thread ? CU_STREAM_PER_THREAD : CU_STREAM_LEGACY} {}
+  basic_resource(const Pool& pool, null_stream meaning) noexcept : pool_{pool}, null_stream_{meaning} {
+    process();  // Lets `has_known_layout` say yes, also in a program whose pools come from a shared library.
+  }
 
  private:
-  [[nodiscard]] pool_state& state() const noexcept { return *interface_of(pool_); }
+  [[nodiscard]] pool_interface& state() const noexcept { return *interface_of(pool_); }
 
   Pool pool_;
-  CUstream null_stream_;
+  null_stream null_stream_;
 };
 
 struct any_pool : memory_pool_base {
@@ -123,74 +113,62 @@ class sliced_resource : public basic_resource<any_pool> {
  public:
   template <class Pool>
   explicit sliced_resource(const basic_resource<Pool>& resource) noexcept
-      : basic_resource{any_pool{resource.pool()},
-                       null_stream{stream_of(resource, cudaStream_t{}) == CU_STREAM_PER_THREAD}} {}
+      : basic_resource{any_pool{resource.pool()}, null_stream_of(resource)} {}
+};
+
+template <class Resource, class Property>
+struct with_property {
+  friend constexpr void get_property(const Resource&, Property) noexcept {}
+};
+
+/// All of `Resource` but its default constructor, which cannot be inherited.
+template <class Resource, class Pool, class... Properties>
+class pool_resource : public basic_resource<Pool>,
+                      public cccl_queries<Resource, Properties...>,
+                      public with_property<Resource, Properties>... {
+ public:
+  /// Keeps the pool alive.
+  pool_resource(const Pool& pool, null_stream meaning = null_stream_here) noexcept
+      : basic_resource<Pool>{pool, meaning} {}
+  /// Over someone else's pool, which it never owns, tunes or caches.
+  explicit pool_resource(cudaMemPool_t native, null_stream meaning = null_stream_here)
+      : basic_resource<Pool>{Pool{foreign_pool{native}}, meaning} {}
+  pool_resource(int) = delete;
+  pool_resource(std::nullptr_t) = delete;
 };
 
 }  // namespace detail
 
-// Each resource is built from nothing, for the current device's default pool; from a pool, which it keeps
-// alive; or from someone else's cudaMemPool_t, which it never owns, tunes or caches.
+// Each resource is built from a pool, from a cudaMemPool_t, or from nothing, for the current device's default
+// pool.
 
 class device_memory_resource
-    : public detail::basic_resource<device_memory_pool>,
-      public detail::cccl_queries<device_memory_resource, cuda::mr::device_accessible> {
+    : public detail::pool_resource<device_memory_resource, device_memory_pool, cuda::mr::device_accessible> {
  public:
+  using pool_resource::pool_resource;
   device_memory_resource(detail::null_stream meaning = detail::null_stream_here)
-      : basic_resource{default_device_pool(), meaning} {}
-  device_memory_resource(const device_memory_pool& pool,
-                         detail::null_stream meaning = detail::null_stream_here) noexcept
-      : basic_resource{pool, meaning} {}
-  explicit device_memory_resource(cudaMemPool_t native,
-                                  detail::null_stream meaning = detail::null_stream_here)
-      : basic_resource{device_memory_pool{detail::foreign_pool{native}}, meaning} {}
-  device_memory_resource(int) = delete;
-  device_memory_resource(std::nullptr_t) = delete;
-
-  friend constexpr void get_property(const device_memory_resource&, cuda::mr::device_accessible) noexcept {}
+      : pool_resource{default_device_pool(), meaning} {}
 };
 static_assert(detail::is_resource_with<device_memory_resource, cuda::mr::device_accessible>);
 
 class pinned_memory_resource
-    : public detail::basic_resource<pinned_memory_pool>,
-      public detail::cccl_queries<pinned_memory_resource, cuda::mr::device_accessible,
-                                  cuda::mr::host_accessible> {
+    : public detail::pool_resource<pinned_memory_resource, pinned_memory_pool, cuda::mr::device_accessible,
+                                   cuda::mr::host_accessible> {
  public:
+  using pool_resource::pool_resource;
   pinned_memory_resource(detail::null_stream meaning = detail::null_stream_here)
-      : basic_resource{default_pinned_pool(), meaning} {}
-  pinned_memory_resource(const pinned_memory_pool& pool,
-                         detail::null_stream meaning = detail::null_stream_here) noexcept
-      : basic_resource{pool, meaning} {}
-  explicit pinned_memory_resource(cudaMemPool_t native,
-                                  detail::null_stream meaning = detail::null_stream_here)
-      : basic_resource{pinned_memory_pool{detail::foreign_pool{native}}, meaning} {}
-  pinned_memory_resource(int) = delete;
-  pinned_memory_resource(std::nullptr_t) = delete;
-
-  friend constexpr void get_property(const pinned_memory_resource&, cuda::mr::device_accessible) noexcept {}
-  friend constexpr void get_property(const pinned_memory_resource&, cuda::mr::host_accessible) noexcept {}
+      : pool_resource{default_pinned_pool(), meaning} {}
 };
 static_assert(
     detail::is_resource_with<pinned_memory_resource, cuda::mr::device_accessible, cuda::mr::host_accessible>);
 
 class managed_memory_resource
-    : public detail::basic_resource<managed_memory_pool>,
-      public detail::cccl_queries<managed_memory_resource, cuda::mr::device_accessible,
-                                  cuda::mr::host_accessible> {
+    : public detail::pool_resource<managed_memory_resource, managed_memory_pool, cuda::mr::device_accessible,
+                                   cuda::mr::host_accessible> {
  public:
+  using pool_resource::pool_resource;
   managed_memory_resource(detail::null_stream meaning = detail::null_stream_here)
-      : basic_resource{default_managed_pool(), meaning} {}
-  managed_memory_resource(const managed_memory_pool& pool,
-                          detail::null_stream meaning = detail::null_stream_here) noexcept
-      : basic_resource{pool, meaning} {}
-  explicit managed_memory_resource(cudaMemPool_t native,
-                                   detail::null_stream meaning = detail::null_stream_here)
-      : basic_resource{managed_memory_pool{detail::foreign_pool{native}}, meaning} {}
-  managed_memory_resource(int) = delete;
-  managed_memory_resource(std::nullptr_t) = delete;
-
-  friend constexpr void get_property(const managed_memory_resource&, cuda::mr::device_accessible) noexcept {}
-  friend constexpr void get_property(const managed_memory_resource&, cuda::mr::host_accessible) noexcept {}
+      : pool_resource{default_managed_pool(), meaning} {}
 };
 static_assert(detail::is_resource_with<managed_memory_resource, cuda::mr::device_accessible,
                                        cuda::mr::host_accessible>);

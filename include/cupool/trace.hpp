@@ -1,8 +1,8 @@
 // Records every allocation and free, for cupool-replay. CUPOOL_TRACE=file does so for an unchanged program.
 #pragma once
 
-#include <cupool/detail/trace/recorder.hpp>
-
+#include <cupool/detail/base/abi.hpp>
+#include <cupool/detail/base/compiler.hpp>
 #include <string>
 #include <vector>
 
@@ -11,9 +11,19 @@ CUPOOL_BEGIN_NAMESPACE
 /// Records all pools of this process, each in a file of its own, and ends any trace in progress. The first
 /// pool used gets `path`; an earlier trace of that name is renamed, never overwritten.
 /// Throws `std::system_error` if the file cannot be made, and then leaves tracing off.
-inline void start_trace(const std::string& path) { detail::trace::recorder::instance().start(path); }
+CUPOOL_API void start_trace(const std::string& path);
 
 /// Ends the trace and returns its files. A program need not call this: each row is written as it happens.
-inline std::vector<std::string> stop_trace() { return detail::trace::recorder::instance().stop(); }
+CUPOOL_API std::vector<std::string> stop_trace();
 
+namespace detail {
+
+/// Called whenever a pool is created.
+CUPOOL_API void trace_if_environment_asks();
+
+}  // namespace detail
 CUPOOL_END_NAMESPACE
+
+#ifndef CUPOOL_COMPILED
+#include <cupool/detail/trace/control.ipp>
+#endif

@@ -5,7 +5,6 @@
 #include <cuda/std/mdspan>
 #include <cuda/std/span>
 #include <cupool/detail/adapters/elements.hpp>
-#include <cupool/detail/adapters/order.hpp>
 #include <cupool/resources.hpp>
 #include <memory>
 #include <type_traits>
@@ -34,7 +33,7 @@ class unique_buffer {
   template <class Pool>
   unique_buffer(cuda::stream_ref stream, const detail::basic_resource<Pool>& resource, size_type count)
       : pool_{detail::interface_of(resource.pool())},
-        null_stream_{stream_of(resource, cudaStream_t{})},
+        null_stream_{null_stream_of(resource)},
         stream_{stream.get()},
         data_{static_cast<T*>(resource.allocate(stream, detail::bytes_of<T>(count), alignof(T)))},
         size_{count} {}
@@ -51,7 +50,7 @@ class unique_buffer {
 
   /// Frees the elements on `stream()`, and lets go of the pool.
   void reset() noexcept {
-    if (!empty()) detail::deallocate_to(*pool_, resolve(stream_), data_, size_bytes());
+    if (!empty()) detail::deallocate_to(*pool_, null_stream_.resolve(stream_), data_, size_bytes());
     pool_.reset();
     data_ = nullptr;
     size_ = 0;
@@ -87,8 +86,8 @@ class unique_buffer {
   /// wait, and the old stream may be destroyed at once. An empty buffer is only bound.
   void set_stream(cuda::stream_ref next) {
     if (!empty() && next.get() != stream_) {
-      detail::require_known_layout(*pool_);
-      detail::order_streams(pool_->home, resolve(stream_), resolve(next.get()));
+      detail::with_known_layout(*pool_).order_streams(null_stream_.resolve(stream_),
+                                                      null_stream_.resolve(next.get()));
     }
     stream_ = next.get();
   }
@@ -99,18 +98,16 @@ class unique_buffer {
 
   /// Reuse also waits for what `other` has queued now. `other` is never touched again.
   void record_use(cuda::stream_ref other) const {
-    if (!empty()) pool_->record_use(data_, resolve(other.get()));
+    if (!empty()) pool_->record_use(data_, null_stream_.resolve(other.get()));
   }
 
   /// Reuse also waits for what `other` has queued when the buffer is freed, under the resource's rules for
   /// that.
   void record_stream(cuda::stream_ref other) const {
-    if (!empty()) pool_->record_stream(data_, resolve(other.get()));
+    if (!empty()) pool_->record_stream(data_, null_stream_.resolve(other.get()));
   }
 
  private:
-  CUstream resolve(cudaStream_t stream) const noexcept { return stream != nullptr ? stream : null_stream_; }
-
   void take(unique_buffer& other) noexcept {
     pool_ = std::move(other.pool_);
     null_stream_ = other.null_stream_;
@@ -128,8 +125,8 @@ class unique_buffer {
     return cuda::std::mdspan<Element, shape>{first, static_cast<size_type>(extents)...};
   }
 
-  std::shared_ptr<detail::pool_state> pool_;
-  CUstream null_stream_ = nullptr;  ///< What the null stream meant to the resource.
+  std::shared_ptr<detail::pool_interface> pool_;
+  detail::null_stream null_stream_ = detail::legacy_null_stream;  ///< The resource's.
   cudaStream_t stream_ = nullptr;
   T* data_ = nullptr;
   size_type size_ = 0;

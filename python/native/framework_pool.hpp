@@ -2,27 +2,11 @@
 #pragma once
 
 #include <atomic>
-#include <cupool/resources.hpp>
-#include <mutex>
+#include <cupool/detail/pool/access.hpp>
 
 #include "graph_ledger.hpp"
 
 namespace cupool::python {
-
-/// Makes a default stream mean that of `home`'s device. Frameworks free with any device current, or none.
-class on_device {
- public:
-  on_device(detail::home_context& home, CUstream stream)
-      : guard_{detail::is_default_stream(stream) && !is_current(home.device()) ? home.context() : nullptr} {}
-
- private:
-  static bool is_current(int device) noexcept {
-    CUdevice current = 0;
-    return detail::driver().context_device(&current) == CUDA_SUCCESS && current == device;
-  }
-
-  detail::context_guard guard_;
-};
 
 /// A pool keeps no peak of its live bytes, which would make its streams share a counter.
 class peak_counter {
@@ -44,15 +28,13 @@ class peak_counter {
 /// A pool, as the frameworks use it. To them the null stream is the legacy one.
 class framework_pool {
  public:
-  template <class Resource>
-  explicit framework_pool(const Resource& resource)
-      : resource_{resource}, state_{*detail::state_of(resource.pool())}, graphs_{state_} {
-    pool().set_out_of_memory_handler(
+  explicit framework_pool(const pool_access& pool) : pool_{pool}, graphs_{pool} {
+    pool.set_out_of_memory_handler(
         [this](const out_of_memory&) { return !graphs_.capturing() && graphs_.reclaim(); });
   }
 
-  [[nodiscard]] const memory_pool_base& pool() const noexcept { return resource_.pool(); }
-  [[nodiscard]] int device() const noexcept { return state_.home.device(); }
+  [[nodiscard]] const pool_access& pool() const noexcept { return pool_; }
+  [[nodiscard]] int device() const noexcept { return pool_.settings().device; }
   [[nodiscard]] graph_ledger& graphs() noexcept { return graphs_; }
   [[nodiscard]] std::size_t peak_live_bytes() const noexcept { return live_.peak(); }
 
@@ -63,15 +45,15 @@ class framework_pool {
 
   void* allocate(CUstream stream, std::size_t bytes) {
     detail::require_driver_usable();
-    const on_device scope{state_.home, stream};
-    void* const pointer = resource_.allocate(stream, padded(bytes));
-    graphs_.after_allocation(pointer, stream_of(resource_, stream));
+    const pool_access::stream_on_device on{pool_, stream};
+    void* const pointer = pool_.allocate(on.get(), padded(bytes));
+    graphs_.after_allocation(pointer, on);
     live_.add(padded(bytes));
     return pointer;
   }
 
   void* allocate_sync(std::size_t bytes) {
-    void* const pointer = resource_.allocate_sync(padded(bytes));
+    void* const pointer = pool_.allocate(nullptr, padded(bytes));
     live_.add(padded(bytes));
     return pointer;
   }
@@ -79,24 +61,19 @@ class framework_pool {
   void deallocate(CUstream stream, void* pointer, std::size_t bytes) noexcept {
     if (!detail::driver_usable()) return;
     try {
-      const on_device scope{state_.home, stream};
+      const pool_access::stream_on_device on{pool_, stream};
       graphs_.before_free(pointer);
       live_.remove(padded(bytes));
-      resource_.deallocate(stream, pointer, padded(bytes));
+      pool_.deallocate(on.get(), pointer, padded(bytes));
     } catch (const std::exception& error) {
       detail::report({pointer, bytes, error.what()});
     }
   }
 
-  [[nodiscard]] bool contains(const void* pointer) const {
-    const std::lock_guard lock{state_.mutex};
-    return state_.store.containing(reinterpret_cast<std::uintptr_t>(pointer)) != nullptr;
-  }
-
   /// If `stream` is a default stream, it is that of the device of `user`.
   void record_stream(const void* pointer, CUstream stream, const framework_pool& user) const {
-    const on_device scope{user.state_.home, stream};
-    resource_.record_stream(pointer, stream);
+    const pool_access::stream_on_device on{user.pool_, stream};
+    pool_.record_stream(pointer, on.get());
   }
 
   void trim_to(std::size_t bytes) {
@@ -109,11 +86,10 @@ class framework_pool {
   /// Both frameworks' own allocators give multiples of 512 bytes, so aligned, and kernels may count on it.
   /// Without the cache the size stays exact, for compute-sanitizer.
   [[nodiscard]] std::size_t padded(std::size_t bytes) const noexcept {
-    return state_.properties.cache && bytes <= detail::largest_request ? detail::round_up(bytes, 512) : bytes;
+    return pool_.settings().caching && bytes <= SIZE_MAX / 2 ? detail::round_up(bytes, 512) : bytes;
   }
 
-  detail::sliced_resource resource_;
-  detail::pool_state& state_;
+  pool_access pool_;
   graph_ledger graphs_;
   peak_counter live_;
 };

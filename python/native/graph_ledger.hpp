@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
-#include <cupool/pools.hpp>
+#include <cupool/detail/pool/access.hpp>
 #include <list>
 #include <map>
 #include <mutex>
@@ -18,13 +18,15 @@
 
 namespace cupool::python {
 
+using detail::pool_access;
+
 /// PyTorch's MempoolId_t, which names the graphs that were captured with one `pool=`.
 using graph_group = std::pair<unsigned long long, unsigned long long>;
 
 /// One for each device. PyTorch has at most one capture open there.
 class graph_ledger {
  public:
-  explicit graph_ledger(detail::pool_state& pool) noexcept : pool_{pool} {}
+  explicit graph_ledger(const pool_access& pool) noexcept : pool_{pool} {}
 
   /// PyTorch does not report the end of a failed capture, so that one counts as open until the next ends.
   [[nodiscard]] bool capturing() const noexcept { return capturing_; }
@@ -45,8 +47,8 @@ class graph_ledger {
     if (found != groups_.end() && --found->second.graphs == 0) groups_.erase(found);
   }
 
-  void after_allocation(void* pointer, CUstream stream) {
-    if (!capturing_ || pointer == nullptr || detail::surely_not_capturing(stream)) return;
+  void after_allocation(void* pointer, const pool_access::stream_on_device& stream) {
+    if (!capturing_ || pointer == nullptr || !stream.may_capture()) return;
     const std::lock_guard lock{mutex_};
     born_in_[pointer] = captures_;
     has_blocks_ = true;
@@ -64,7 +66,7 @@ class graph_ledger {
     for (const auto& [id, later] : groups_) {
       if (later.last_capture > block.mapped()) kept.front().users.push_back(id);
     }
-    kept.front().loan = detail::lend(pool_, pointer, 1);
+    kept.front().loan = pool_.lend(pointer, 1);
     kept_.splice(kept_.end(), kept);
   }
 
@@ -83,9 +85,8 @@ class graph_ledger {
       }
     }
     if (unused.empty()) return false;
-    const detail::driver_scope scope{pool_.home};
-    detail::wait_for_everything(pool_);
-    for (const kept_block& block : unused) detail::end_loan(pool_, block.loan);
+    pool_.wait_for_device();
+    for (const kept_block& block : unused) pool_.end_loan(block.loan);
     return true;
   }
 
@@ -100,7 +101,7 @@ class graph_ledger {
     std::vector<graph_group> users;
   };
 
-  detail::pool_state& pool_;
+  pool_access pool_;
   std::atomic<bool> capturing_{false};
   std::atomic<bool> has_blocks_{false};  ///< Spares a program without graphs the mutex.
   std::mutex mutex_;

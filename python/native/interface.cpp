@@ -84,9 +84,7 @@ CUPOOL_EXPORT void cupool_free_pinned(void* pointer, std::size_t bytes, int devi
 /// Fills in six values, in the order of `cupool.Statistics`. A negative `device` is the current one.
 CUPOOL_EXPORT int cupool_statistics(int device, bool pinned, std::uint64_t* values) noexcept {
   return guarded([&] {
-    if (device < 0 && cupool::detail::the_driver().ready && cupool::detail::driver_usable()) {
-      device = cupool::detail::current_device();
-    }
+    if (device < 0) device = cupool::python::pool_access::device_in_use().value_or(device);
     const framework_pool* const pool = pools().find(kind_of(pinned), device);
     const cupool::pool_statistics now =
         pool != nullptr ? pool->pool().statistics() : cupool::pool_statistics{};
@@ -144,7 +142,7 @@ CUPOOL_EXPORT void* cupool_torch_allocate(std::size_t bytes, int device, CUstrea
 CUPOOL_EXPORT void cupool_torch_record_stream(void* pointer, CUstream stream) {
   if (!cupool::detail::driver_usable()) return;
   pools().for_each(memory_kind::device, [&](const framework_pool& owner) {
-    if (!owner.contains(pointer)) return;
+    if (!owner.pool().spans(pointer)) return;
     if (!cupool::detail::is_default_stream(stream)) return owner.record_stream(pointer, stream, owner);
     // The hook does not say whose default stream this is.
     pools().for_each(memory_kind::device,

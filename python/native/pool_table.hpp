@@ -3,7 +3,6 @@
 
 #include <array>
 #include <atomic>
-#include <cupool/resources.hpp>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -12,7 +11,7 @@
 
 namespace cupool::python {
 
-enum class memory_kind { device, pinned };
+using detail::memory_kind;
 
 /// Makes each pool at its first use, so that a process can still fork after `install`.
 class pool_table {
@@ -60,36 +59,24 @@ class pool_table {
   slot_array& slots(memory_kind kind) noexcept { return kind == memory_kind::pinned ? pinned_ : device_; }
 
   framework_pool& create(memory_kind kind, int device) {
-    detail::load_driver();
-    detail::require_device(device, "allocate on device " + std::to_string(device));
+    detail::require_driver_usable();  // In a forked child, the mutex may be held for good.
     const std::lock_guard lock{mutex_};
-    std::atomic<framework_pool*>& slot = slots(kind).at(device);
-    if (slot != nullptr) return *slot;
+    if (framework_pool* const found = find(kind, device)) return *found;
 
-    std::unique_ptr<framework_pool> made;
-    if (kind == memory_kind::pinned) {
-      detail::home_context home{device};
-      const detail::relaxed_capture relaxed;
-      const detail::context_guard guard{home.context()};
-      made = std::make_unique<framework_pool>(pinned_memory_resource{pinned_memory_pool{}});
-    } else {
-      made =
-          std::make_unique<framework_pool>(device_memory_resource{device_memory_pool{device, properties_}});
+    const bool on_device = kind == memory_kind::device;
+    auto made = std::make_unique<framework_pool>(
+        pool_access::create(kind, device, on_device ? properties_ : memory_pool_properties{}));
+    // The frameworks call cudaDeviceEnablePeerAccess, which does not cover pools, and then launch kernels
+    // that reach across. A process that uses one GPU of many maps nothing into the others.
+    if (on_device) {
       for_each(kind, [&](const framework_pool& other) {
-        open_to_peer(*made, other.device());
-        open_to_peer(other, device);
+        made->pool().enable_access_if_possible(other.device());
+        other.pool().enable_access_if_possible(device);
       });
     }
+    std::atomic<framework_pool*>& slot = slots(kind).at(device);
     slot = made.release();
     return *slot;
-  }
-
-  /// The frameworks call cudaDeviceEnablePeerAccess, which does not cover pools, and then launch kernels that
-  /// reach across. A process that uses one GPU of many maps nothing into the others.
-  static void open_to_peer(const framework_pool& owner, int peer) {
-    int possible = 0;
-    detail::driver().device_can_access_peer.checked(&possible, peer, owner.device());
-    if (possible != 0) owner.pool().enable_access_from(peer);
   }
 
   std::mutex mutex_;

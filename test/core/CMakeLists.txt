@@ -1,8 +1,7 @@
 # What is written against `rig` is compiled once, and linked with the simulated driver and with the GPU.
 function(cupool_add_objects name)
   add_library(${name} OBJECT ${ARGN})
-  # Optimising tests further only slows their build.
-  target_compile_options(${name} PRIVATE $<$<AND:$<CONFIG:Release>,$<COMPILE_LANGUAGE:CXX>>:-O1>)
+  target_compile_definitions(${name} PRIVATE CUPOOL_COMPILED CUPOOL_ASSERTIONS)
   target_include_directories(${name} PUBLIC ${PROJECT_SOURCE_DIR}/test)
   target_link_libraries(${name} PUBLIC cupool::cupool cupool_options Catch2::Catch2)
 endfunction()
@@ -16,7 +15,8 @@ cupool_add_objects(core_gpu_only gpu_only.cpp)
 cupool_add_objects(core_scenarios scenarios.cpp)
 cupool_add_objects(core_rig_simulated rig_simulated.cpp)
 cupool_add_objects(core_rig_gpu rig_gpu.cu)
-target_compile_options(core_subject PRIVATE $<$<CONFIG:Release>:-O3>)  # The library, as users build it.
+target_compile_options(core_subject PRIVATE $<$<CONFIG:Release>:-O2>)  # It has the hit.
+set_source_files_properties(property.cpp PROPERTIES COMPILE_OPTIONS -O1)
 target_link_libraries(core_rig_simulated PUBLIC cupool_simulator)
 target_link_libraries(core_simulated_only PUBLIC cupool_simulator)
 set_source_files_properties(per_thread_file.cpp PROPERTIES COMPILE_DEFINITIONS CUDA_API_PER_THREAD_DEFAULT_STREAM)
@@ -28,7 +28,7 @@ cupool_add_test(core_gpu GPU LIBRARIES core_subject core_common core_gpu_only co
 
 # Each of these ends, forks or damages its process, so it gets one of its own.
 foreach(rig simulated gpu)
-  cupool_add_executable(scenario_${rig} LIBRARIES core_subject core_scenarios core_rig_${rig})
+  cupool_add_executable(scenario_${rig} LIBRARIES core_subject core_scenarios core_rig_${rig} CUPOOL cupool_asserting)
   foreach(scenario globals fork reset sticky-error first-call-in-capture thread-exit)
     add_test(NAME "scenario_${rig}: ${scenario}" COMMAND scenario_${rig} ${scenario})
     set_tests_properties("scenario_${rig}: ${scenario}" PROPERTIES
@@ -62,11 +62,13 @@ add_test(NAME "core_gpu: compute-sanitizer reports misuse and nothing else"
 set_tests_properties("core_gpu: compute-sanitizer reports misuse and nothing else" PROPERTIES
                      LABELS gpu SKIP_RETURN_CODE 4 TIMEOUT 600)
 
-# For plant_faults.py: only subject.cpp is built again, against broken headers, and is linked first.
-cupool_add_objects(core_faulty_subject EXCLUDE_FROM_ALL subject.cpp)
-target_include_directories(core_faulty_subject BEFORE PRIVATE ${PROJECT_BINARY_DIR}/faulty)
-target_compile_options(core_faulty_subject PRIVATE -O0 -w)
-cupool_add_executable(core_faulty LIBRARIES core_faulty_subject core_conformance core_common core_simulated_only
-                                            core_rig_simulated Catch2::Catch2WithMain)
-cupool_add_executable(scenario_faulty LIBRARIES core_faulty_subject core_scenarios core_rig_simulated)
+# For plant_faults.py: only the library and the hit are built again, against broken headers, and are linked first.
+cupool_add_objects(core_faulty_library EXCLUDE_FROM_ALL subject.cpp ${PROJECT_SOURCE_DIR}/include/cupool/compiled/pools.cpp)
+target_include_directories(core_faulty_library BEFORE PRIVATE ${PROJECT_BINARY_DIR}/faulty)
+target_compile_options(core_faulty_library PRIVATE -w)
+cupool_add_executable(core_faulty LIBRARIES core_faulty_library core_conformance core_common core_simulated_only
+                                            core_rig_simulated Catch2::Catch2WithMain CUPOOL cupool::cupool)
+cupool_add_executable(scenario_faulty LIBRARIES core_faulty_library core_scenarios core_rig_simulated
+                      CUPOOL cupool::cupool)
 set_target_properties(core_faulty scenario_faulty PROPERTIES EXCLUDE_FROM_ALL ON)
+set_target_properties(core_faulty_library PROPERTIES EXPORT_COMPILE_COMMANDS OFF)

@@ -154,7 +154,7 @@ TEST_CASE("a second free, a foreign pointer and an interior pointer reach the ha
   const subject pool{which};
   const subject other{which};
   CUstream stream = GENERATE(true, false) ? gpu.stream() : nullptr;
-  pool.make_busy_heap(stream);
+  pool.earn_allowance(stream);
   void* const kept = pool.allocate(stream, 1024);
   void* const interior = static_cast<char*>(kept) + 256;
   void* const foreign = other.allocate(stream, 1024);
@@ -207,7 +207,7 @@ TEST_CASE("a warm stream's allocations do not reach the driver pool") {
   FOR_EVERY_POOL();
   const subject pool{which};
   CUstream stream = GENERATE(true, false) ? gpu.stream() : nullptr;
-  pool.make_busy_heap(stream);
+  pool.earn_allowance(stream);
   const std::uint64_t before = pool.statistics().driver_calls;
   for (int i = 0; i < 50; ++i) pool.free(stream, pool.allocate(stream, 4 * KiB));
   CHECK(pool.statistics().driver_calls - before == (pool.caches() ? 0 : 100));

@@ -1,6 +1,7 @@
 // Exhaustion while other threads keep going, in simulation. A hook in the driver plays the other thread, at
 // the points where the pool holds no lock.
 #include <atomic>
+#include <core/probe.hpp>
 #include <core/simulated.hpp>
 #include <functional>
 #include <thread>
@@ -71,11 +72,10 @@ TEST_CASE("a stream that keeps freeing one block does not keep its whole segment
 TEST_CASE("a full pool waits for the segment that another thread is getting") {
   checked_machine machine;
   const subject pool{{kind::device, true}, capped_at(64 * MiB)};
-  detail::segment_store& store = detail::state_of(pool.pool())->store;
-  store.begin_order(60 * MiB);
+  inside(pool, [](auto& cache) CUPOOL_LOCKED { cache.store.begin_transit(60 * MiB); });
   int pauses = 0;
   const meanwhile other{[&] {
-    if (++pauses == 5) store.end_order(60 * MiB);
+    if (++pauses == 5) inside(pool, [](auto& cache) CUPOOL_LOCKED { cache.store.end_transit(60 * MiB); });
   }};
   check_allocation(machine, pool, 8 * MiB);
 }
@@ -185,8 +185,7 @@ TEST_CASE("an address that the driver hands out again while it is being freed be
 TEST_CASE("the simulated driver refuses a call that can block from a thread that holds a pool's mutex") {
   simulator::machine machine;
   const subject pool{{kind::device, true}};
-  const std::lock_guard lock{detail::state_of(pool.pool())->mutex};
-  detail::driver().stream_synchronize(CU_STREAM_LEGACY);
+  inside(pool, [](auto&) { detail::driver().stream_synchronize(CU_STREAM_LEGACY); });
   CHECK(machine.take_violations() ==
         std::vector<std::string>{"cuStreamSynchronize, which can block, was called under a pool's mutex"});
 }

@@ -42,7 +42,7 @@ TEST_CASE("a trim waits for the unfenced frees of a destroyed context") {
   const subject pool = cached_device_pool();
   CUcontext context = gpu.enter_new_context(EVERY_CONTEXT());
   CUstream stream = gpu.stream();
-  pool.make_busy_heap(stream);
+  pool.earn_allowance(stream);
   void* const p = pool.allocate(stream, size);
   write_late(gpu, stream, p);
   pool.free(stream, p);

@@ -12,12 +12,12 @@ struct driver_rig : checked_rig {
   driver_rig() { detail::load_driver(); }
 };
 
-unsigned long long id_of(CUstream stream) { return detail::identify_ordinary(stream).id; }
+unsigned long long id_of(CUstream stream) { return detail::identify_eager(stream).id; }
 
 CUevent event_after(CUstream stream) {
   CUevent event = nullptr;
-  driver().event_create.checked(&event, CU_EVENT_DISABLE_TIMING);
-  driver().event_record.checked(event, stream);
+  driver().event_create.or_throw(&event, CU_EVENT_DISABLE_TIMING);
+  driver().event_record.or_throw(event, stream);
   return event;
 }
 
@@ -64,7 +64,7 @@ TEST_CASE("driver: an event and a context synchronise both cover a destroyed str
   CUevent event = event_after(stream);
   gpu.destroy(stream);
   CHECK(driver().event_query(event) == CUDA_ERROR_NOT_READY);
-  driver().context_synchronize.checked();
+  driver().context_synchronize.or_throw();
   CHECK(driver().event_query(event) == CUDA_SUCCESS);
   driver().event_destroy(event);
 }
@@ -114,14 +114,14 @@ TEST_CASE("driver: a trim releases a free after a synchronise, but not after an 
   const device_memory_pool pool;
   CUstream stream = gpu.stream();
   CUdeviceptr block = 0;
-  driver().pool_allocate.checked(&block, MiB, pool.get(), stream);
-  driver().pool_free.checked(block, stream);
+  driver().pool_allocate.or_throw(&block, MiB, pool.get(), stream);
+  driver().pool_free.or_throw(block, stream);
   CUevent event = event_after(stream);
   while (driver().event_query(event) == CUDA_ERROR_NOT_READY) driver().pause();
-  driver().pool_trim.checked(pool.get(), 0);
+  driver().pool_trim.or_throw(pool.get(), 0);
   CHECK(pool.attribute(attributes::reserved_mem_current) == 32 * MiB);
-  driver().event_synchronize.checked(event);
-  driver().pool_trim.checked(pool.get(), 0);
+  driver().event_synchronize.or_throw(event);
+  driver().pool_trim.or_throw(pool.get(), 0);
   CHECK(pool.attribute(attributes::reserved_mem_current) == 0);
   driver().event_destroy(event);
 }
@@ -131,10 +131,10 @@ TEST_CASE("driver: a pool reserves 32 MiB at a time and rounds its limit up to t
   const device_memory_pool pool{capped_at(40 * MiB)};
   CUstream stream = gpu.stream();
   CUdeviceptr small = 0, large = 0, excess = 0;
-  driver().pool_allocate.checked(&small, 100, pool.get(), stream);
+  driver().pool_allocate.or_throw(&small, 100, pool.get(), stream);
   CHECK(pool.attribute(attributes::reserved_mem_current) == 32 * MiB);
-  driver().pool_allocate.checked(&large, 60 * MiB, pool.get(), stream);
+  driver().pool_allocate.or_throw(&large, 60 * MiB, pool.get(), stream);
   CHECK(driver().pool_allocate(&excess, 8 * MiB, pool.get(), stream) == CUDA_ERROR_OUT_OF_MEMORY);
-  driver().pool_free.checked(small, stream);
-  driver().pool_free.checked(large, stream);
+  driver().pool_free.or_throw(small, stream);
+  driver().pool_free.or_throw(large, stream);
 }

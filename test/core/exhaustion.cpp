@@ -24,7 +24,7 @@ TEST_CASE("a capped pool freed behind slow kernels on several streams serves one
   const subject pool{which, capped_at(cap)};
   for (int i = 0; i < 4; ++i) {
     CUstream stream = gpu.stream();
-    if (busy_heaps) pool.make_busy_heap(stream);
+    if (busy_heaps) pool.earn_allowance(stream);
     std::vector<void*> blocks(12);
     for (void*& block : blocks) block = pool.allocate(stream, MiB);
     gpu.busy(stream);
@@ -108,7 +108,7 @@ TEST_CASE("gaps in another stream's segments are used before out-of-memory") {
   const subject pool = cached_device_pool(capped_at(cap));
   CUstream a = gpu.stream();
   CUstream b = gpu.stream();
-  pool.make_busy_heap(a);
+  pool.earn_allowance(a);
   std::vector<void*> blocks(64);
   for (void*& block : blocks) block = pool.allocate(a, MiB);
   gpu.busy(a);
@@ -211,11 +211,11 @@ TEST_CASE("running out of memory in a capture does not break it") {
   const subject pool{which, capped_at(cap)};
   CUstream other = gpu.stream();
   CUstream stream = gpu.stream();
-  pool.make_busy_heap(other);
+  pool.earn_allowance(other);
   void* const pending = pool.allocate(other, cap / 2);
   gpu.busy(other);
   pool.free(other, pending);
-  pool.make_busy_heap(other);
+  pool.earn_allowance(other);
 
   gpu.begin_capture(stream);
   pool.free(stream, pool.allocate(stream, cap / 2));
@@ -235,7 +235,7 @@ TEST_CASE("a finite release threshold bounds the cache") {
   if (at_creation) properties.release_threshold = threshold;
   const subject pool{which, properties};
   CUstream stream = gpu.stream();
-  pool.make_busy_heap(stream);
+  pool.earn_allowance(stream);
   std::vector<void*> blocks(40);
   for (void*& block : blocks) block = pool.allocate(stream, 3 * MiB);
   if (!at_creation) pool.pool().set_attribute(attributes::release_threshold, threshold);

@@ -65,7 +65,7 @@ TEST_CASE("a full device takes back what an ended pool left behind") {
   description.gpus[0].memory = 64 * MiB;
   checked_machine machine{description};
   CUstream stream = machine.create_stream();
-  subject{{kind::device, true}}.make_busy_heap(stream);
+  subject{{kind::device, true}}.earn_allowance(stream);
   const subject pool{{kind::device, true}};
   CHECK(machine.count().pools == 2);
   pool.free(stream, pool.allocate(stream, 64 * MiB));

@@ -165,7 +165,7 @@ TEST_CASE("an ordinary block freed inside a capture stays the graph's") {
   FOR_EVERY_POOL();
   const subject pool{which};
   CUstream stream = gpu.stream();
-  pool.make_busy_heap(stream);
+  pool.earn_allowance(stream);
   void* const ordinary = pool.allocate(stream, size);
   gpu.begin_capture(stream);
   gpu.write(stream, ordinary, size, 1);
@@ -253,7 +253,7 @@ TEST_CASE("another thread's calls leave a capture intact") {
     pool.pool().set_attribute(attributes::reserved_mem_high, 0);
     (void)pool.pool().is_accessible_from(0);
     (void)pool.statistics();
-    subject{which}.make_busy_heap(other);
+    subject{which}.earn_allowance(other);
   }}.join();
   use_scratch(gpu, pool, stream, 2);
   check_replay_harms_nothing(gpu, pool, finish(gpu, stream), stream);
@@ -273,5 +273,5 @@ TEST_CASE("a graph outlives its pool") {
   gpu.launch(executable, stream);
   CHECK(gpu.faults() == nothing);
   gpu.destroy(executable);
-  CHECK(gpu.eventually([&] { return next.drains() && detail::registry().ended.empty(); }));
+  CHECK(gpu.eventually([&] { return next.drains() && no_pool_is_ending(); }));
 }

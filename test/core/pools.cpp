@@ -84,7 +84,7 @@ TEST_CASE("a wrapped pool is not tuned, cached or destroyed") {
 TEST_CASE("a wrapped pool can be destroyed before its resource") {
   checked_rig gpu;
   detail::load_driver();
-  CUmemoryPool native = detail::create(kind::device, location::device(0), {}, "").handle;
+  CUmemoryPool native = create_driver_pool();
   const subject view = subject::over(native);
   view.free(cpu, view.allocate(cpu, 100));
   CHECK(detail::driver().pool_destroy(native) == CUDA_SUCCESS);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <core/bystander.hpp>
 #include <core/subject.hpp>
 #include <map>
@@ -18,20 +19,21 @@ class random_program {
     if (one_in(3)) properties.max_pool_size = (8 + below(120)) * MiB;
     if (one_in(6)) properties.release_threshold = below(32) * MiB;
     cap_ = properties.max_pool_size;
-    pool_.emplace(variant{static_cast<kind>(below(3)), !one_in(6)}, properties);
+    pool_.emplace(variant{std::array{kind::device, kind::pinned, kind::managed}[below(3)], !one_in(6)},
+                  properties);
     largest_shift_ = 10 + below(7);
     most_blocks_ = std::size_t{4} << below(6);
     streams_ = {{CU_STREAM_LEGACY}, {CU_STREAM_PER_THREAD}};
     for (std::size_t count = 1 + below(5); count > 0; --count) streams_.push_back(new_stream());
     if (one_in(2))
-      bystander_.emplace(machine_, *pool_, seed, cap_ != 0, [this] { return any_ordinary_stream(); });
+      bystander_.emplace(machine_, *pool_, seed, cap_ != 0, [this] { return any_eager_stream(); });
     failing_ = one_in(2);
     if (failing_) machine_.fail_randomly(seed, 10 + below(300), 100);
   }
 
   /// Throws std::logic_error with what went wrong.
   void run(std::uint64_t operations) {
-    while (operations_ < operations) {
+    for (std::uint64_t steps = 0; operations_ < operations;) {
       try {
         step();
       } catch (const out_of_memory&) {
@@ -41,14 +43,17 @@ class random_program {
       }
       machine_.set_device(0);
       check_violations();
+      if (++steps % steps_between_validations == 0) pool_->access().validate();
     }
+    pool_->access().validate();
     finish();
   }
 
   [[nodiscard]] simulator::machine& machine() { return machine_; }
 
  private:
-  static constexpr int host = -1;
+  static constexpr int the_cpu = -1;
+  static constexpr std::uint64_t steps_between_validations = 16;
 
   struct stream {
     CUstream handle;
@@ -59,7 +64,7 @@ class random_program {
   struct block {
     void* pointer;
     std::size_t bytes;
-    int home;                ///< The stream that is ordered after every use, or `host` if all have ended.
+    int user;                ///< The stream that is ordered after every use, or `the_cpu` if all have ended.
     int capture = 0;         ///< That it was allocated in.
     bool touched = false;    ///< If not, any stream may free it.
     bool read_only = false;  ///< Others may be reading it.
@@ -79,14 +84,14 @@ class random_program {
   std::size_t below(std::size_t limit) { return random_() % limit; }
   bool one_in(std::size_t n) { return below(n) == 0; }
   int any_stream() { return static_cast<int>(below(streams_.size())); }
-  CUstream handle(int index) { return index == host ? nullptr : streams_[index].handle; }
-  int capture_of(int index) { return index == host ? 0 : streams_[index].capture; }
+  CUstream handle(int index) { return index == the_cpu ? nullptr : streams_[index].handle; }
+  int capture_of(int index) { return index == the_cpu ? 0 : streams_[index].capture; }
   bool any_capture() {
     return std::any_of(streams_.begin(), streams_.end(), [](const stream& s) { return s.capture != 0; });
   }
 
-  /// Whether work queued on its home now would run in order with its other uses.
-  bool usable(const block& item) { return item.capture == capture_of(item.home); }
+  /// Whether work queued on its user now would run in order with its other uses.
+  bool usable(const block& item) { return item.capture == capture_of(item.user); }
 
   simulator::machine_description describe_machine() {
     simulator::machine_description description;
@@ -105,7 +110,7 @@ class random_program {
   }
 
   /// For the bystander, which has other default streams. Null if the one that was drawn will not do.
-  CUstream any_ordinary_stream() {
+  CUstream any_eager_stream() {
     const int on = any_stream();
     return on >= 2 && capture_of(on) == 0 ? handle(on) : nullptr;
   }
@@ -115,7 +120,7 @@ class random_program {
     const std::size_t choice = below(1000);
     const int on = any_stream();
     if (choice < 330 || blocks_.empty())
-      return blocks_.size() < most_blocks_ ? allocate(one_in(12) ? host : on) : free_any();
+      return blocks_.size() < most_blocks_ ? allocate(one_in(12) ? the_cpu : on) : free_any();
     block& item = blocks_[below(blocks_.size())];
     if (choice < 620) return free_any();
     if (choice < 700) return use(item);
@@ -142,7 +147,7 @@ class random_program {
   /// Sometimes as a thread with no context, or with another device current, would make it.
   template <class Call>
   void call_pool(int on, Call call) {
-    if (one_in(20) && (on == host || on >= 2 || (on == 0 && one_in(2))))
+    if (one_in(20) && (on == the_cpu || on >= 2 || (on == 0 && one_in(2))))
       machine_.set_device(on != 0 && one_in(2) ? 1 : -1);
     call();
     machine_.set_device(0);
@@ -171,11 +176,11 @@ class random_program {
   void use(block& item) {
     if (!usable(item)) return;
     if (item.value != 0 && (item.read_only || one_in(2))) {
-      machine_.expect(handle(item.home), item.pointer, item.bytes, item.value);
+      machine_.expect(handle(item.user), item.pointer, item.bytes, item.value);
     } else if (!item.read_only) {
-      machine_.write(handle(item.home), item.pointer, item.bytes, item.value = ++last_value_);
+      machine_.write(handle(item.user), item.pointer, item.bytes, item.value = ++last_value_);
     }
-    item.touched = item.home != host;
+    item.touched = item.user != the_cpu;
   }
 
   void free_any() {
@@ -187,12 +192,12 @@ class random_program {
     const block item = std::move(blocks_.back());
     blocks_.pop_back();
     ends_.erase(reinterpret_cast<std::uintptr_t>(item.pointer) + item.bytes);
-    int on = item.home;
+    int on = item.user;
     const bool only_a_graph_used_it = item.capture != 0 && (!usable(item) || one_in(20));
-    if ((!item.touched && one_in(3)) || only_a_graph_used_it) on = one_in(4) ? host : any_stream();
+    if ((!item.touched && one_in(3)) || only_a_graph_used_it) on = one_in(4) ? the_cpu : any_stream();
     // In its own capture, a block's free must follow its uses like any other.
-    if (item.touched && item.capture != 0 && capture_of(on) == item.capture) on = item.home;
-    if (item.home == host && item.capture == 0 && !item.read_only && capture_of(on) != 0) {
+    if (item.touched && item.capture != 0 && capture_of(on) == item.capture) on = item.user;
+    if (item.user == the_cpu && item.capture == 0 && !item.read_only && capture_of(on) != 0) {
       machine_.write(handle(on), item.pointer, item.bytes, ++last_value_);
     }
     call_pool(on, [&] { pool_->free(handle(on), item.pointer); });
@@ -200,12 +205,12 @@ class random_program {
 
   bool follow(const block& item, int other) {
     if (!usable(item) || capture_of(other) != item.capture) return false;
-    if (item.home != host) machine_.wait(handle(other), handle(item.home));
+    if (item.user != the_cpu) machine_.wait(handle(other), handle(item.user));
     return true;
   }
 
   void hand_over(block& item, int to) {
-    if (follow(item, to)) item.home = to;
+    if (follow(item, to)) item.user = to;
   }
 
   void read_elsewhere(block& item, int other) {
@@ -253,15 +258,14 @@ class random_program {
 
   /// As an importer in another process would: it reads on a stream that the pool never hears of.
   void lend_or_return(block& item) {
-    detail::pool_state& state = *detail::state_of(pool_->pool());
     if (loan_) {
       machine_.synchronize(importer_);
-      detail::end_loan(state, *loan_);
+      pool_->access().end_loan(*loan_);
       return loan_.reset();
     }
     if (item.value == 0 || item.capture != 0 || !usable(item)) return;
-    loan_ = detail::lend(state, item.pointer, item.bytes);
-    if (item.home != host) machine_.wait(importer_, handle(item.home));
+    loan_ = pool_->access().lend(item.pointer, item.bytes);
+    if (item.user != the_cpu) machine_.wait(importer_, handle(item.user));
     machine_.expect(importer_, item.pointer, item.bytes, item.value);
     item.read_only = true;
   }
@@ -270,7 +274,7 @@ class random_program {
     if (capture_of(on) != 0) return;
     machine_.synchronize(handle(on));
     for (block& item : blocks_) {
-      if (item.home == on && item.capture == 0 && one_in(2)) item.home = host, item.touched = false;
+      if (item.user == on && item.capture == 0 && one_in(2)) item.user = the_cpu, item.touched = false;
     }
   }
 
@@ -284,12 +288,12 @@ class random_program {
       return;
     machine_.wait(importer_, handle(on));
     for (block& item : blocks_) {
-      if (item.home == on && heir != on) hand_over(item, heir);
+      if (item.user == on && heir != on) hand_over(item, heir);
     }
     machine_.destroy_stream(handle(on));
     if (streams_[on].context != nullptr) machine_.destroy_context(streams_[on].context);
     streams_[on] = new_stream();
-    const auto lives_there = [&](const block& b) { return b.home == on && b.capture == 0; };
+    const auto lives_there = [&](const block& b) { return b.user == on && b.capture == 0; };
     if (std::any_of(blocks_.begin(), blocks_.end(), lives_there)) machine_.wait(handle(on), importer_);
   }
 
@@ -314,7 +318,7 @@ class random_program {
       streams_[on].capture = capture_of(other);
     }
     const auto depends_on_it = [&](const block& b) {
-      return b.capture == capture_of(other) && (b.home == other || !b.recorded.empty());
+      return b.capture == capture_of(other) && (b.user == other || !b.recorded.empty());
     };
     if (one_in(3) && std::none_of(blocks_.begin(), blocks_.end(), depends_on_it)) {
       machine_.clear_capture_dependencies(handle(other));
@@ -343,7 +347,7 @@ class random_program {
     graphs_.pop_back();
     for (block& escaped : blocks_) {
       if (launched && escaped.capture == item.capture)
-        escaped.capture = 0, escaped.home = on, escaped.touched = true;
+        escaped.capture = 0, escaped.user = on, escaped.touched = true;
     }
   }
 

@@ -1,4 +1,5 @@
 // What stays bounded, and what a hit costs in driver calls, in simulation.
+#include <core/probe.hpp>
 #include <core/simulated.hpp>
 #include <random>
 #include <set>
@@ -38,7 +39,7 @@ TEST_CASE("heaps, events and memory stay bounded over a million short-lived stre
     machine.destroy_stream(stream);
     machine.advance(1);
   }
-  CHECK(detail::state_of(pool.pool())->heaps.all().size() < 1100);
+  CHECK(inside(pool, [](auto& cache) CUPOOL_LOCKED { return cache.heaps.all().size(); }) < 1100);
   CHECK(machine.count().events < 1100);
   CHECK(pool.statistics().peak_reserved_bytes <= 32 * MiB);
   CHECK(machine.calls("cuCtxSynchronize") == 0);
@@ -49,7 +50,7 @@ TEST_CASE("streams that earn unfenced frees and then die strand a bounded amount
   const subject pool{{kind::device, true}};
   for (int i = 0; i < 500; ++i) {
     CUstream stream = machine.create_stream();
-    pool.make_busy_heap(stream);
+    pool.earn_allowance(stream);
     machine.destroy_stream(stream);
   }
   CHECK(pool.statistics().cached_bytes <= 40 * MiB);
@@ -92,7 +93,7 @@ TEST_CASE("ended pools make way when no new one can be created, and not before")
   description.most_pools = 20;
   checked_machine machine{description};
   CUstream stream = machine.create_stream();
-  for (int i = 0; i < 50; ++i) subject{{kind::device, true}}.make_busy_heap(stream);
+  for (int i = 0; i < 50; ++i) subject{{kind::device, true}}.earn_allowance(stream);
   CHECK(machine.calls("cuCtxSynchronize") <= 2 * description.most_pools);
   CHECK(machine.count().pools == 10);
 }
@@ -117,7 +118,7 @@ TEST_CASE("a heap that hands its segments on does not keep their records") {
     CUstream stream = machine.create_stream();
     for (int block = 0; block < 10; ++block) (void)pool.allocate(stream, 256);
   }
-  CHECK(detail::state_of(pool.pool())->heaps.records() < 20'000);
+  CHECK(inside(pool, [](auto& cache) { return cache.heaps.records(); }) < 20'000);
 }
 
 TEST_CASE("a shareable pool neither makes nor splits segments above the size that can be shared") {
@@ -156,24 +157,4 @@ TEST_CASE("more streams can have a fence pending than there were events at first
   }
   CHECK(pool.drains());
   CHECK(machine.calls("cuCtxSynchronize") == 0);
-}
-
-TEST_CASE("the index of block starts finds the nearest one below, across all its levels") {
-  constexpr std::size_t positions = 64 * 64 * 64 + 1;
-  detail::start_index index{positions};
-  std::set<std::size_t> model;
-  std::mt19937 random;
-  for (int step = 0; step < 20'000; ++step) {
-    if (model.size() < (step % 4000 < 2000 ? 500U : 2U)) {
-      index.insert(
-          *model.insert(step % 100 == 0 ? positions - 1 : random() % (positions >> random() % 18)).first);
-    } else {
-      index.erase(
-          model.extract(std::next(model.begin(), static_cast<long>(random() % model.size()))).value());
-    }
-    const std::size_t asked = random() % (positions >> random() % 18);
-    const auto above = model.upper_bound(asked);
-    REQUIRE(index.at_or_below(asked) ==
-            (above != model.begin() ? std::optional{*std::prev(above)} : std::nullopt));
-  }
 }

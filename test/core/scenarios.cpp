@@ -91,7 +91,7 @@ void globals() {
 void forked_child() {
   std::optional<subject> pool{variant{kind::device, true}};
   CUstream stream = gpu().stream();
-  pool->make_busy_heap(stream);
+  pool->earn_allowance(stream);
   void* const p = pool->allocate(stream, 256);
   gpu().write(stream, p, 256, 1);
   const pid_t child = fork();
@@ -140,7 +140,7 @@ void device_reset() {
     std::optional<subject> ended_after_reset{which};
     for (const bool runtime_first : {true, false}) {
       CUstream stream = gpu().stream();
-      pool.make_busy_heap(stream);
+      pool.earn_allowance(stream);
       round_trip(pool, stream);
       round_trip(pool, CU_STREAM_LEGACY);
       if (ended_after_reset) round_trip(*ended_after_reset, stream);
@@ -240,7 +240,7 @@ void ranges() {
   gpu().busy(stream);
   pool.free(stream, all);
   pool.free(cpu, pool.allocate(cpu, 64 * MiB));
-  pool.make_busy_heap(stream);
+  pool.earn_allowance(stream);
   pool.trim();
 }
 

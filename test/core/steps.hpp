@@ -31,7 +31,7 @@ inline void check_new_owner(rig& gpu, const subject& pool, CUstream stream, std:
 /// Runs the rest of the test case with a stream that fences its frees, and with one that does not.
 inline CUstream new_or_busy_stream(rig& gpu, const subject& pool) {
   CUstream stream = gpu.stream();
-  if (GENERATE(false, true)) pool.make_busy_heap(stream);
+  if (GENERATE(false, true)) pool.earn_allowance(stream);
   return stream;
 }
 

@@ -132,7 +132,7 @@ TEST_CASE("the legacy stream and each thread's default stream are told apart") {
   const subject pool{which};
   std::thread{[&] {
     gpu.adopt_thread();
-    pool.make_busy_heap(CU_STREAM_PER_THREAD);
+    pool.earn_allowance(CU_STREAM_PER_THREAD);
     void* const p = pool.allocate(CU_STREAM_PER_THREAD, size);
     write_late(gpu, CU_STREAM_PER_THREAD, p);
     pool.free(CU_STREAM_PER_THREAD, p);
@@ -201,7 +201,7 @@ TEST_CASE("a pool can end while its freed memory is still in use") {
   pool->free(stream, p);
   pool.reset();
   check_new_owner(gpu, subject{which}, gpu.stream());
-  CHECK(detail::registry().ended.empty());
+  CHECK(no_pool_is_ending());
 }
 
 TEST_CASE("pools that end with work pending give back their address space") {
@@ -216,5 +216,5 @@ TEST_CASE("pools that end with work pending give back their address space") {
     gpu.destroy(stream);
   }
   CHECK(subject{{kind::device, true}}.drains());
-  CHECK(detail::registry().ended.empty());
+  CHECK(no_pool_is_ending());
 }

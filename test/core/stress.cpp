@@ -108,14 +108,14 @@ class worker {
 
   void swap_with_another_thread() {
     std::pair<filled_block, CUevent> parcel{take(), nullptr};
-    driver().event_create.checked(&parcel.second, CU_EVENT_DISABLE_TIMING);
-    driver().event_record.checked(parcel.second, stream_);
+    driver().event_create.or_throw(&parcel.second, CU_EVENT_DISABLE_TIMING);
+    driver().event_record.or_throw(parcel.second, stream_);
     {
       const std::lock_guard lock{shared_.mutex};
       if (shared_.mailbox.size() < 8) return shared_.mailbox.push_back(parcel);
       std::swap(parcel, shared_.mailbox[random_() % 8]);
     }
-    driver().stream_wait_event.checked(stream_, parcel.second, 0);
+    driver().stream_wait_event.or_throw(stream_, parcel.second, 0);
     driver().event_destroy(parcel.second);
     blocks_.push_back(parcel.first);
   }

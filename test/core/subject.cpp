@@ -1,4 +1,6 @@
 #include <core/subject.hpp>
+#include <cupool/detail/pool/registry.hpp>
+#include <cupool/detail/source/native_creation.hpp>
 
 namespace cupool::test {
 namespace {
@@ -16,10 +18,7 @@ detail::sliced_resource make_resource(variant which, memory_pool_properties prop
 }  // namespace
 
 std::string variant::name() const {
-  const char* const kind_name = memory == kind::device   ? "device"
-                                : memory == kind::pinned ? "pinned"
-                                                         : "managed";
-  return std::string{kind_name} + (cache ? ", cached" : ", uncached");
+  return std::string{name_of(memory)} + (cache ? ", cached" : ", uncached");
 }
 
 subject::subject(variant which, memory_pool_properties properties)
@@ -47,7 +46,7 @@ void subject::record_use(const void* pointer, CUstream stream) const {
 void subject::trim(std::size_t keep) const { pool().trim_to(keep); }
 pool_statistics subject::statistics() const { return pool().statistics(); }
 
-void subject::make_busy_heap(CUstream stream) const {
+void subject::earn_allowance(CUstream stream) const {
   for (int i = 0; i < 100; ++i) free(stream, allocate(stream, 256));
 }
 
@@ -79,6 +78,16 @@ std::string subject::inconsistency() const {
     if (segment.blocks.size() != 1 && end != base + segment.size) return "a segment's end is lost";
   }
   return live == statistics().live_bytes ? "" : "live_bytes is not the sum of the live blocks";
+}
+
+bool no_pool_is_ending() {
+  detail::pool_registry& all = detail::registry();
+  const detail::mutex_lock lock{all.lock};
+  return all.ended.empty();
+}
+
+CUmemoryPool create_driver_pool() {
+  return detail::create_at(kind::device, location::device(0), {}, "").handle;
 }
 
 }  // namespace cupool::test

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cupool/cupool.hpp>
+#include <cupool/detail/pool/access.hpp>
 #include <string>
 
 namespace cupool::test {
@@ -9,7 +10,7 @@ namespace cupool::test {
 inline constexpr std::size_t KiB = 1024;
 inline constexpr std::size_t MiB = 1024 * KiB;
 
-using kind = detail::pool_kind;
+using kind = detail::memory_kind;
 
 struct variant {
   kind memory;
@@ -34,15 +35,16 @@ class subject {
   [[nodiscard]] pool_statistics statistics() const;
 
   /// Allocates and frees until the stream's heap no longer fences its frees.
-  void make_busy_heap(CUstream stream) const;
+  void earn_allowance(CUstream stream) const;
   /// Trims, and says whether the pool then holds nothing.
   [[nodiscard]] bool drains() const;
   /// Empty if the snapshot is well formed and agrees with the statistics.
   [[nodiscard]] std::string inconsistency() const;
 
   /// False under compute-sanitizer, whatever the variant.
-  [[nodiscard]] bool caches() const { return detail::state_of(pool())->properties.cache; }
+  [[nodiscard]] bool caches() const { return access().settings().caching; }
   [[nodiscard]] const memory_pool_base& pool() const { return resource_.pool(); }
+  [[nodiscard]] detail::pool_access access() const { return detail::pool_access{pool()}; }
   [[nodiscard]] const detail::sliced_resource& resource() const { return resource_; }
 
  private:
@@ -60,6 +62,12 @@ inline bool overlap(const void* a, const void* b, std::size_t bytes) {
   const auto y = reinterpret_cast<std::uintptr_t>(b);
   return x < y + bytes && y < x + bytes;
 }
+
+/// Whether every pool that has lost its last handle has been destroyed.
+bool no_pool_is_ending();
+
+/// A driver pool on device 0 that cupool knows nothing of.
+CUmemoryPool create_driver_pool();
 
 /// Defined in a file that is built for per-thread default streams.
 device_memory_resource resource_from_per_thread_file(const device_memory_pool& pool);

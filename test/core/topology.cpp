@@ -1,5 +1,6 @@
 // Several GPUs, several NUMA nodes and older drivers, in simulation.
 #include <core/simulated.hpp>
+#include <cupool/detail/driver/native_pool.hpp>
 #include <optional>
 
 using namespace cupool;
@@ -104,13 +105,13 @@ TEST_CASE("a pool that gets a destroyed pool's handle has no peers") {
   CUmemoryPool handle = pool->get();
   SECTION("someone else's pool, after cupool's") {
     pool.reset();
-    CUmemoryPool next = detail::create(kind::device, location::device(0), {}, "").handle;
+    CUmemoryPool next = create_driver_pool();
     CHECK((next == handle && !detail::has_access(next, 1)));
     detail::driver().pool_destroy(next);
   }
   SECTION("cupool's, after someone else's") {
-    handle = detail::create(kind::device, location::device(0), {}, "").handle;
-    detail::set_access(handle, 1, true);
+    handle = create_driver_pool();
+    detail::set_access(handle, 1, detail::permission::granted);
     detail::driver().pool_destroy(handle);
     const device_memory_pool next{0};
     CHECK((next.get() == handle && !next.is_accessible_from(1)));
@@ -131,7 +132,7 @@ TEST_CASE("each device has its own default pool, and the current device stays as
 TEST_CASE("the legacy streams of two devices are told apart") {
   checked_machine machine{with_gpus(2)};
   const subject pool{{kind::pinned, true}};
-  pool.make_busy_heap(CU_STREAM_LEGACY);
+  pool.earn_allowance(CU_STREAM_LEGACY);
   void* const first = pool.allocate(CU_STREAM_LEGACY, MiB);
   machine.keep_busy(CU_STREAM_LEGACY, 100);
   machine.write(CU_STREAM_LEGACY, first, MiB, 1);

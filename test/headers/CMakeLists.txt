@@ -19,6 +19,10 @@ foreach(header IN LISTS headers)
   endif()
   file(CONFIGURE OUTPUT ${source} CONTENT "#include <${header}>\n")
   target_sources(cupool_headers PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${source})
+  # A public header is compiled header-only, which brings in all that it leaves to the compiled library.
+  if(header MATCHES /detail/)
+    set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/${source} PROPERTIES COMPILE_DEFINITIONS CUPOOL_COMPILED)
+  endif()
 endforeach()
 
 # ci/versions sets this. A toolkit's own CCCL easily shadows the one that was asked for.
@@ -30,3 +34,7 @@ static_assert(__cplusplus / 100 == 20${CMAKE_CXX_STANDARD});\n")
     target_sources(cupool_headers PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${source})
   endforeach()
 endif()
+
+find_package(Python3 3.9 REQUIRED COMPONENTS Interpreter)
+add_test(NAME "headers: each layer uses only what it may" COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/layers.py)
+set_tests_properties("headers: each layer uses only what it may" PROPERTIES LABELS host)

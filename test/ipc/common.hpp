@@ -1,6 +1,7 @@
 // Helpers for the sharing tests, with and without a GPU.
 #pragma once
 
+#include <cupool/detail/ipc/background.hpp>
 #include <cupool/ipc.hpp>
 
 #include <catch2/catch_test_macros.hpp>
@@ -85,7 +86,7 @@ inline descriptor_count count_descriptors() {
 
 /// Waits until every link of this process has ended.
 inline bool links_end() {
-  return eventually([] { return ipc::detail::service::running() == 0; });
+  return eventually([] { return ipc::detail::background::running() == 0; });
 }
 
 class temporary_folder {

@@ -4,6 +4,7 @@
 #include <catch2/matchers/catch_matchers_string.hpp>
 
 #include <cstring>
+#include <cupool/detail/ipc/imports.hpp>
 #include <deque>
 #include <random>
 

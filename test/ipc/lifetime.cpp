@@ -1,6 +1,7 @@
 // Order, lifetime and devices, on the simulated driver.
 #include <catch2/generators/catch_generators.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
+#include <cupool/detail/ipc/grants.hpp>
 #include <deque>
 #include <random>
 
@@ -115,7 +116,7 @@ TEST_CASE_METHOD(simulated_channel, "an exhausted pool takes back idle mappings,
 TEST_CASE_METHOD(simulated_channel,
                  "a segment can go back to the driver as soon as its grant leaves the table") {
   using namespace ipc::detail;
-  const auto& pool = state_of(resource.pool());
+  const pool_access pool{resource.pool()};
   auto ends = make_socket_pair();
   const lifeline line{std::move(ends.first)};
   grant_table table;

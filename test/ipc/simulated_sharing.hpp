@@ -2,6 +2,9 @@
 // address, so the machine's race check sees both sides of a channel whose ends are in one process.
 #pragma once
 
+#include <cupool/detail/driver/native_pool.hpp>
+#include <cupool/detail/ipc/board.hpp>
+#include <list>
 #include <map>
 #include <mutex>
 #include <set>
@@ -27,7 +30,7 @@ class simulated_sharing : public simulator::machine {
 
   /// Every test ends by showing that nothing leaked, raced or was misused.
   ~simulated_sharing() {
-    CHECK(eventually([&] { return settle(), ipc::detail::service::running() == 0; }));
+    CHECK(eventually([&] { return settle(), ipc::detail::background::running() == 0; }));
     ipc::detail::board::dispose_of_retired(0);
     end_pools();
     CHECK(mapped_.empty());

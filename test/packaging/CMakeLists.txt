@@ -13,13 +13,18 @@ function(add_test_library name headers visibility)
   target_compile_definitions(${name} PRIVATE LIBRARY_NAME=${name} ${ARGN})
   target_compile_options(${name} PRIVATE -O0)  # Leaves every inline function for the dynamic linker to merge.
   set_target_properties(${name} PROPERTIES CXX_VISIBILITY_PRESET ${visibility}
+                        BUILD_RPATH $ORIGIN
                         CUDA_RUNTIME_LIBRARY None LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 endfunction()
 add_test_library(released_library cupool_released default)
 add_test_library(open_library cupool::cupool default NVTX_DISABLE)
 add_test_library(old_abi_library cupool::cupool default _GLIBCXX_USE_CXX11_ABI=0)
 add_test_library(hidden_library cupool::cupool hidden)
-add_test_library(sealed_library cupool::cupool hidden)
+add_test_library(sealed_library cupool_static hidden)
+cupool_add_library(cupool_shared SHARED ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(cupool_shared PRIVATE cupool_options)
+set_target_properties(cupool_shared PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin EXPORT_COMPILE_COMMANDS OFF)
+add_test_library(client_library cupool_shared hidden)
 target_link_options(sealed_library PRIVATE
                     LINKER:--gc-sections,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/libraries/sealed.map)
 
@@ -27,10 +32,11 @@ cupool_add_objects(plugin_tests libraries/plugins.cpp)
 cupool_add_test(test_plugins_simulated LIBRARIES plugin_tests core_subject core_rig_simulated)
 cupool_add_test(test_plugins_gpu GPU LIBRARIES plugin_tests core_subject core_rig_gpu)
 cupool_add_test(test_linked_libraries SOURCES libraries/linked.cpp
-                LIBRARIES hidden_library sealed_library cupool_simulator)
-cupool_add_test(test_loaded_libraries GPU SOURCES libraries/loaded.cpp)
+                LIBRARIES hidden_library sealed_library client_library cupool_simulator)
+cupool_add_test(test_loaded_libraries GPU SOURCES libraries/loaded.cpp CUPOOL cupool::cupool)
 foreach(program test_plugins_simulated test_plugins_gpu test_linked_libraries test_loaded_libraries)
-  add_dependencies(${program} released_library open_library old_abi_library hidden_library sealed_library)
+  add_dependencies(${program} released_library open_library old_abi_library hidden_library sealed_library
+                              client_library)
   set_target_properties(${program} PROPERTIES BUILD_RPATH $ORIGIN)
 endforeach()
 

@@ -26,7 +26,8 @@ case $way in
     "$cmake" --install package --prefix staged
     mv staged prefix
     rm -rf cupool package
-    options=(-DCMAKE_PREFIX_PATH="$work/prefix" -DWANTED_VERSION="$version")
+    options=(-DCMAKE_PREFIX_PATH="$work/prefix" -DWANTED_VERSION="$version" -DBUILD_SHARED_LIBS=ON)
+    wanted_type=shared
     if "$cmake" -S consumer -B too-new "${options[@]}" -DWANTED_VERSION=99 > log 2>&1; then
       fail "version $version was accepted for version 99"
     fi
@@ -55,6 +56,15 @@ esac
 "$cmake" --build build
 build/consumer
 
-extra=$(find build -name '*-subbuild' -prune -o -type d -name '*.dir' ! -name consumer.dir -print)
-[[ -z $extra ]] || fail "cupool added targets to the consumer's build: $extra"
-[[ $(readelf --dynamic build/consumer) != *libcuda.so* ]] || fail "the consumer links the driver"
+extra=$(find build -name '*.o' -path '*.dir/*' ! -path '*/consumer.dir/*')
+[[ -z $extra ]] || fail "cupool::cupool added to the consumer's build: $extra"
+
+"$cmake" --build build --target compiled_consumer
+build/compiled_consumer
+symbols=$(nm --demangle "$(find build -name compiled.cpp.o)")
+grep -q ' U cupool::.*allocate_on_miss' <<< "$symbols" || fail "the miss is not left to the library"
+! grep -E 'cupool::.*(cache_state|timeline|export_link)' <<< "$symbols" || fail "more than the hit is inline"
+linked=$(readelf --dynamic build/compiled_consumer)
+[[ $linked == *libcupool.so* ]] && type=shared || type=static
+[[ $type == "${wanted_type:-static}" ]] || fail "the compiled library is $type"
+[[ $(readelf --dynamic build/consumer)$linked != *libcuda.so* ]] || fail "the consumer links the driver"

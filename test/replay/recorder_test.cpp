@@ -5,6 +5,7 @@
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <csignal>
+#include <cupool/detail/base/text.hpp>
 #include <map>
 #include <simulator/machine.hpp>
 

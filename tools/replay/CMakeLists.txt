@@ -2,6 +2,7 @@ add_library(cupool_trace_reader STATIC trace_reader.cpp)
 target_include_directories(cupool_trace_reader PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_features(cupool_trace_reader PUBLIC cxx_std_17)
 target_link_libraries(cupool_trace_reader PRIVATE cupool_options)
+target_include_directories(cupool_trace_reader PUBLIC ${PROJECT_SOURCE_DIR}/include)  # Only detail/base, which needs no CUDA.
 
 if(CUPOOL_BUILD_TOOLS OR CUPOOL_BUILD_TESTS)
   cupool_add_executable(cupool-replay SOURCES main.cpp options.cpp replay.cpp report.cpp summary.cpp

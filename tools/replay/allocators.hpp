@@ -1,7 +1,8 @@
 // The two allocators that a trace is replayed through. A null stream means a synchronous call.
 #pragma once
 
-#include <cupool/pools.hpp>
+#include <cupool/detail/driver/native_pool.hpp>
+#include <cupool/detail/pool/access.hpp>
 #include <map>
 #include <string>
 #include <vector>
@@ -18,15 +19,8 @@ class stream_set {
       if (trace.streams[i].kind == stream_kind::legacy) {
         handles_[i] = CU_STREAM_LEGACY;
       } else if (trace.streams[i].kind != stream_kind::synchronous) {
-        detail::driver().stream_create.checked(&handles_[i], CU_STREAM_NON_BLOCKING);
+        handles_[i] = created_.emplace_back(detail::make_stream()).get();
       }
-    }
-  }
-  stream_set(const stream_set&) = delete;
-  stream_set& operator=(const stream_set&) = delete;
-  ~stream_set() {
-    for (CUstream stream : handles_) {
-      if (!detail::is_default_stream(stream)) detail::driver().stream_destroy(stream);
     }
   }
 
@@ -42,6 +36,7 @@ class stream_set {
  private:
   const trace& trace_;
   std::vector<CUstream> handles_;
+  std::vector<detail::unique_stream> created_;
 };
 
 /// Makes the calls that the resources of all three kinds of pool forward to.
@@ -49,19 +44,16 @@ class cupool_allocator {
  public:
   static constexpr const char* name = "cupool";
 
-  explicit cupool_allocator(const memory_pool_base& pool) : state_(*detail::state_of(pool)) {}
+  explicit cupool_allocator(const memory_pool_base& pool) : pool_(pool) {}
 
-  void* allocate(CUstream stream, std::size_t bytes) {
-    return state_.allocate(stream, bytes, default_alignment);
-  }
-  void free(CUstream stream, void* pointer, std::size_t bytes) { state_.deallocate(stream, pointer, bytes); }
+  void* allocate(CUstream stream, std::size_t bytes) { return pool_.allocate(stream, bytes); }
+  void free(CUstream stream, void* pointer, std::size_t bytes) { pool_.deallocate(stream, pointer, bytes); }
 
-  // Unlike the pool's own methods, these two collect nothing, so that looking does not change the replay.
-  [[nodiscard]] pool_statistics statistics() const { return detail::read_statistics(state_); }
-  [[nodiscard]] pool_snapshot snapshot() const { return detail::take_snapshot(state_); }
+  [[nodiscard]] pool_statistics statistics() const { return pool_.peek_statistics(); }
+  [[nodiscard]] pool_snapshot snapshot() const { return pool_.peek_snapshot(); }
 
  private:
-  detail::pool_state& state_;
+  detail::pool_access pool_;
 };
 
 /// Makes the driver calls behind cudaMallocAsync and cudaFreeAsync, on the driver pool under `pool`.
@@ -70,27 +62,24 @@ class driver_allocator {
   static constexpr const char* name = "cudaMallocAsync";
 
   explicit driver_allocator(const memory_pool_base& pool)
-      : pool_(pool), native_(pool.get()), own_stream_(detail::state_of(pool)->home.service_stream()) {
+      : pool_(pool), native_(pool.get()), own_stream_(detail::pool_access{pool}.service().stream()) {
     pool.set_attribute(attributes::reuse_allow_internal_dependencies, true);  // The driver's default.
   }
 
   void* allocate(CUstream stream, std::size_t bytes) {
     ++calls_;
-    CUdeviceptr block = 0;
-    const auto& call = detail::driver().pool_allocate;
-    const CUresult result = bytes > detail::largest_request
-                                ? CUDA_ERROR_OUT_OF_MEMORY
-                                : call(&block, bytes, native_, stream != nullptr ? stream : own_stream_);
-    if (result == CUDA_ERROR_OUT_OF_MEMORY) throw out_of_memory{bytes, 0, 0, 0};
-    if (result != CUDA_SUCCESS) detail::throw_cuda_error(result, call.symbol);
-    if (stream == nullptr) detail::driver().stream_synchronize.checked(own_stream_);
+    const CUdeviceptr block =
+        bytes > detail::largest_request
+            ? 0
+            : detail::allocate_from_pool(native_, bytes, stream != nullptr ? stream : own_stream_);
+    if (block == 0) throw out_of_memory{bytes, 0, 0, 0};
+    if (stream == nullptr) detail::synchronize(own_stream_);
     return reinterpret_cast<void*>(block);
   }
 
   void free(CUstream stream, void* pointer, std::size_t /*bytes*/) {
     ++calls_;
-    detail::driver().pool_free.checked(reinterpret_cast<CUdeviceptr>(pointer),
-                                       stream != nullptr ? stream : own_stream_);
+    detail::free_to_pool(reinterpret_cast<CUdeviceptr>(pointer), stream != nullptr ? stream : own_stream_);
   }
 
   [[nodiscard]] pool_statistics statistics() const {

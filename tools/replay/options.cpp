@@ -36,8 +36,8 @@ std::uint64_t parse_bytes(const std::string& flag, std::string_view text) {
   return static_cast<std::uint64_t>(bytes);
 }
 
-pool_kind parse_pool(std::string_view text) {
-  for (const pool_kind kind : {pool_kind::device, pool_kind::pinned, pool_kind::managed}) {
+memory_kind parse_pool(std::string_view text) {
+  for (const memory_kind kind : {memory_kind::device, memory_kind::pinned, memory_kind::managed}) {
     if (is_word(text, name_of(kind))) return kind;
   }
   throw usage_error("--pool is " + cite(text) + ": expected device, pinned or managed");
@@ -167,11 +167,6 @@ Exit status: 0 cupool fitted the trace, 1 error, 2 bad usage, 3 out of memory.
 Example: would the job have fitted in 13 GiB, and what held the memory?
   cupool-replay --simulate --max-pool-size 13GiB --report job.html job.csv
 )";
-}
-
-const char* name_of(pool_kind kind) {
-  if (kind == pool_kind::device) return "device";
-  return kind == pool_kind::pinned ? "pinned" : "managed";
 }
 
 std::string describe_pool(const options& options) {

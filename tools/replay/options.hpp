@@ -2,13 +2,14 @@
 #pragma once
 
 #include <cstdint>
+#include <cupool/detail/base/memory_kind.hpp>
 #include <limits>
 #include <stdexcept>
 #include <string>
 
 namespace cupool::replay {
 
-enum class pool_kind : std::uint8_t { device, pinned, managed };
+using detail::memory_kind;
 
 struct options {
   std::string trace_path;
@@ -17,7 +18,7 @@ struct options {
   std::uint64_t release_threshold = std::numeric_limits<std::uint64_t>::max();
   std::uint64_t max_pool_size = 0;
   int device = 0;
-  pool_kind pool = pool_kind::device;
+  memory_kind pool = memory_kind::device;
   bool cache = true;
   bool shareable = false;
   bool simulate = false;
@@ -36,8 +37,6 @@ class usage_error : public std::runtime_error {
 options parse_options(int argc, char** argv);
 
 const char* help_text();
-
-const char* name_of(pool_kind kind);
 
 /// The kind of pool, and each property that is not at its default.
 std::string describe_pool(const options& options);

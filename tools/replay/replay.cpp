@@ -1,7 +1,6 @@
 #include "replay.hpp"
 
 #include <algorithm>
-#include <array>
 #include <chrono>
 #include <cstdlib>
 #include <memory>
@@ -49,7 +48,7 @@ class pass {
       const event& allocation = trace_.events[block.event];
       allocator_.free(streams_.of(allocation), block.pointer, allocation.bytes);
     }
-    detail::driver().context_synchronize.checked();
+    detail::synchronize_context();
     return result_;
   }
 
@@ -116,8 +115,8 @@ std::shared_ptr<memory_pool_base> make_pool(const options& options) {
   properties.max_pool_size = options.max_pool_size;
   properties.cache = options.cache;
   if (options.shareable) properties.allocation_handle_type = cudaMemHandleTypePosixFileDescriptor;
-  if (options.pool == pool_kind::pinned) return std::make_shared<pinned_memory_pool>(properties);
-  if (options.pool == pool_kind::managed) return std::make_shared<managed_memory_pool>(properties);
+  if (options.pool == memory_kind::pinned) return std::make_shared<pinned_memory_pool>(properties);
+  if (options.pool == memory_kind::managed) return std::make_shared<managed_memory_pool>(properties);
   return std::make_shared<device_memory_pool>(properties);
 }
 
@@ -126,7 +125,7 @@ void warm_driver(const options& options) {
   const auto pool = make_pool(options);
   driver_allocator allocator{*pool};
   allocator.free(nullptr, allocator.allocate(nullptr, 1), 1);
-  detail::driver().context_synchronize.checked();
+  detail::synchronize_context();
   pool->trim_to(0);
 }
 
@@ -173,14 +172,6 @@ void load_system_driver() {
   }
 }
 
-std::string gpu_name(int device) {
-  detail::entry_point<char*, int, CUdevice> get_name{"cuDeviceGetName"};
-  detail::driver().bind(get_name);
-  std::array<char, 256> name{};
-  get_name.checked(name.data(), name.size() - 1, device);
-  return name.data();
-}
-
 }  // namespace
 
 outcome run(const trace& trace, const options& options, progress& progress) {
@@ -195,12 +186,11 @@ outcome run(const trace& trace, const options& options, progress& progress) {
   }
   const int device = options.simulate ? 0 : options.device;
   detail::require_device(device, "replay on device " + std::to_string(device));
-  detail::home_context home{device};
-  const detail::context_guard context{home.context()};
+  const detail::context_guard context{detail::retain_primary_context(device)};
 
   outcome result;
   if (!options.simulate) {
-    result.gpu = gpu_name(device);
+    result.gpu = detail::device_name(device);
     warm_driver(options);
   }
   result.cupool = measure<cupool_allocator>(trace, options, progress, [&](auto& pass) {

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <cstdio>
+#include <cupool/detail/base/text.hpp>
 #include <string>
 #include <string_view>
 
@@ -25,13 +26,7 @@ inline std::string count_text(std::uint64_t count, const std::string& noun) {
   return count_text(count) + " " + noun + (count == 1 ? "" : "s");
 }
 
-inline std::string bytes_text(std::uint64_t bytes) {
-  if (bytes < 1024) return std::to_string(bytes) + " B";
-  auto value = static_cast<double>(bytes) / 1024;
-  std::size_t unit = 0;
-  for (bytes /= 1024; bytes >= 1024; bytes /= 1024, ++unit) value /= 1024;
-  return fixed(value, value < 100 ? 2 : 1) + " " + "KMGTPE"[unit] + "iB";
-}
+inline std::string bytes_text(std::uint64_t bytes) { return detail::readable_size(bytes, /*decimals=*/2); }
 
 inline std::string seconds_text(double seconds) {
   if (seconds >= 1) return fixed(seconds, 2) + " s";

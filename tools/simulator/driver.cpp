@@ -1,5 +1,5 @@
 // The simulated driver's entry points. test/core/driver_behaviour.cpp holds them to the real ones.
-#include <cupool/detail/driver/native_pool.hpp>
+#include <cupool/detail/driver/device.hpp>
 #include <simulator/entry_point.hpp>
 #include <thread>
 
@@ -136,7 +136,7 @@ void define_streams(const detail::driver_api& api) {
          [](world& w, CUstream handle) { return w.destroy_stream(handle); });
   define(api.launch_host_function, fails::when_told, [](world&, CUstream, CUhostFn, void*) { return ok; });
   define(api.stream_id, fails::when_told, [](world& w, CUstream handle, unsigned long long* out) {
-    return on_ordinary(w, handle, [&](stream& found) { return answer(out, found.id); });
+    return on_eager(w, handle, [&](stream& found) { return answer(out, found.id); });
   });
   define(api.stream_context, fails::when_told,
          [](world& w, CUstream handle, CUcontext* out, CUgreenCtx* green) {
@@ -148,12 +148,12 @@ void define_streams(const detail::driver_api& api) {
          });
   define(api.stream_query, fails::with_the_gpu, [](world& w, CUstream handle) {
     if (const CUresult result = unsafe_call(w)) return result;
-    return on_ordinary(
-        w, handle, [&](stream& found) { return found.before.ends_at > w.now ? CUDA_ERROR_NOT_READY : ok; });
+    return on_eager(w, handle,
+                    [&](stream& found) { return found.before.ends_at > w.now ? CUDA_ERROR_NOT_READY : ok; });
   });
   define(api.stream_synchronize, fails::with_the_gpu, [](world& w, CUstream handle) {
     if (const CUresult result = unsafe_call(w)) return result;
-    return on_ordinary(w, handle, [&](stream& found) { return w.wait_for(found.before), ok; });
+    return on_eager(w, handle, [&](stream& found) { return w.wait_for(found.before), ok; });
   });
   define(api.stream_wait_event, fails::with_the_gpu,
          [](world& w, CUstream handle, CUevent awaited, unsigned) {

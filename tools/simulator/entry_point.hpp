@@ -2,8 +2,8 @@
 #pragma once
 
 #include <algorithm>
-#include <cupool/detail/cache/pool_mutex.hpp>
-#include <cupool/detail/driver/api.hpp>
+#include <cupool/detail/base/mutex.hpp>
+#include <cupool/detail/driver/table.hpp>
 #include <set>
 #include <simulator/world.hpp>
 
@@ -42,7 +42,7 @@ inline bool legacy_is_blocked(world& w, CUstream handle, bool invalidate) {
 
 /// Runs `call` on a stream that does not capture. cupool has no business making it on one that does.
 template <class Call>
-CUresult on_ordinary(world& w, CUstream handle, Call call) {
+CUresult on_eager(world& w, CUstream handle, Call call) {
   stream* found = nullptr;
   if (const CUresult result = w.find(handle, found)) return result;
   if (legacy_is_blocked(w, handle, true)) return CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
@@ -51,10 +51,10 @@ CUresult on_ordinary(world& w, CUstream handle, Call call) {
   return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
 }
 
-/// As `on_ordinary`, for a call that takes room in the stream's launch queue.
+/// As `on_eager`, for a call that takes room in the stream's launch queue.
 template <class Call>
 CUresult queue_on(world& w, CUstream handle, Call call) {
-  return on_ordinary(w, handle, [&](stream& found) { return w.await_room(found), call(found); });
+  return on_eager(w, handle, [&](stream& found) { return w.await_room(found), call(found); });
 }
 
 /// How a call can hold up its thread, and whether a host function may make it. Measured on driver 580.

@@ -1,5 +1,5 @@
 // The program's side of the simulation: streams, kernels, graphs and injected failures.
-#include <cupool/pools.hpp>
+#include <cupool/detail/pool/registry.hpp>
 #include <set>
 #include <simulator/world.hpp>
 #include <stdexcept>
@@ -111,6 +111,14 @@ void submit(world& w, CUstream handle, const access& what) {
   on != nullptr && on->capture ? capture(w, *on, what) : perform(w, on, what);
 }
 
+// No other thread uses the registry when a machine ends, and destroying a pool takes its locks.
+void forget_default_pools() CUPOOL_UNANALYSED { detail::registry().defaults.clear(); }
+
+void forget_unfinished_pools() CUPOOL_UNANALYSED {
+  detail::registry().ended.clear();
+  detail::registry().wrapped.clear();
+}
+
 }  // namespace
 
 machine::machine(const machine_description& description) : world_{std::make_unique<world>()} {
@@ -128,20 +136,16 @@ machine::~machine() {
   fail_randomly(0, 0, 0);
   before_blocking_calls({});
   end_pools();
-  detail::registry().ended.clear();
-  detail::registry().views.clear();
+  forget_unfinished_pools();
   for (const auto& [handle, object] : world_->user_objects) object.destroy(object.data);
   detail::the_driver().ready = false;
   the_world = nullptr;
 }
 
 void machine::end_pools() {
-  detail::default_pool_table& defaults = detail::default_pools();
-  defaults.device.clear();
-  defaults.pinned.clear();
-  defaults.managed.clear();
+  forget_default_pools();
   synchronize_all();
-  detail::sweep_ended_pools(true);
+  detail::sweep_ended_pools(detail::waiting::allowed);
 }
 
 void machine::set_device(int device) {

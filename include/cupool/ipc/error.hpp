@@ -1,7 +1,8 @@
 #pragma once
 
 #include <chrono>
-#include <cupool/detail/abi.hpp>
+#include <cupool/detail/base/abi.hpp>
+#include <cupool/detail/base/compiler.hpp>
 #include <stdexcept>
 #include <string>
 
@@ -30,7 +31,7 @@ enum class errc {
 
 /// A failure of the peer, the transport or the machine. The caller's own mistakes throw
 /// std::invalid_argument, and driver failures cupool::cuda_error.
-class error : public std::runtime_error {
+class CUPOOL_EXPORTED error : public std::runtime_error {
  public:
   error(errc code, const std::string& what) : std::runtime_error{"cupool: " + what}, code_{code} {}
 

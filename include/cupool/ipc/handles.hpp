@@ -1,7 +1,10 @@
 // Sharing over a transport of the user's own, such as MPI. Order and lifetime are then the user's too.
 #pragma once
 
-#include <cupool/detail/ipc/imports.hpp>
+#include <fcntl.h>
+
+#include <cupool/detail/base/descriptor.hpp>
+#include <cupool/detail/ipc/wire.hpp>
 #include <cupool/resources.hpp>
 #include <memory>
 #include <type_traits>
@@ -9,6 +12,12 @@
 
 CUPOOL_BEGIN_NAMESPACE
 namespace ipc {
+
+namespace detail {
+class lent_block;
+class pool_import;
+class segment_import;
+}  // namespace detail
 
 /// The largest block that can be shared.
 inline constexpr std::size_t max_block_size = detail::segment_limit;
@@ -46,26 +55,8 @@ class pool_handle {
 };
 
 /// `type` chooses for a pool that has both kinds of handle; by default the descriptor.
-inline pool_handle export_pool(const memory_pool_base& pool,
-                               cudaMemAllocationHandleType type = cudaMemHandleTypeNone) {
-  detail::pool_state& state = *detail::state_of(pool);
-  detail::load_sharing();
-  detail::require_shareable(state);
-  constexpr cudaMemAllocationHandleType descriptor = cudaMemHandleTypePosixFileDescriptor;
-  if (type == cudaMemHandleTypeNone)
-    type = detail::offers(state, descriptor) ? descriptor : cudaMemHandleTypeFabric;
-  const bool fabric = type == cudaMemHandleTypeFabric;
-  if ((!fabric && type != descriptor) || !detail::offers(state, type)) {
-    detail::refuse(fabric ? "export a fabric handle" : "export a handle of type " + std::to_string(type),
-                   "the pool was not created with that allocation_handle_type");
-  }
-  const detail::driver_scope scope{state.home};
-  auto record =
-      detail::describe(state, fabric ? detail::handle_kind::fabric : detail::handle_kind::descriptor);
-  if (fabric) record.fabric = detail::export_fabric(state);
-  return pool_handle{detail::read_record<pool_description>(detail::bytes_of(record)),
-                     fabric ? -1 : detail::export_descriptor(state).release()};
-}
+CUPOOL_API pool_handle export_pool(const memory_pool_base& pool,
+                                   cudaMemAllocationHandleType type = cudaMemHandleTypeNone);
 
 template <class Resource, class = decltype(std::declval<const Resource&>().pool())>
 pool_handle export_pool(const Resource& resource, cudaMemAllocationHandleType type = cudaMemHandleTypeNone) {
@@ -84,26 +75,20 @@ class exported_block {
   template <class Resource>
   friend exported_block export_block(const Resource&, const void*, std::size_t);
 
-  exported_block(const std::shared_ptr<detail::pool_state>& pool, const void* pointer, std::size_t bytes) {
-    detail::load_sharing();
-    detail::require_shareable(*pool);
-    detail::block_record record = detail::make_null_block(detail::id_of(*pool));
-    if (bytes != 0) {
-      const detail::driver_scope scope{pool->home};
-      block_ = detail::lent_block{pool, pointer, bytes};
-      record = block_.within(block_.export_segment());
-    }
-    handle_ = detail::read_record<block_handle>(detail::bytes_of(record));
-  }
+  struct loan_ender {
+    CUPOOL_API void operator()(detail::lent_block* block) const noexcept;
+  };
 
-  detail::lent_block block_;
+  CUPOOL_API exported_block(const memory_pool_base& from, const void* pointer, std::size_t bytes);
+
+  std::unique_ptr<detail::lent_block, loan_ender> block_;
   block_handle handle_{};
 };
 
 /// `bytes` at `pointer` must lie in a live block of `resource`.
 template <class Resource>
 exported_block export_block(const Resource& resource, const void* pointer, std::size_t bytes) {
-  return exported_block{detail::state_of(resource.pool()), pointer, bytes};
+  return exported_block{resource.pool(), pointer, bytes};
 }
 
 /// Another process's block. Copies share one mapping. All work on it must have ended before the last one
@@ -128,42 +113,22 @@ class imported_pool {
  public:
   /// The handle is not needed afterwards. A pinned pool, or one on another node, is made accessible from the
   /// current GPU.
-  explicit imported_pool(const pool_handle& handle) {
-    const auto record = detail::read_record<detail::pool_record>(detail::bytes_of(handle.description()));
-    detail::check(record);
-    if (record.handle == detail::handle_kind::descriptor && handle.fd() < 0) {
-      throw error{errc::missing_descriptor, "the pool's description came without its descriptor"};
-    }
-    detail::load_sharing();
-    pool_ = std::make_shared<const detail::pool_import>(record, handle.fd());
-    if (device() < 0) enable_access_from(detail::current_device());
-  }
+  CUPOOL_API explicit imported_pool(const pool_handle& handle);
 
   // No move, so that there is no empty state.
   imported_pool(const imported_pool&) = default;
   imported_pool& operator=(const imported_pool&) = default;
 
   /// The GPU that has the memory, as this process numbers them. -1 for pinned memory, or on another node.
-  [[nodiscard]] int device() const noexcept { return pool_->device(); }
+  [[nodiscard]] CUPOOL_API int device() const noexcept;
 
   /// The node of a pinned pool, or -1.
-  [[nodiscard]] int numa_id() const noexcept { return pool_->record().numa_node; }
+  [[nodiscard]] CUPOOL_API int numa_id() const noexcept;
 
-  void enable_access_from(int device) const { pool_->enable_access_from(device); }
+  CUPOOL_API void enable_access_from(int device) const;
 
   /// The block may be used once the exporter's work on it, its allocation included, has ended.
-  imported_block import_block(const block_handle& handle) const {
-    const auto record = detail::read_record<detail::block_record>(detail::bytes_of(handle));
-    detail::check(record);
-    if (record.pool != pool_->record().id) detail::refuse("import this block", "it belongs to another pool");
-    detail::require_driver_usable();
-    imported_block block;
-    if (record.size == 0) return block;
-    block.segment_ = std::make_shared<const detail::segment_import>(pool_, record);
-    block.data_ = block.segment_->locate(record);
-    block.size_ = record.size;
-    return block;
-  }
+  CUPOOL_API imported_block import_block(const block_handle& handle) const;
 
  private:
   std::shared_ptr<const detail::pool_import> pool_;
@@ -171,3 +136,7 @@ class imported_pool {
 
 }  // namespace ipc
 CUPOOL_END_NAMESPACE
+
+#ifndef CUPOOL_COMPILED
+#include <cupool/detail/ipc/handles.ipp>
+#endif

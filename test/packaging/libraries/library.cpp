@@ -17,6 +17,13 @@ extern "C" __attribute__((visibility("default"))) const library* LIBRARY_NAME() 
       [](std::size_t bytes) { return cupool::device_memory_resource{}.allocate_sync(bytes); },
       [](void* block, std::size_t bytes) { cupool::device_memory_resource{}.deallocate_sync(block, bytes); },
       [] { return cupool::default_device_pool().statistics().live_bytes; },
+      [] {
+#ifdef CUPOOL_API
+        return cupool::detail::interface_of(cupool::device_memory_resource{}.pool())->has_known_layout();
+#else
+        return true;  // Release 1.0 has no other way.
+#endif
+      },
       [](const void* resource, cudaStream_t stream, std::size_t bytes) {
         return handed(resource).allocate(stream, bytes);
       },

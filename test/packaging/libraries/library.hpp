@@ -10,6 +10,8 @@ struct library {
   void* (*allocate)(std::size_t bytes);
   void (*deallocate)(void* block, std::size_t bytes);
   std::size_t (*live_bytes)();
+  /// Whether its hits run in the library's own code.
+  bool (*inlines_hits)();
 
   void* (*allocate_through)(const void* resource, cudaStream_t stream, std::size_t bytes);
   void (*deallocate_through)(const void* resource, cudaStream_t stream, void* block);

@@ -9,7 +9,8 @@ using namespace cupool::test;
 
 TEST_CASE("a resource works in whatever library it reaches") {
   checked_rig gpu;
-  const std::string name = GENERATE("hidden_library", "sealed_library", "open_library", "old_abi_library");
+  const std::string name =
+      GENERATE("hidden_library", "sealed_library", "client_library", "open_library", "old_abi_library");
   INFO(name);
   const library& plugin = load(name);
   const device_memory_resource resource{device_memory_pool{}};
@@ -41,7 +42,8 @@ TEST_CASE("a resource works in whatever library it reaches") {
 
 TEST_CASE("a plug-in shares the program's default pool") {
   checked_rig gpu;
-  const library& plugin = load(GENERATE("hidden_library", "sealed_library", "open_library"));
+  const library& plugin =
+      load(GENERATE("hidden_library", "sealed_library", "client_library", "open_library"));
   void* const block = plugin.allocate(1024);
   CHECK(default_device_pool().statistics().live_bytes == 1024);
   device_memory_resource{}.deallocate_sync(block, 1024);

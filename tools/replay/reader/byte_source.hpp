@@ -9,6 +9,7 @@
 
 #include <array>
 #include <cerrno>
+#include <cupool/detail/base/descriptor.hpp>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -30,23 +31,6 @@ inline const char* unpacker_for(std::string_view head) {
   if (head.substr(0, 4) == "\050\265\057\375") return "zstd";
   return nullptr;
 }
-
-class descriptor {
- public:
-  descriptor() = default;
-  descriptor(const descriptor&) = delete;
-  descriptor& operator=(const descriptor&) = delete;
-  ~descriptor() { reset(); }
-
-  void reset(int fd = -1) noexcept {
-    if (fd_ >= 0) ::close(fd_);
-    fd_ = fd;
-  }
-  [[nodiscard]] int get() const noexcept { return fd_; }
-
- private:
-  int fd_ = -1;
-};
 
 /// Unpacking runs in a child process: it needs no library, and overlaps with parsing.
 class byte_source {
@@ -99,7 +83,7 @@ class byte_source {
     std::array<int, 2> ends{};
     if (::pipe2(ends.data(), O_CLOEXEC) != 0) fail("cannot make a pipe", errno);
     pipe_.reset(ends[0]);
-    descriptor output;
+    detail::unique_fd output;
     output.reset(ends[1]);
     int code = spawn({program, "-dc"}, output.get());
     if (code == ENOENT && program == "xz") {  // Slim container images often have Python and no xz.
@@ -137,8 +121,8 @@ class byte_source {
     child_ = 0;
   }
 
-  descriptor file_;
-  descriptor pipe_;
+  detail::unique_fd file_;
+  detail::unique_fd pipe_;
   pid_t child_ = 0;
   off_t size_ = 0;
   bool ended_ = false;

@@ -3,7 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <cupool/detail/abi.hpp>
+#include <cupool/detail/base/abi.hpp>
 #include <stdexcept>
 #include <string>
 #include <type_traits>

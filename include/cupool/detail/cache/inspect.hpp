@@ -1,4 +1,4 @@
-// Statistics and snapshots. Call these with no lock held.
+// Statistics and snapshots.
 #pragma once
 
 #include <cupool/detail/cache/collect.hpp>
@@ -9,9 +9,9 @@ CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
 /// Brings the cache up to date for a reader, who still gets an answer if the driver is failing.
-inline void try_collect(cache_state& cache) {
+inline void try_collect(cache_state& cache) CUPOOL_UNLOCKED {
   try {
-    const driver_scope scope{cache.home};
+    const driver_scope scope{cache.source->service};
     pool_lock lock{cache};
     collect(lock);
   } catch (const cuda_error&) {  // NOLINT(bugprone-empty-catch)
@@ -19,38 +19,34 @@ inline void try_collect(cache_state& cache) {
 }
 
 /// Makes no driver call, so the reserved bytes are only those of the segments.
-inline pool_statistics count_blocks(cache_state& cache) {
+inline pool_statistics count_blocks(cache_state& cache) CUPOOL_UNLOCKED {
   pool_statistics result;
-  const std::lock_guard guard{cache.mutex};
+  const pool_guard guard{cache};
   for (stream_heap& item : cache.heaps.all()) {
-    const std::lock_guard lock{item.lock};
-    result.live_bytes += item.live_bytes();
-    result.allocations += item.allocations();
+    const hit_lock lock{item};  // Unlike a heap_lock, it leaves the stash alone.
+    result.live_bytes += item.blocks().live_bytes();
+    result.allocations += item.blocks().allocations();
   }
   result.cached_bytes = cache.store.bytes() - result.live_bytes;
-  result.driver_calls = cache.store.driver_calls;
+  result.driver_calls = cache.store.source_calls;
   result.reserved_bytes = cache.store.bytes();
   result.peak_reserved_bytes = cache.store.peak_bytes();
   return result;
 }
 
-inline pool_statistics read_statistics(cache_state& cache) {
+inline pool_statistics read_statistics(cache_state& cache) CUPOOL_UNLOCKED {
   pool_statistics result = count_blocks(cache);
-  const relaxed_capture relaxed;
-  cuuint64_t current = 0;
-  cuuint64_t peak = 0;
-  if (driver().pool_attribute(cache.native, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &current) == CUDA_SUCCESS &&
-      driver().pool_attribute(cache.native, CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH, &peak) == CUDA_SUCCESS) {
-    result.reserved_bytes = current;
-    result.peak_reserved_bytes = std::max(peak, current);
+  if (const std::optional<memory_source::reservation> reserved = cache.source->usage()) {
+    result.reserved_bytes = reserved->bytes;
+    result.peak_reserved_bytes = std::max(reserved->peak_bytes, reserved->bytes);
   }
   return result;
 }
 
-inline segment_info describe(const segment& item) {
+inline segment_info describe(const segment& item) CUPOOL_LOCKED {
   stream_heap& owner = owner_of(item);
   segment_info info{reinterpret_cast<void*>(item.base), item.size, segment_owner::none, nullptr, {}};
-  if (owner.role == heap_role::host) info.owner = segment_owner::synchronous;
+  if (owner.role == heap_role::synchronous) info.owner = segment_owner::synchronous;
   if (owner.role == heap_role::lane) info.owner = segment_owner::graph;
   if (owner.role == heap_role::stream) info.owner = segment_owner::stream;
   if (owner.role == heap_role::stream || owner.role == heap_role::lane) info.stream = owner.stream;
@@ -75,9 +71,9 @@ inline segment_info describe(const segment& item) {
   return info;
 }
 
-inline pool_snapshot take_snapshot(cache_state& cache) {
+inline pool_snapshot take_snapshot(cache_state& cache) CUPOOL_UNLOCKED {
   pool_snapshot result;
-  const std::lock_guard lock{cache.mutex};
+  const pool_guard guard{cache};
   for (const auto& [base, item] : cache.store.all()) result.segments.push_back(describe(item));
   return result;
 }

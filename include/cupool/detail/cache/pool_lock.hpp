@@ -6,34 +6,36 @@
 #pragma once
 
 #include <cupool/detail/cache/state.hpp>
+#include <type_traits>
 #include <utility>
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
-/// Holds the mutex and collects errands, which `flush` and the destructor run without it. Whatever releases
-/// the mutex lets heaps change hands, so look them up again afterwards. No heap's lock may be held then.
-class pool_lock {
+/// Holds the mutex and notes fences to record and segments to return, which `flush` and the destructor do
+/// without it. Whatever releases the mutex lets heaps change hands, so look them up again afterwards. No
+/// heap's lock may be held then.
+class CUPOOL_SCOPED_LOCK pool_lock {
  public:
   cache_state& cache;
 
-  explicit pool_lock(cache_state& locked) : cache{locked}, lock_{locked.mutex} {}
+  explicit pool_lock(cache_state& locked) CUPOOL_ACQUIRES(the_pool_mutex)
+      : cache{locked}, lock_{locked.mutex} {}
   pool_lock(const pool_lock&) = delete;
   pool_lock& operator=(const pool_lock&) = delete;
-  ~pool_lock() { flush(); }
+  ~pool_lock() CUPOOL_RELEASES() { flush(); }
 
   /// Flushes, then runs `call` with the mutex released.
   template <class Call>
-  auto unlocked(Call call) {
+  auto unlocked(Call call) CUPOOL_LOCKED {
     flush();
-    const release_scope released{lock_};
-    return call();
+    return released(call);
   }
 
   /// Releases the mutex if the context is new to the pool. Two threads may then both add it, which is
   /// harmless.
-  event_pool& events_of(context_ref context) {
-    std::list<event_pool>& known = cache.heaps.contexts();
+  event_pool& events_of(context_ref context) CUPOOL_LOCKED {
+    std::list<event_pool>& known = cache.heaps.event_pools();
     for (event_pool& events : known) {
       if (events.context().id == context.id) return events;
     }
@@ -43,8 +45,8 @@ class pool_lock {
     return known.back();
   }
 
-  /// The heap of an ordinary stream that the caller was given. May release the mutex.
-  stream_heap& heap_of(const stream_identity& stream) {
+  /// The heap of an eager stream that the caller was given. May release the mutex.
+  stream_heap& heap_of(const stream_identity& stream) CUPOOL_LOCKED {
     flush();
     if (stream_heap* const found = cache.heaps.find(stream)) return *found;
     event_pool& events = events_of(regular_context_of(stream.handle));
@@ -54,23 +56,26 @@ class pool_lock {
 
   /// Ends the epoch of `item` at the next flush. It must be the latest result of `heap_of`, and a default
   /// stream must still mean the same then.
-  void fence(stream_heap& item) noexcept { fenced_ = &item; }
+  void fence(stream_heap& item) noexcept CUPOOL_LOCKED {
+    CUPOOL_ASSERT(fenced_ == nullptr || fenced_ == &item);
+    CUPOOL_ASSERT(item.role == heap_role::stream || item.role == heap_role::retired);
+    fenced_ = &item;
+  }
 
-  /// Returns to the driver a segment whose only block is held, by nothing. It goes on the stream of `via`, as
-  /// for `fence`, which must be ordered after every use of it. With no `via`, all uses must have ended.
-  void give_back(segment& item, stream_heap* via) noexcept {
+  /// Returns to the source a segment whose only block is withheld, and has no hold. It goes on the stream of
+  /// `via`, as for `fence`, which must be ordered after every use of it. With no `via`, all uses must have
+  /// ended.
+  void give_back(segment& item, stream_heap* via) noexcept CUPOOL_LOCKED {
+    CUPOOL_ASSERT(item.first().state == block::status::withheld && item.first().hold_count == 0);
     cache.store.begin_return(item);
-    (via != nullptr ? on_stream_ : on_service_stream_).push_back(item);
-    if (via == nullptr) return;
-    // The fence lets a trim or an exhausted pool tell when the driver really has the memory.
-    via->note_driver_free();
-    fence(*via);
+    (via != nullptr ? on_stream_ : finished_).push_back(item);
+    if (via != nullptr) fence_return(*via);
   }
 
   /// Says whether it released the mutex.
-  bool flush() noexcept {
-    if (fenced_ == nullptr && on_service_stream_.empty() && cache.heaps.passed().empty()) return false;
-    do run_errands();
+  bool flush() noexcept CUPOOL_LOCKED {
+    if (fenced_ == nullptr && finished_.empty() && cache.heaps.unreported().empty()) return false;
+    do make_deferred_calls();
     while (fenced_ != nullptr);
     return true;
   }
@@ -78,109 +83,102 @@ class pool_lock {
  private:
   using segment_list = heap::idle_list;
 
-  struct release_scope {
-    explicit release_scope(std::unique_lock<pool_mutex>& held) noexcept : lock{held} { lock.unlock(); }
-    release_scope(const release_scope&) = delete;
-    ~release_scope() { lock.lock(); }
+  /// To the lock analysis, `call` holds nothing.
+  template <class Call>
+  std::invoke_result_t<Call> released(Call call) CUPOOL_LOCKED {
+    lock_.unlock();
+    const auto relock = [](std::unique_lock<pool_mutex>* lock) { lock->lock(); };
+    const std::unique_ptr<std::unique_lock<pool_mutex>, decltype(relock)> on_exit{&lock_, relock};
+    return call();
+  }
 
-    std::unique_lock<pool_mutex>& lock;
-  };
+  /// The fence lets a trim or an exhausted pool tell when the source really has the memory.
+  void fence_return(stream_heap& via) noexcept CUPOOL_LOCKED {
+    via.note_return();
+    fence(via);
+  }
 
-  CUPOOL_NOINLINE void run_errands() noexcept {
-    const std::vector<heap_set::passed_event> passed = std::exchange(cache.heaps.passed(), {});
+  CUPOOL_NOINLINE void make_deferred_calls() noexcept CUPOOL_LOCKED {
+    const std::vector<heap_set::unreported_event> unreported = std::exchange(cache.heaps.unreported(), {});
     stream_heap* const via = std::exchange(fenced_, nullptr);
     // The promise keeps the heap from being reused, so its stream and its events stay the same.
-    const std::uint64_t epoch = via != nullptr ? heap_set::promise_fence(*via) : 0;
+    const std::uint64_t epoch = via != nullptr ? promise_fence(*via) : 0;
+    CUstream stream = via != nullptr ? via->stream : nullptr;
     CUevent event = via != nullptr ? spare_event(via->fences.events()) : nullptr;
-    segment_list refused_on_stream, refused_on_service_stream;
-    const bool frees_on_stream = !on_stream_.empty();
-    bool recorded = false;
-    {
-      const release_scope released{lock_};
-      for (const heap_set::passed_event& entry : passed) tell_driver(entry.event);
-      if (!on_service_stream_.empty()) free_on_service_stream(refused_on_service_stream);
-      if (frees_on_stream) free_all(on_stream_, via->stream, refused_on_stream);
-      recorded = event != nullptr && driver().event_record(event, via->stream) == CUDA_SUCCESS;
-    }
-    for (const heap_set::passed_event& entry : passed) entry.events->give(entry.event);
-    forget(on_service_stream_);
+    segment_list refused_on_stream, refused_finished;
+    const bool returns_on_stream = !on_stream_.empty();
+    const auto calls = [&] {
+      for (const heap_set::unreported_event& entry : unreported) tell_driver(entry.event);
+      release_all(finished_, nullptr, refused_finished);
+      release_all(on_stream_, stream, refused_on_stream);
+      return event != nullptr && try_record_event(event, stream);
+    };
+    const bool recorded = released(calls);
+    for (const heap_set::unreported_event& entry : unreported) entry.events->give(entry.event);
+    forget(finished_);
     forget(on_stream_);
-    restore(refused_on_service_stream, nullptr);
+    restore(refused_finished, nullptr);
     if (via == nullptr) return;
 
     restore(refused_on_stream, via);
     if (!recorded) via->fences.events().give(std::exchange(event, nullptr));
     via->fences.add(event, epoch);
-    // Another thread has ended an epoch meanwhile. Its fence may lie ahead of these frees, and still count
+    // Another thread has ended an epoch meanwhile. Its fence may lie ahead of these returns, and still count
     // for them.
-    if (frees_on_stream && via->epoch() != epoch + 1) {
-      via->note_driver_free();
-      fence(*via);
-    }
-    if (via->fences.wants_poll()) cache.heaps.poll(*via);
+    if (returns_on_stream && via->epoch() != epoch + 1) fence_return(*via);
+    if (via->fences.wants_poll()) poll_fences(*via);
   }
 
   /// Null if none can be had.
-  CUevent spare_event(event_pool& events) noexcept try {
+  CUevent spare_event(event_pool& events) noexcept CUPOOL_LOCKED try {
     if (CUevent event = cache.heaps.spare_event(events)) return event;
     events.expect_batch();
-    const auto made = [&] {
-      const release_scope released{lock_};
-      return events.make_batch();
-    }();
-    for (CUevent event : made) events.give(event);
+    for (CUevent event : released([&] { return events.make_batch(); })) events.give(event);
     return events.spare() != 0 ? events.take() : nullptr;
   } catch (const std::bad_alloc&) {
     return nullptr;
   }
 
-  void free_on_service_stream(segment_list& refused) noexcept try {
-    const driver_scope scope{cache.home};
-    free_all(on_service_stream_, cache.home.service_stream(), refused);
-  } catch (...) {
-    std::swap(refused, on_service_stream_);
-  }
-
-  static void free_all(segment_list& segments, CUstream stream, segment_list& refused) noexcept {
-    const relaxed_capture relaxed;
+  void release_all(segment_list& segments, CUstream stream,
+                   segment_list& refused) const noexcept CUPOOL_UNLOCKED {
     for (segment& item : segments) {
-      if (driver().pool_free(item.base, stream) == CUDA_SUCCESS) continue;
+      if (cache.source->release(item.base, stream)) continue;
       segments.remove(item);
       refused.push_back(item);
     }
   }
 
-  void forget(segment_list& freed) noexcept {
-    for (segment& item : freed) {
-      freed.remove(item);
+  void forget(segment_list& returned) noexcept CUPOOL_LOCKED {
+    for (segment& item : returned) {
+      returned.remove(item);
       {
         stream_heap& owner = owner_of(item);
         const heap_lock lock{owner};
-        owner.remove(item);
+        owner.blocks().remove(item);
       }
       cache.store.end_return(item);
     }
   }
 
-  /// Takes back what the driver has refused. It may still be in use by the stream of `via`.
-  void restore(segment_list& refused, stream_heap* via) noexcept {
+  /// Takes back what the source has refused. It may still be in use by the stream of `via`.
+  void restore(segment_list& refused, stream_heap* via) noexcept CUPOOL_LOCKED {
     for (segment& item : refused) {
       refused.remove(item);
       cache.store.cancel_return(item);
-      block& whole = item.first();
-      ++whole.holds;
+      block& only = item.first();
+      add_hold(only);
       try {
-        if (via != nullptr) cache.heaps.hold(*via, whole);
-        heap_set::drop_hold(whole);
-      } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): it stays held, which is safe.
+        if (via != nullptr) cache.heaps.hold(*via, only);
+        drop_hold(only);
+      } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): it stays withheld, which is safe.
       }
     }
   }
 
   std::unique_lock<pool_mutex> lock_;
   stream_heap* fenced_ = nullptr;
-  segment_list on_stream_;  ///< That of `fenced_`.
-  segment_list on_service_stream_;
+  segment_list on_stream_;  ///< To go back on the stream of `fenced_`.
+  segment_list finished_;   ///< To go back on no stream.
 };
 
 }  // namespace detail

@@ -1,60 +1,38 @@
-// The segments that a pool has from the driver: their records, their totals and the limits on them.
+// The segments that a pool has from its source: their records, their totals and the limits on them.
 #pragma once
 
 #include <algorithm>
-#include <cupool/detail/cache/block.hpp>
+#include <cupool/detail/base/require.hpp>
+#include <cupool/detail/heap/block.hpp>
 #include <map>
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
-/// The rules for the size of a new segment.
-struct growth_rules {
-  /// The limit on all segments together.
-  std::size_t capacity = SIZE_MAX;
-  /// The limit on segments that stay when they are idle. Zero switches the cache off.
-  std::size_t cache_limit = SIZE_MAX;
-  /// A larger block gets a segment that is never split, and is not cached.
-  std::size_t largest_segment = SIZE_MAX;
-  /// For pinned memory, which is scarce and slow to get.
-  bool frugal = false;
-
-  /// For a heap that has `owned` bytes in segments of this kind, and no room for `needed`.
-  [[nodiscard]] std::size_t segment_size(std::size_t needed, std::size_t owned) const noexcept {
-    // Rounding up lets a segment serve again when the next request is a little larger.
-    std::size_t size = round_up(std::max(needed, owned / 16), 2 * mebibyte);
-    if (frugal && kind_for(needed) == segment_kind::large) size = std::min(size, needed + needed / 10);
-    size = std::min({size, largest_segment, capacity / 16, cache_limit / 4});
-    return std::max(needed, size / granule * granule);
-  }
-
-  /// The most that one heap may keep idle without a fence.
-  [[nodiscard]] std::size_t largest_allowance() const noexcept {
-    return std::min({160 * mebibyte, capacity / 8, cache_limit / 2});
-  }
-};
-
-/// Needs the pool's mutex.
 class segment_store {
  public:
   /// A multimap, so that the records stay sound if a block of a wrapped pool is freed behind cupool's back.
   using map = std::multimap<std::uintptr_t, segment>;
 
-  growth_rules rules;
-  std::uint64_t driver_calls = 0;
+  segment_store(std::size_t capacity, std::size_t threshold) noexcept
+      : threshold{threshold}, capacity_{capacity} {}
+
+  /// The limit on the segments that are not transient.
+  std::size_t threshold;
+  std::uint64_t source_calls = 0;
 
   [[nodiscard]] map& all() noexcept { return segments_; }
   [[nodiscard]] std::size_t bytes() const noexcept { return bytes_; }
   [[nodiscard]] std::size_t peak_bytes() const noexcept { return peak_bytes_; }
   [[nodiscard]] bool has_transient() const noexcept { return lasting_bytes_ != bytes_; }
-  [[nodiscard]] bool is_returning() const noexcept { return !returning_.empty(); }
-  /// Whether a segment is on its way from the driver, or back to it.
-  [[nodiscard]] bool is_changing() const noexcept { return ordered_bytes_ != 0; }
-  [[nodiscard]] std::size_t room() const noexcept { return rules.capacity - bytes_ - ordered_bytes_; }
-
-  [[nodiscard]] std::size_t room_in_cache() const noexcept {
-    return rules.cache_limit - std::min(rules.cache_limit, lasting_bytes_);
+  [[nodiscard]] std::size_t returning() const noexcept { return returning_.size(); }
+  /// Whether a segment is on its way from the source, or back to it.
+  [[nodiscard]] bool has_transit() const noexcept { return transit_bytes_ != 0; }
+  [[nodiscard]] std::size_t room() const noexcept { return capacity_ - bytes_ - transit_bytes_; }
+  [[nodiscard]] std::size_t room_below_threshold() const noexcept {
+    return threshold - std::min(threshold, lasting_bytes_);
   }
+  [[nodiscard]] bool over_threshold() const noexcept { return lasting_bytes_ > threshold; }
 
   [[nodiscard]] segment* containing(std::uintptr_t address) noexcept {
     auto found = segments_.upper_bound(address);
@@ -63,61 +41,80 @@ class segment_store {
     return address - found->first < found->second.size ? &found->second : nullptr;
   }
 
-  /// A record to fill in, made before the driver is asked so that nothing can fail after.
+  /// A record to fill in, made before the source is asked so that nothing can fail after.
   static map::node_type blank() {
     map one;
     return one.extract(one.emplace());
   }
 
-  /// Counts `size` against the capacity while the driver is asked for it, with the mutex released.
-  void begin_order(std::size_t size) noexcept {
-    ordered_bytes_ += size;
-    ++driver_calls;
+  /// Counts `size` against the capacity during a call to the source, which is made with the mutex released.
+  void begin_transit(std::size_t size) noexcept {
+    CUPOOL_ASSERT(size <= room());
+    transit_bytes_ += size;
+    ++source_calls;
   }
-  void end_order(std::size_t size) noexcept { ordered_bytes_ -= size; }
+
+  void end_transit(std::size_t size) noexcept {
+    CUPOOL_ASSERT(size <= transit_bytes_);
+    transit_bytes_ -= size;
+  }
 
   segment& insert(map::node_type record) noexcept {
     segment& item = record.mapped();
     record.key() = item.base;
     item.id = ++last_id_;
-    item.transient = item.kind == segment_kind::dedicated || item.size > room_in_cache();
+    item.transient = item.kind == segment_kind::whole || item.size > room_below_threshold();
     bytes_ += item.size;
     peak_bytes_ = std::max(peak_bytes_, bytes_);
     if (!item.transient) lasting_bytes_ += item.size;
     return segments_.insert(std::move(record))->second;
   }
 
-  /// Hides a segment before the driver is given it, since the driver can hand its address to another thread
-  /// at once. It counts against the capacity until `end_return`.
+  /// Hides a segment before the source is given it, since the source can hand its address to another thread
+  /// at once.
   void begin_return(segment& item) noexcept {
+    CUPOOL_ASSERT(item.export_count == 0);
     make_transient(item);
     bytes_ -= item.size;
-    begin_order(item.size);
+    begin_transit(item.size);
     returning_.insert(extract(segments_, item));
   }
 
   /// Destroys the record.
   void end_return(segment& item) noexcept {
-    end_order(item.size);
+    end_transit(item.size);
     extract(returning_, item);
   }
 
-  /// For a segment that the driver has refused.
+  /// For a segment that the source has refused.
   void cancel_return(segment& item) noexcept {
-    end_order(item.size);
+    end_transit(item.size);
     bytes_ += item.size;
     segments_.insert(extract(returning_, item));
   }
 
-  /// After a trim, the driver no longer has the memory of the old peak.
+  /// After a trim, the source no longer has the memory of the old peak.
   void reset_peak() noexcept { peak_bytes_ = bytes_; }
 
-  [[nodiscard]] bool over_cache_limit() const noexcept { return lasting_bytes_ > rules.cache_limit; }
-
-  /// Also needs the lock of the segment's heap, if it has one.
+  /// If the segment has a live block, this also needs the lock of its heap.
   void make_transient(segment& item) noexcept {
     if (!item.transient) lasting_bytes_ -= item.size;
     item.transient = true;
+  }
+
+  void validate() const {
+    std::size_t bytes = 0, lasting = 0;
+    for (const auto& [base, item] : segments_) {
+      require_rule(base == item.base && item.owner != nullptr,
+                   "a segment is filed under its address, and has a heap");
+      require_rule(item.transient || item.kind != segment_kind::whole,
+                   "an uncached block's segment is transient");
+      bytes += item.size;
+      lasting += item.transient ? 0 : item.size;
+    }
+    require_rule(bytes == bytes_ && lasting == lasting_bytes_,
+                 "the store's totals are the sums of its segments");
+    require_rule(bytes_ + transit_bytes_ <= capacity_, "the segments fit the capacity");
   }
 
  private:
@@ -127,12 +124,13 @@ class segment_store {
     return from.extract(entry);
   }
 
+  const std::size_t capacity_;
   map segments_;
   map returning_;
   std::size_t bytes_ = 0;
   std::size_t peak_bytes_ = 0;
   std::size_t lasting_bytes_ = 0;
-  std::size_t ordered_bytes_ = 0;
+  std::size_t transit_bytes_ = 0;
   std::uint64_t last_id_ = 0;
 };
 

@@ -2,29 +2,19 @@
 #pragma once
 
 #include <atomic>
-#include <cupool/detail/cache/graph_set.hpp>
-#include <cupool/detail/cache/heap_set.hpp>
-#include <cupool/detail/cache/pool_mutex.hpp>
 #include <cupool/detail/cache/segment_store.hpp>
-#include <cupool/errors.hpp>
-#include <functional>
+#include <cupool/detail/cache/terms.hpp>
+#include <cupool/detail/cache/tuning.hpp>
+#include <cupool/detail/order/contest.hpp>
+#include <cupool/detail/order/graph_set.hpp>
+#include <cupool/detail/source/memory_source.hpp>
 #include <memory>
-#include <mutex>
 #include <thread>
 #include <unordered_map>
 #include <vector>
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
-
-/// Something outside the cache that keeps its memory, such as a channel to another process.
-struct reclaimer {
-  virtual ~reclaimer() = default;
-
-  /// Gives back what it can without waiting, and says whether more may follow soon. Runs with no lock held:
-  /// on a miss, and with `urgent` on a trim and on exhaustion.
-  virtual bool reclaim(bool urgent) noexcept = 0;
-};
 
 /// A stream given to `record_stream`, with the context that a default stream meant there.
 struct recorded_stream {
@@ -33,27 +23,41 @@ struct recorded_stream {
 };
 
 struct cache_state {
-  explicit cache_state(int device) : home{device} {}
+  cache_state(std::unique_ptr<memory_source> from, const cache_settings& wanted, heap_directory& directory,
+              void (*last_resort)(waiting) noexcept)
+      : source{std::move(from)},
+        settings{wanted},
+        reclaim_ended_pools{last_resort},
+        store{wanted.capacity, wanted.caching ? wanted.threshold : 0},
+        heaps{directory, most_stream_heaps} {}
 
-  CUmemoryPool native = nullptr;
-  bool owns_native = false;
-  home_context home;
-  /// Reclaims what destroyed pools have left behind.
-  void (*reclaim_elsewhere)(bool may_wait) noexcept = nullptr;
+  const std::unique_ptr<memory_source> source;
+  const cache_settings settings;
+  void (*const reclaim_ended_pools)(waiting) noexcept;
   std::atomic<bool> has_reclaimers{false};
 
-  /// Guards all below. A hit does not take it. No driver call that can block runs under it: see `pool_lock`.
+  /// A hit does not take it, and no driver call that can block runs under it. See `pool_guard` and
+  /// `pool_lock`.
   alignas(64) pool_mutex mutex;
-  segment_store store;
-  alignas(64) heap_set heaps;
+  segment_store store CUPOOL_POOL_GUARDED;
+  heap_set heaps;
   graph_set graphs{heaps};
-  /// Each entry counts as one hold on its block, which keeps the free off the fast path.
-  std::unordered_map<block*, std::vector<recorded_stream>> recorded;
-  /// The recorded streams that a free has watched, and whether another thread was seen to capture on them.
-  std::unordered_map<CUstream, bool> contested;
-  std::vector<std::weak_ptr<reclaimer>> reclaimers;
-  std::shared_ptr<const std::function<bool(const out_of_memory&)>> out_of_memory_handler;
-  std::vector<std::thread::id> in_handler;
+  /// Each entry has one hold on its block.
+  std::unordered_map<block*, std::vector<recorded_stream>> recorded CUPOOL_POOL_GUARDED;
+  contested_streams contested CUPOOL_POOL_GUARDED;
+  std::vector<std::weak_ptr<reclaimer>> reclaimers CUPOOL_POOL_GUARDED;
+  std::shared_ptr<const out_of_memory_handler> handler CUPOOL_POOL_GUARDED;
+  std::vector<std::thread::id> in_handler CUPOOL_POOL_GUARDED;
+};
+
+/// Holds the pool's mutex for a scope that needs no fence and returns no segment.
+class CUPOOL_SCOPED_LOCK pool_guard {
+ public:
+  explicit pool_guard(cache_state& cache) CUPOOL_ACQUIRES(the_pool_mutex) : lock_{cache.mutex} {}
+  ~pool_guard() CUPOOL_RELEASES() {}
+
+ private:
+  std::lock_guard<pool_mutex> lock_;
 };
 
 }  // namespace detail

@@ -1,13 +1,14 @@
-// Giving memory back on request, and at the end of a pool's life. Call these with no lock held.
+// Giving memory back on request, and at the end of a pool's life.
 #pragma once
 
+#include <cupool/detail/cache/borrow.hpp>
 #include <cupool/detail/cache/wait.hpp>
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
 /// Returns the bytes that are left in segments.
-inline std::size_t shrink(cache_state& cache, std::size_t keep) {
+inline std::size_t shrink(cache_state& cache, std::size_t keep) CUPOOL_UNLOCKED {
   pool_lock lock{cache};
   give_back_finished(lock, keep);
   lock.flush();
@@ -15,59 +16,71 @@ inline std::size_t shrink(cache_state& cache, std::size_t keep) {
   return cache.store.bytes();
 }
 
-inline void trim_native(cache_state& cache, std::size_t keep) {
-  driver().stream_synchronize.checked(cache.home.service_stream());
-  driver().pool_trim.checked(cache.native, keep);
-}
-
-/// Lets the segments that other threads are returning reach the driver.
-inline void await_returns(cache_state& cache) {
+/// Lets the segments that other threads are returning reach the source.
+inline void await_returns(cache_state& cache) CUPOOL_UNLOCKED {
   pool_lock lock{cache};
-  for (int pauses = 0; cache.store.is_returning() && pauses < patience_with_importers; ++pauses)
-    lock.unlocked(driver().pause);
+  for (int pauses = 0; cache.store.returning() != 0 && pauses < pauses_for_others; ++pauses)
+    lock.unlocked([] { pause_for_gpu(); });
 }
 
-inline void trim(cache_state& cache, std::size_t keep) {
+inline void trim(cache_state& cache, std::size_t keep) CUPOOL_UNLOCKED {
   const profiler_range range{"trim"};
-  const driver_scope scope{cache.home};
-  for (int pauses = 0; run_reclaimers(cache, true) && pauses < patience_with_importers; ++pauses)
-    driver().pause();
+  const driver_scope scope{cache.source->service};
+  for (int pauses = 0;
+       run_reclaimers(cache, reclaimer::occasion::exhaustion_or_trim) && pauses < pauses_for_others; ++pauses)
+    pause_for_gpu();
 
-  // Ending a hold can leave a segment idle with a stamp that is still pending, hence a second round.
-  for (int round = 0; round < 2 && (shrink(cache, keep) > keep || keep == 0); ++round) {
+  for (int round = 0; round < trim_rounds && (shrink(cache, keep) > keep || keep == 0); ++round) {
     pending_work work = find_pending_work(cache, wanted_memory::idle_segments);
-    if (work.unfenced) wait_for_everything(cache);
+    if (work.unfenced) wait_for_device(cache);
     while (!work.fenced.empty()) wait_for_progress(cache, work.fenced);
   }
   shrink(cache, keep);
   await_returns(cache);
-  trim_native(cache, keep);
-  cache.reclaim_elsewhere(true);
+  cache.source->trim_to(keep);
+  cache.reclaim_ended_pools(waiting::allowed);
 }
 
-/// Queues the frees of fenced segments behind their fences, and sets `queued` if there are any. Epochs then
-/// count as completed that are so only for the service stream, so the pool must never allocate again.
-inline void give_back_behind_fences(cache_state& cache, bool& queued) {
+/// Returns fenced segments to the source behind their fences. Epochs then count as completed that are so only
+/// for the source, so the pool must never allocate again.
+inline void give_back_behind_fences(cache_state& cache) CUPOOL_UNLOCKED {
   pool_lock lock{cache};
   // The pool has ended, so nobody else changes its heaps while the mutex is released.
   for (stream_heap& item : cache.heaps.all()) {
-    if (item.fences.pending() &&
-        lock.unlocked([&] { return item.fences.precede(cache.home.service_stream()); })) {
-      cache.heaps.complete_through(item, item.fences.fenced());
-      queued = true;
+    CUevent newest = item.fences.newest_event();
+    if (newest != nullptr && lock.unlocked([&] { return cache.source->delay_releases_until(newest); })) {
+      complete_through(item, item.fences.fenced());
     }
   }
   give_back_finished(lock);
 }
 
-/// Whether a pool that nobody can free to any more has segments that may still go back to the driver.
-inline bool has_leftovers(cache_state& cache) {
-  const std::lock_guard guard{cache.mutex};
+enum class leftovers { none, never_freed, may_still_go_back };
+
+/// For a pool that nobody can free to any more.
+inline leftovers find_leftovers(cache_state& cache) CUPOOL_UNLOCKED {
+  const pool_guard guard{cache};
   for (stream_heap& item : cache.heaps.all()) {
-    if (!item.holds.empty() || has_idle_segments(item) || item.last_driver_free > item.fences.completed())
-      return true;
+    if (!item.holds.empty() || has_idle_segments(item) || item.has_pending_return())
+      return leftovers::may_still_go_back;
   }
-  return !cache.graphs.empty();
+  if (!cache.graphs.empty()) return leftovers::may_still_go_back;
+  return cache.store.bytes() != 0 ? leftovers::never_freed : leftovers::none;
+}
+
+inline bool wind_down(cache_state& cache, waiting for_users) CUPOOL_UNLOCKED {
+  memory_source& source = *cache.source;
+  shrink(cache, 0);
+  source.begin_to_end();
+  give_back_behind_fences(cache);
+  if (for_users == waiting::allowed && find_pending_work(cache, wanted_memory::idle_segments).any()) {
+    wait_for_device(cache);
+    shrink(cache, 0);
+  }
+  if (!source.has_ended(for_users)) return false;
+  const leftovers left = find_leftovers(cache);
+  if (left == leftovers::none) source.end_unused();
+  return left != leftovers::may_still_go_back;
 }
 
 }  // namespace detail

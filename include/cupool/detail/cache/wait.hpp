@@ -1,4 +1,4 @@
-// The waits behind exhaustion and trim. Call these with no lock held; none holds one while it waits.
+// The waits behind exhaustion and trim. None holds a lock while it waits.
 #pragma once
 
 #include <algorithm>
@@ -8,10 +8,6 @@
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
-
-/// Other processes and the driver's graph thread release memory at their own pace. In pauses.
-inline constexpr int patience_with_importers = 10000;
-inline constexpr int patience_with_graphs = 100;
 
 struct heap_epoch {
   stream_heap* heap;
@@ -28,38 +24,43 @@ struct pending_work {
 
 enum class wanted_memory { idle_segments, any_free_block };
 
-inline pending_work find_pending_work(cache_state& cache, wanted_memory wanted) {
-  const std::lock_guard guard{cache.mutex};
+/// The epoch of `item` that must complete before all that it keeps of `wanted` is free for others.
+inline std::uint64_t awaited_epoch(stream_heap& item, wanted_memory wanted) CUPOOL_LOCKED {
+  const auto is_freed = [](const stream_heap::hold& h) { return h.item->state != block::status::live; };
+  const auto newest = std::find_if(item.holds.rbegin(), item.holds.rend(), is_freed);
+  std::uint64_t epoch = std::max(item.last_return, newest != item.holds.rend() ? newest->epoch : 0);
+  const heap_lock lock{item};
+  for (segment& owned : item.segments()) {
+    const auto is_free = [](block& b) { return b.state == block::status::free; };
+    if (wanted == wanted_memory::idle_segments ? owned.idle() : owned.find_block(is_free) != nullptr) {
+      epoch = std::max(epoch, item.newest_stamp_in(owned));
+    }
+  }
+  return epoch;
+}
+
+inline pending_work find_pending_work(cache_state& cache, wanted_memory wanted) CUPOOL_UNLOCKED {
+  const pool_guard guard{cache};
   pending_work work;
   for (stream_heap& item : cache.heaps.all()) {
-    const auto is_freed = [](const stream_heap::hold& h) { return h.item->state != block::status::live; };
-    const auto newest = std::find_if(item.holds.rbegin(), item.holds.rend(), is_freed);
-    std::uint64_t epoch = std::max(item.last_driver_free, newest != item.holds.rend() ? newest->epoch : 0);
-    const heap_lock lock{item};
-    for (segment& owned : item.segments()) {
-      if (owned.stamp <= std::max(epoch, item.fences.completed())) continue;
-      const auto is_free = [](block& b) { return b.state == block::status::free; };
-      if (wanted == wanted_memory::idle_segments ? owned.used == 0 : owned.find_block(is_free) != nullptr) {
-        epoch = owned.stamp;
-      }
-    }
-    work.unfenced = work.unfenced || epoch > item.fences.fenced();
-    epoch = std::min(epoch, item.fences.fenced());
+    const std::uint64_t awaited = awaited_epoch(item, wanted);
+    work.unfenced = work.unfenced || awaited > item.fences.fenced();
+    const std::uint64_t epoch = std::min(awaited, item.fences.fenced());
     if (epoch > item.fences.completed()) work.fenced.push_back({&item, epoch});
   }
   return work;
 }
 
-/// A stream that keeps freeing one block keeps its whole segment's stamp pending. Retiring its heap stops
-/// that.
-inline void freeze_busy_heaps(cache_state& cache) {
-  const std::lock_guard guard{cache.mutex};
+/// A stream that keeps freeing one block keeps the free memory beside it from ever finishing. Retiring its
+/// heap stops that.
+inline void retire_restamping_heaps(cache_state& cache) CUPOOL_UNLOCKED {
+  const pool_guard guard{cache};
   for (stream_heap& item : cache.heaps.all()) {
     if (item.role != heap_role::stream) continue;
     std::uint64_t newest = 0;
     {
       const heap_lock lock{item};
-      for (const segment& owned : item.segments()) newest = std::max(newest, owned.stamp);
+      for (const segment& owned : item.segments()) newest = std::max(newest, item.newest_stamp_in(owned));
     }
     if (newest > item.fences.completed() && newest <= item.fences.fenced()) cache.heaps.retire(item);
   }
@@ -67,40 +68,39 @@ inline void freeze_busy_heaps(cache_state& cache) {
 
 /// Polls until any of `fences` has got further, and drops the ones that are done. Blocking on one event could
 /// wait for a long kernel when a short one would have freed enough. Also returns now and then without
-/// progress, since another thread may have freed memory.
-inline void wait_for_progress(cache_state& cache, std::vector<heap_epoch>& fences) {
+/// progress.
+inline void wait_for_progress(cache_state& cache, std::vector<heap_epoch>& fences) CUPOOL_UNLOCKED {
   const profiler_range range{"wait for streams"};
-  for (int pauses = 0; pauses < 64; ++pauses, driver().pause()) {
+  for (int pauses = 0; pauses < pauses_without_progress; ++pauses, pause_for_gpu()) {
     require_driver_usable();
-    const std::lock_guard lock{cache.mutex};
+    const pool_guard guard{cache};
     bool progress = false;
     for (heap_epoch& fence : fences) {
       fence.epoch = std::min(fence.epoch, fence.heap->fences.fenced());  // A promised fence may have failed.
       const std::uint64_t before = fence.heap->fences.completed();
-      if (const CUresult result = cache.heaps.poll(*fence.heap)) {
-        throw_cuda_error(result, driver().event_query.symbol);
-      }
+      if (const CUresult result = poll_fences(*fence.heap)) throw_query_failure(result);
       progress = progress || fence.heap->fences.completed() != before || before >= fence.epoch;
+      if (fence.heap->fences.completed() >= fence.epoch) fence.heap = nullptr;
     }
-    const auto done = [](const heap_epoch& fence) { return fence.heap->fences.completed() >= fence.epoch; };
-    fences.erase(std::remove_if(fences.begin(), fences.end(), done), fences.end());
+    const auto is_done = [](const heap_epoch& fence) { return fence.heap == nullptr; };
+    fences.erase(std::remove_if(fences.begin(), fences.end(), is_done), fences.end());
     if (progress) return;
   }
 }
 
 /// Waits for all work in every context, which covers destroyed streams and green contexts too. Invalidates
 /// any open capture.
-inline void wait_for_everything(cache_state& cache) {
+inline void wait_for_device(cache_state& cache) CUPOOL_UNLOCKED {
   const profiler_range range{"wait for the device"};
   std::vector<heap_epoch> ended;
   std::vector<context_ref> known{current_context()};
   {
-    const std::lock_guard guard{cache.mutex};
+    const pool_guard guard{cache};
     for (stream_heap& item : cache.heaps.all()) {
       const heap_lock lock{item};
       ended.push_back({&item, item.end_epoch()});
     }
-    for (event_pool& events : cache.heaps.contexts()) {
+    for (event_pool& events : cache.heaps.event_pools()) {
       if (events.status() != CUDA_ERROR_CONTEXT_IS_DESTROYED) known.push_back(events.context());
     }
   }
@@ -114,30 +114,15 @@ inline void wait_for_everything(cache_state& cache) {
   }
   for (CUcontext context : contexts) {
     const context_guard current{context};
-    driver().context_synchronize.checked();
+    synchronize_context();
   }
 
-  const std::lock_guard guard{cache.mutex};
+  const pool_guard guard{cache};
   for (const heap_epoch& item : ended) {
-    cache.heaps.complete_through(*item.heap, item.epoch);
-    cache.heaps.revoke_allowance(*item.heap);  // Frees the places of streams that are gone.
+    complete_through(*item.heap, item.epoch);
+    cache.heaps.revoke_allowance(*item.heap);  // Its stream may be gone.
   }
-  cache.contested.clear();  // Their handles may have passed to other streams.
-}
-
-/// Says whether more may come back soon.
-inline bool run_reclaimers(cache_state& cache, bool urgent) {
-  if (!cache.has_reclaimers.load(std::memory_order_acquire)) return false;
-  std::vector<std::weak_ptr<reclaimer>> reclaimers;
-  {
-    const std::lock_guard lock{cache.mutex};
-    reclaimers = cache.reclaimers;
-  }
-  bool more = false;
-  for (const std::weak_ptr<reclaimer>& entry : reclaimers) {
-    if (const std::shared_ptr<reclaimer> target = entry.lock()) more = target->reclaim(urgent) || more;
-  }
-  return more;
+  cache.contested.forget_all();  // Their handles may have passed to other streams.
 }
 
 }  // namespace detail

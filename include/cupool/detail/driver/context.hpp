@@ -1,8 +1,7 @@
 // Contexts and capture mode: what must surround a driver call so that it works anywhere and disturbs nothing.
 #pragma once
 
-#include <cupool/detail/driver/api.hpp>
-#include <mutex>
+#include <cupool/detail/driver/device.hpp>
 #include <vector>
 
 CUPOOL_BEGIN_NAMESPACE
@@ -24,7 +23,7 @@ class relaxed_capture {
 class context_guard {
  public:
   explicit context_guard(CUcontext context) : context_{context} {
-    if (context_ != nullptr) driver().context_push.checked(context_);
+    if (context_ != nullptr) driver().context_push.or_throw(context_);
   }
   context_guard(const context_guard&) = delete;
   context_guard& operator=(const context_guard&) = delete;
@@ -46,7 +45,7 @@ struct context_ref {
 
   static context_ref of(CUcontext handle) {
     context_ref result{handle};
-    driver().context_id.checked(handle, &result.id);
+    driver().context_id.or_throw(handle, &result.id);
     return result;
   }
 
@@ -78,14 +77,10 @@ struct context_ref {
   }
 };
 
-inline bool means_no_context(CUresult result) noexcept {
-  return result == CUDA_ERROR_INVALID_CONTEXT || result == CUDA_ERROR_CONTEXT_IS_DESTROYED;
-}
-
 /// Null if the thread has no context, or one that was reset.
 inline context_ref current_context() {
   context_ref current;
-  driver().context_current.checked(&current.handle);
+  driver().context_current.or_throw(&current.handle);
   if (current.handle == nullptr) return {};
   const CUresult result = driver().context_id(current.handle, &current.id);
   if (means_no_context(result)) return {};
@@ -98,103 +93,48 @@ inline context_ref current_context() {
 inline context_ref regular_context_of(CUstream stream) {
   CUcontext regular = nullptr;
   CUgreenCtx green = nullptr;
-  driver().stream_context.checked(stream, &regular, &green);
+  driver().stream_context.or_throw(stream, &regular, &green);
   return context_ref::of(regular);
 }
 
-/// As the runtime would answer: device 0 on a thread that has chosen none.
-inline int current_device() {
-  CUdevice device = 0;
-  const CUresult result = driver().context_device(&device);
-  if (means_no_context(result)) return 0;
-  if (result != CUDA_SUCCESS) throw_cuda_error(result, driver().context_device.symbol);
-  return device;
-}
-
-inline int device_count() {
-  int count = 0;
-  driver().device_count.checked(&count);
-  return count;
-}
-
 /// The primary contexts that can have work queued. Starts none.
-inline std::vector<CUcontext> active_primary_contexts() {
+inline std::vector<CUcontext> active_primary_contexts() CUPOOL_UNLOCKED {
   std::vector<CUcontext> contexts;
   for (int device = device_count(); device-- > 0;) {
     unsigned flags = 0;
     int active = 0;
-    driver().primary_state.checked(device, &flags, &active);
+    driver().primary_state.or_throw(device, &flags, &active);
     if (active == 0) continue;
-    driver().primary_retain.checked(&contexts.emplace_back(), device);
+    driver().primary_retain.or_throw(&contexts.emplace_back(), device);
     driver().primary_release(device);
   }
   return contexts;
 }
 
-/// A pool's own footing: the primary context of its device, and a stream there that no user work delays.
-/// Both are made at first use and again after a device reset, which can block. The context is never released:
-/// that could destroy it under the program.
-class home_context {
+/// The context is never released: that could destroy it under the program.
+inline CUcontext retain_primary_context(int device) CUPOOL_UNLOCKED {
+  CUcontext context = nullptr;
+  driver().primary_retain.or_throw(&context, device);
+  return context;
+}
+
+/// Whether the thread's context was destroyed under it.
+inline bool current_context_is_destroyed() {
+  CUcontext handle = nullptr;
+  driver().context_current.or_throw(&handle);
+  return handle != nullptr && current_context().handle == nullptr;
+}
+
+/// Invalidates any capture that is open in the current context.
+inline void synchronize_context() CUPOOL_UNLOCKED { driver().context_synchronize.or_throw(); }
+
+/// Makes `context` current, and keeps the calls inside from breaking anybody's capture.
+class context_scope {
  public:
-  explicit home_context(int device) noexcept : device_{device} {}
-  home_context(const home_context&) = delete;
-  home_context& operator=(const home_context&) = delete;
-  ~home_context() {
-    if (stream_ != nullptr && context_.surely_alive()) driver().stream_destroy(stream_);
-  }
-
-  [[nodiscard]] int device() const noexcept { return device_; }
-
-  CUcontext context() {
-    const std::lock_guard lock{mutex_};
-    return refresh();
-  }
-
-  CUstream service_stream() {
-    std::unique_lock lock{mutex_};
-    CUcontext context = refresh();
-    if (stream_ != nullptr) return stream_;
-    lock.unlock();  // Creating a stream can block.
-    const context_guard guard{context};
-    CUstream made = nullptr;
-    driver().stream_create.checked(&made, CU_STREAM_NON_BLOCKING);
-    lock.lock();
-    if (stream_ == nullptr) return stream_ = made;
-    CUstream first = stream_;  // Another thread's.
-    lock.unlock();
-    driver().stream_destroy(made);
-    return first;
-  }
-
- private:
-  CUcontext refresh() {
-    if (context_.destroyed()) {
-      stream_ = nullptr;
-      CUcontext handle = nullptr;
-      driver().primary_retain.checked(&handle, device_);
-      context_ = context_ref::of(handle);
-    }
-    return context_.handle;
-  }
-
-  int device_;
-  std::mutex mutex_;
-  context_ref context_;
-  CUstream stream_ = nullptr;
-};
-
-/// Relaxes capture mode, and lends the pool's context to a thread that has none.
-class driver_scope {
- public:
-  explicit driver_scope(home_context& home)
-      : borrowed_{current_context().handle == nullptr}, guard_{borrowed_ ? home.context() : nullptr} {}
-
-  /// If so, a default stream does not mean here what it meant to the caller.
-  [[nodiscard]] bool borrowed_context() const noexcept { return borrowed_; }
+  explicit context_scope(CUcontext context) : guard_{context} {}
 
  private:
   relaxed_capture relaxed_;
-  bool borrowed_;
   context_guard guard_;
 };
 

@@ -1,9 +1,9 @@
-// What the edges of a graph say about order. Only a plain edge waits for its node to end.
+// The nodes and edges of a graph, and its end. None of these calls blocks.
 #pragma once
 
-#include <algorithm>
-#include <cupool/detail/driver/api.hpp>
-#include <unordered_map>
+#include <atomic>
+#include <cupool/detail/driver/context.hpp>
+#include <memory>
 #include <vector>
 
 CUPOOL_BEGIN_NAMESPACE
@@ -35,66 +35,38 @@ inline frontier make_frontier(const CUgraphNode* nodes, const CUgraphEdgeData* e
   return result;
 }
 
-inline bool has_ended(const frontier& points) noexcept {
-  return std::all_of(points.begin(), points.end(),
-                     [](graph_point p) { return p.reached == progress::ended; });
+/// Calls `visit(parent, edge)` for each edge into `node`.
+template <class Visit>
+void for_each_parent(CUgraphNode node, Visit visit) {
+  std::size_t count = 0;
+  driver().node_dependencies.or_throw(node, nullptr, nullptr, &count);
+  if (count == 0) return;
+  std::vector<CUgraphNode> parents(count);
+  std::vector<CUgraphEdgeData> edges(count);
+  driver().node_dependencies.or_throw(node, parents.data(), edges.data(), &count);
+  for (std::size_t i = 0; i < count; ++i) visit(parents[i], edges[i]);
 }
 
-/// Answers what has surely happened at a frontier, walking the graph backwards only as far as it is asked to.
-class ancestry {
- public:
-  /// Whose earlier nodes will be asked about.
-  ///
-  /// Programmatic stream serialisation is captured as a programmatic edge and nothing else. So that a
-  /// stream's later kernels still follow both, a kernel behind such an edge does not end before the one in
-  /// front. A GPU test pins that. It is not documented for events, so between streams only plain edges count.
-  enum class of { same_stream, any_stream };
+using shared_flag = std::shared_ptr<std::atomic<bool>>;
 
-  ancestry(const frontier& start, of whose) : whose_{whose} {
-    for (const graph_point& point : start) learn(point);
+/// Sets `gone` once the graph, its clones, its executables and all their launches are gone.
+inline void watch_end_of(CUgraph graph, const shared_flag& gone) {
+  // This runs on a thread of the driver's, where CUDA must not be called.
+  const auto on_release = [](void* data) {
+    const std::unique_ptr<shared_flag> flag{static_cast<shared_flag*>(data)};
+    (*flag)->store(true, std::memory_order_release);
+  };
+  const relaxed_capture relaxed;
+  auto data = std::make_unique<shared_flag>(gone);
+  CUuserObject object = nullptr;
+  driver().user_object_create.or_throw(&object, data.get(), on_release, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
+  [[maybe_unused]] const shared_flag* const owned_by_object = data.release();
+  if (const CUresult result =
+          driver().graph_retain_user_object(graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE)) {
+    driver().user_object_release(object, 1);
+    throw_cuda_error(result, driver().graph_retain_user_object.symbol);
   }
-
-  /// May wrongly say no for nodes that lie very far back, which costs only reuse.
-  bool covers(const frontier& points) {
-    for (const graph_point& point : points) {
-      while (known_[point.node] < point.reached) {
-        if (next_ == queue_.size() || next_ == longest_walk) return false;
-        visit(queue_[next_++]);
-      }
-    }
-    return true;
-  }
-
- private:
-  static constexpr std::size_t longest_walk = 4096;
-
-  void learn(graph_point point) {
-    progress& known = known_[point.node];
-    if (known >= point.reached) return;
-    known = point.reached;
-    queue_.push_back(point);
-  }
-
-  /// A node that has started has seen all its edges fire.
-  void visit(graph_point point) {
-    std::size_t count = 0;
-    driver().node_dependencies.checked(point.node, nullptr, nullptr, &count);
-    if (count == 0) return;
-    std::vector<CUgraphNode> parents(count);
-    std::vector<CUgraphEdgeData> edges(count);
-    driver().node_dependencies.checked(point.node, parents.data(), edges.data(), &count);
-    for (std::size_t i = 0; i < count; ++i) {
-      const bool serialised = whose_ == of::same_stream && point.reached == progress::ended &&
-                              edges[i].from_port == CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC;
-      learn({parents[i], serialised ? progress::ended : awaited_by(edges[i])});
-    }
-  }
-
-  of whose_;
-  frontier queue_;
-  std::unordered_map<CUgraphNode, progress> known_;
-  std::size_t next_ = 0;
-};
+}
 
 }  // namespace detail
 CUPOOL_END_NAMESPACE

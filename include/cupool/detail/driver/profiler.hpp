@@ -1,7 +1,7 @@
 // NVTX ranges in the domain "cupool", where the toolkit has the header.
 #pragma once
 
-#include <cupool/detail/abi.hpp>
+#include <cupool/detail/base/abi.hpp>
 
 // A program may define NVTX_DISABLE in some files only. The two classes have different names, so that the
 // linker cannot pair the constructor of one with the destructor of the other.

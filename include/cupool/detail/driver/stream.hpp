@@ -1,37 +1,31 @@
-// Finding out who a stream is, and where it stands in a capture, without breaking that capture.
+// Streams: making them, and finding out who one is and where it stands in a capture without breaking that.
 #pragma once
 
-#include <cstdint>
 #include <cupool/detail/driver/context.hpp>
 #include <cupool/detail/driver/graph.hpp>
+#include <cupool/detail/driver/stream_query.hpp>
 #include <memory>
 #include <optional>
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
-/// Whether the handle means different streams in different threads or contexts.
-CUPOOL_INLINE bool is_default_stream(CUstream stream) noexcept {
-  return reinterpret_cast<std::uintptr_t>(stream) <= reinterpret_cast<std::uintptr_t>(CU_STREAM_PER_THREAD);
-}
-
-struct event_deleter {
-  void operator()(CUevent event) const noexcept { driver().event_destroy(event); }
+struct stream_deleter {
+  void operator()(CUstream stream) const noexcept { driver().stream_destroy(stream); }
 };
-using unique_event = std::unique_ptr<CUevent_st, event_deleter>;
+using unique_stream = std::unique_ptr<CUstream_st, stream_deleter>;
 
-/// An event of the current context.
-inline unique_event make_event() {
-  CUevent event = nullptr;
-  driver().event_create.checked(&event, CU_EVENT_DISABLE_TIMING);
-  return unique_event{event};
+/// A stream of the current context that does not wait for the legacy one.
+inline unique_stream make_stream() CUPOOL_UNLOCKED {
+  CUstream stream = nullptr;
+  driver().stream_create.or_throw(&stream, CU_STREAM_NON_BLOCKING);
+  return unique_stream{stream};
 }
 
-/// Ask this before the id: cuStreamGetId invalidates a capture.
-CUPOOL_INLINE bool surely_not_capturing(CUstream stream) noexcept {
-  CUstreamCaptureStatus status;
-  return driver().stream_is_capturing(stream, &status) == CUDA_SUCCESS &&
-         status == CU_STREAM_CAPTURE_STATUS_NONE;
+inline void synchronize(CUstream stream) CUPOOL_UNLOCKED { driver().stream_synchronize.or_throw(stream); }
+
+inline bool surely_has_no_work(CUstream stream) noexcept CUPOOL_UNLOCKED {
+  return driver().stream_query(stream) == CUDA_SUCCESS;
 }
 
 /// Empty if the driver does not say.
@@ -44,25 +38,25 @@ inline std::optional<bool> is_capturing(CUstream stream) noexcept {
 
 struct stream_identity {
   enum class kind {
-    ordinary,
+    eager,  ///< It does not capture.
     capturing,
-    untouchable,  ///< Its capture is invalidated, or it is the legacy stream while a blocking stream
-                  ///< captures.
+    /// Its capture is invalidated, or it is the legacy stream while a blocking stream captures.
+    untouchable,
   };
 
   kind state;
   CUstream handle;
-  unsigned long long id = 0;  ///< The stream's if ordinary, the capture's if capturing.
+  unsigned long long id = 0;  ///< The stream's if eager, the capture's if capturing.
   CUgraph graph = nullptr;
   frontier position{};
 
-  [[nodiscard]] bool ordinary() const noexcept { return state == kind::ordinary; }
+  [[nodiscard]] bool eager() const noexcept { return state == kind::eager; }
   [[nodiscard]] bool capturing() const noexcept { return state == kind::capturing; }
 };
 
-inline stream_identity identify_ordinary(CUstream stream) {
-  stream_identity result{stream_identity::kind::ordinary, stream};
-  driver().stream_id.checked(stream, &result.id);
+inline stream_identity identify_eager(CUstream stream) {
+  stream_identity result{stream_identity::kind::eager, stream};
+  driver().stream_id.or_throw(stream, &result.id);
   return result;
 }
 
@@ -71,7 +65,7 @@ inline stream_identity identify(CUstream stream) {
   const CUresult asked = driver().stream_is_capturing(stream, &status);
   if (asked == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) return {stream_identity::kind::untouchable, stream};
   if (asked != CUDA_SUCCESS) throw_cuda_error(asked, driver().stream_is_capturing.symbol);
-  if (status == CU_STREAM_CAPTURE_STATUS_NONE) return identify_ordinary(stream);
+  if (status == CU_STREAM_CAPTURE_STATUS_NONE) return identify_eager(stream);
 
   cuuint64_t capture = 0;
   CUgraph graph = nullptr;
@@ -79,7 +73,7 @@ inline stream_identity identify(CUstream stream) {
   const CUgraphEdgeData* edges = nullptr;
   std::size_t count = 0;
   if (status == CU_STREAM_CAPTURE_STATUS_ACTIVE) {
-    driver().stream_capture_info.checked(stream, &status, &capture, &graph, &nodes, &edges, &count);
+    driver().stream_capture_info.or_throw(stream, &status, &capture, &graph, &nodes, &edges, &count);
   }
   if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return {stream_identity::kind::untouchable, stream};
   return {stream_identity::kind::capturing, stream, capture, graph, make_frontier(nodes, edges, count)};

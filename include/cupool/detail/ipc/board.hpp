@@ -7,7 +7,7 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
-#include <cupool/detail/ipc/driver.hpp>
+#include <cupool/detail/driver/sharing.hpp>
 #include <cupool/detail/ipc/socket.hpp>
 #include <mutex>
 #include <vector>
@@ -46,8 +46,7 @@ class board {
     pages_.base = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     if (pages_.base == MAP_FAILED) throw_errno("map shared memory");
     try {
-      sharing().host_register.checked(pages_.base, size,
-                                      CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP);
+      register_pages(pages_.base, size);
     } catch (...) {
       ::munmap(pages_.base, size);
       throw;
@@ -75,13 +74,13 @@ class board {
 
   /// Sets the word once the work queued on `stream` has ended and its writes are visible everywhere.
   void set_after(CUstream stream, stage which, std::uint32_t slot, std::uint32_t ticket) const {
-    sharing().write_value.checked(stream, device_word(which, slot), ticket, CU_STREAM_WRITE_VALUE_DEFAULT);
+    write_word_after(stream, word(which, slot), ticket);
   }
 
   /// Holds `stream` up until the word is set.
   void wait_on(CUstream stream, stage which, std::uint32_t slot, std::uint32_t ticket) const {
     if (has_reached(which, slot, ticket)) return;
-    sharing().wait_value.checked(stream, device_word(which, slot), ticket, CU_STREAM_WAIT_VALUE_GEQ);
+    wait_for_word(stream, word(which, slot), ticket);
   }
 
   /// cuMemHostUnregister waits for every running kernel, and holds up all launches meanwhile. So ended boards
@@ -96,7 +95,7 @@ class board {
       try {
         if (!item.context.destroyed()) {
           const context_scope scope{item.context.handle};
-          sharing().host_unregister.checked(item.base);
+          unregister_pages(item.base);
         }
         ::munmap(item.base, size);
       } catch (const std::exception&) {
@@ -122,13 +121,6 @@ class board {
 
   std::uint32_t* word(stage which, std::uint32_t slot) const noexcept {
     return static_cast<std::uint32_t*>(pages_.base) + static_cast<std::size_t>(which) * slot_count + slot;
-  }
-
-  /// Asked each time: it depends on the current context, and fails safely after a device reset.
-  CUdeviceptr device_word(stage which, std::uint32_t slot) const {
-    CUdeviceptr address = 0;
-    sharing().device_pointer.checked(&address, word(which, slot), 0);
-    return address;
   }
 
   pages pages_;

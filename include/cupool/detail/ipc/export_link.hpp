@@ -41,8 +41,8 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
 
   /// Needs the stream's context current. `block` is empty for the null block. A failure leaves no trace but
   /// the write that is queued on the stream.
-  void send(int socket, const std::shared_ptr<pool_state>& pool, lent_block block, CUstream stream,
-            std::string_view metadata, const deadline& until) {
+  void send(int socket, const pool_access& pool, lent_block block, CUstream stream, std::string_view metadata,
+            const deadline& until) {
     buffer_message message = reserve(pool, block, regular_context_of(stream), until);
     bool queued = false;
     try {
@@ -66,14 +66,14 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
   std::size_t outstanding() {
     const std::lock_guard lock{mutex_};
     collect();
-    return busy_.size();
+    return in_use_.size();
   }
 
   void wait_released(std::size_t at_most, const deadline& until) {
     std::unique_lock lock{mutex_};
-    for (backoff wait; busy_.size() > at_most && (collect(), busy_.size() > at_most);) {
+    for (backoff wait; in_use_.size() > at_most && (collect(), in_use_.size() > at_most);) {
       if (until.passed()) {
-        throw error{errc::timed_out, std::to_string(busy_.size()) + " buffers have not come back in time"};
+        throw error{errc::timed_out, std::to_string(in_use_.size()) + " buffers have not come back in time"};
       }
       lock.unlock();
       wait.pause();
@@ -91,7 +91,8 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
     collect();
   }
 
-  bool reclaim(bool urgent) noexcept override {
+  bool reclaim(occasion why) noexcept override {
+    const bool urgent = why == occasion::exhaustion_or_trim;
     grant_table::ended ended;
     // A sender holds the mutex while the driver exports, which must not hold up another thread's miss.
     const auto lock = urgent ? std::unique_lock{mutex_} : std::unique_lock{mutex_, std::try_to_lock};
@@ -100,7 +101,7 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
     if (!quiet_) grants_.recall(line_, urgent ? urgency::now : urgency::miss, ended);
     if (!urgent || over_) return false;
     return grants_.awaits_answer() || quiet_ ||
-           std::any_of(busy_.begin(), busy_.end(), [&](std::uint32_t slot) {
+           std::any_of(in_use_.begin(), in_use_.end(), [&](std::uint32_t slot) {
              return board_.has_reached(stage::dropped, slot, slots_[slot].ticket);
            });
   }
@@ -133,7 +134,7 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
   };
 
   /// Moves `block` into a slot, and returns all of its message that does not depend on earlier messages.
-  buffer_message reserve(const std::shared_ptr<pool_state>& pool, lent_block& block, context_ref context,
+  buffer_message reserve(const pool_access& pool, lent_block& block, context_ref context,
                          const deadline& until) {
     std::unique_lock lock{mutex_};
     for (backoff wait; !closing_ && !find_free_slot();) {
@@ -147,10 +148,10 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
     }
     if (closing_) throw_peer_closed();
 
-    grant* within = block ? grants_.find(*pool, block) : nullptr;
+    grant* within = block ? grants_.find(pool, block) : nullptr;
     if (block && within == nullptr) within = &grants_.open(pool, block, weak_from_this());
     buffer_message message{};
-    message.pool = block ? within->pool->record : describe(*pool, handle_kind::descriptor);
+    message.pool = block ? within->pool->record : describe(pool, handle_kind::descriptor);
     message.block = block ? block.within(within->whole) : make_null_block(message.pool.id);
     message.grant = block ? within->id : 0;
     message.slot = free_.back();
@@ -159,7 +160,7 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
     if (block) within->add_loan();
     slots_[message.slot] = {message.ticket, true, std::nullopt, context, std::move(block), within};
     free_.pop_back();
-    busy_.push_back(message.slot);
+    in_use_.push_back(message.slot);
     return message;
   }
 
@@ -171,7 +172,7 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
     if (free_.size() > before / 2) return true;
     const std::size_t after = std::clamp<std::size_t>(2 * before, 64, slot_count);
     free_.reserve(after);
-    busy_.reserve(after);
+    in_use_.reserve(after);
     slots_.resize(after);
     for (std::size_t slot = after; slot-- > before;) free_.push_back(static_cast<std::uint32_t>(slot));
     return !free_.empty();
@@ -220,8 +221,8 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
       free_.push_back(number);
       return true;
     };
-    busy_.erase(std::remove_if(busy_.begin(), busy_.end(), is_over), busy_.end());
-    if (!closing_ || !busy_.empty() || quiet_) return;
+    in_use_.erase(std::remove_if(in_use_.begin(), in_use_.end(), is_over), in_use_.end());
+    if (!closing_ || !in_use_.empty() || quiet_) return;
     line_.say(message_type::closed, sent_, deadline{std::chrono::milliseconds{0}});
     fall_silent();
   }
@@ -233,15 +234,15 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
     if (!std::exchange(quiet_, true)) ::shutdown(line_.fd(), SHUT_WR);
   }
 
-  bool is_held(std::uint32_t slot) const noexcept {
+  bool is_with_receiver(std::uint32_t slot) const noexcept {
     return slots_[slot].sequence && !board_.has_reached(stage::released, slot, slots_[slot].ticket);
   }
 
   /// Takes back the buffers from `sequence` on.
   void write_off(std::uint64_t sequence, errc reason) noexcept {
     closing_ = true;
-    for (const std::uint32_t slot : busy_) {
-      if (!is_held(slot) || *slots_[slot].sequence < sequence) continue;
+    for (const std::uint32_t slot : in_use_) {
+      if (!is_with_receiver(slot) || *slots_[slot].sequence < sequence) continue;
       board_.set(stage::released, slot, slots_[slot].ticket);
       if (!board_.has_reached(stage::dropped, slot, slots_[slot].ticket)) loss_ = reason;
     }
@@ -250,7 +251,7 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
 
   /// Handles one control message. False once the receiver has hung up.
   bool listen() noexcept {
-    const service::driver_turn turn;
+    const background::driver_turn turn;
     grant_table::ended ended;
     packet received;
     const std::lock_guard lock{mutex_};
@@ -275,13 +276,13 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
 
   /// A fault in the sender's GPU work would leave the receiver's streams waiting for ever.
   void look_around() noexcept {
-    const service::driver_turn turn;
+    const background::driver_turn turn;
     grant_table::ended ended;
     std::vector<context_ref> awaited;
     std::unique_lock lock{mutex_};
     collect();
     if (!quiet_) grants_.recall(line_, urgency::tick, ended);
-    for (const std::uint32_t slot : busy_) {
+    for (const std::uint32_t slot : in_use_) {
       const context_ref& context = slots_[slot].context;
       if (board_.has_reached(stage::ready, slot, slots_[slot].ticket)) continue;
       const auto same = [&](const context_ref& other) { return other.id == context.id; };
@@ -299,20 +300,21 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
   void await_death() noexcept {
     std::unique_lock lock{mutex_};
     fall_silent();
-    const bool holds = std::any_of(busy_.begin(), busy_.end(), [&](std::uint32_t s) { return is_held(s); });
+    const bool has_buffers =
+        std::any_of(in_use_.begin(), in_use_.end(), [&](std::uint32_t s) { return is_with_receiver(s); });
     lock.unlock();
-    if (attached_ && holds)
+    if (attached_ && has_buffers)
       wait_for(process_.get(), POLLIN, deadline{std::chrono::seconds{process_ ? 10 : 2}});
     process_.reset();
   }
 
   bool finish() noexcept {
-    const service::driver_turn turn;
+    const background::driver_turn turn;
     {
       grant_table::ended ended;
       const std::lock_guard lock{mutex_};
       write_off(0, attached_ ? errc::peer_lost : errc::peer_closed);
-      if (!busy_.empty()) return false;
+      if (!in_use_.empty()) return false;
       grants_.end_all(ended);
       over_ = true;
     }
@@ -333,7 +335,7 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
   std::optional<lifeline> far_end_;
   grant_table grants_;
   std::vector<slot_state> slots_;
-  std::vector<std::uint32_t> free_, busy_;
+  std::vector<std::uint32_t> free_, in_use_;
   std::uint64_t sent_ = 0;
   std::optional<errc> loss_;
   bool closing_ = false;  ///< Nothing more is sent.

@@ -1,24 +1,19 @@
 // Describing this process's pools and segments to others.
 #pragma once
 
-#include <fcntl.h>
-
 #include <cstring>
-#include <cupool/detail/ipc/driver.hpp>
+#include <cupool/detail/driver/sharing.hpp>
 #include <cupool/detail/ipc/socket.hpp>
-#include <cupool/detail/pool_state.hpp>
+#include <cupool/detail/pool/access.hpp>
 #include <filesystem>
+#include <optional>
 #include <random>
 #include <utility>
 
 CUPOOL_BEGIN_NAMESPACE
 namespace ipc::detail {
 
-inline uuid uuid_of(int device) {
-  CUuuid found{};
-  sharing().device_uuid.checked(&found, device);
-  return read_record<uuid>(bytes_of(found));
-}
+inline uuid uuid_of(int device) { return read_record<uuid>(bytes_of(device_uuid(device))); }
 
 /// Tells this process's pools from all others.
 struct process_nonce {
@@ -33,51 +28,43 @@ struct process_nonce {
   uuid value;
 };
 
-inline uuid id_of(const pool_state& pool) {
+inline uuid id_of(const pool_access& pool) {
   uuid id = process_wide<process_nonce>().value;
-  for (std::size_t i = 0; i < sizeof pool.id; ++i) id[i] ^= static_cast<unsigned char>(pool.id >> 8 * i);
+  for (std::size_t i = 0; i < sizeof pool.id(); ++i) id[i] ^= static_cast<unsigned char>(pool.id() >> 8 * i);
   return id;
 }
 
-inline bool offers(const pool_state& pool, cudaMemAllocationHandleType handle) noexcept {
-  return (pool.properties.allocation_handle_type & handle) != 0;
+inline bool offers(const pool_access& pool, cudaMemAllocationHandleType handle) noexcept {
+  return (pool.settings().handle_types & handle) != 0;
 }
 
-inline void require_shareable(const pool_state& pool) {
+inline void require_shareable(const pool_access& pool) {
   const char* const action = "share this pool";
-  if (pool.kind == pool_kind::managed) refuse(action, "managed memory cannot be shared between processes");
-  if (!pool.owns_native) refuse(action, "it wraps someone else's cudaMemPool_t");
-  if (pool.properties.allocation_handle_type == cudaMemHandleTypeNone) {
+  if (pool.settings().kind == memory_kind::managed)
+    refuse(action, "managed memory cannot be shared between processes");
+  if (pool.is_wrapped()) refuse(action, "it wraps someone else's cudaMemPool_t");
+  if (pool.settings().handle_types == cudaMemHandleTypeNone) {
     refuse(action, "create it with allocation_handle_type = cudaMemHandleTypePosixFileDescriptor");
   }
 }
 
 /// A fabric handle is left empty.
-inline pool_record describe(const pool_state& pool, handle_kind handle) {
-  const bool on_device = pool.kind == pool_kind::device;
+inline pool_record describe(const pool_access& pool, handle_kind handle) {
+  const bool on_device = pool.settings().kind == memory_kind::device;
   pool_record record{};
   record.magic = pool_magic;
   record.version = protocol_version;
-  record.memory = on_device ? memory_kind::device : memory_kind::pinned;
+  record.memory = pool.settings().kind;
   record.handle = handle;
   record.id = id_of(pool);
-  record.device = on_device ? uuid_of(pool.place.id) : uuid{};
-  record.numa_node = on_device ? -1 : pool.place.id;
+  record.device = on_device ? uuid_of(pool.place().id) : uuid{};
+  record.numa_node = on_device ? -1 : pool.place().id;
   return record;
-}
-
-/// The driver's descriptor is not close-on-exec.
-inline unique_fd export_descriptor(const pool_state& pool) {
-  int fd = -1;
-  const std::lock_guard lock{pool_lifecycle_mutex()};
-  sharing().export_pool.checked(&fd, pool.native, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
-  ::fcntl(fd, F_SETFD, FD_CLOEXEC);
-  return unique_fd{fd};
 }
 
 /// Checked here because a process crashes at exit once the driver itself has refused it a fabric handle.
 inline void require_imex_channel(const std::string& action) {
-  const char* const folder = sharing().imex_channels;
+  const char* const folder = imex_channel_folder();
   std::error_code absent;
   for (const auto& channel : std::filesystem::directory_iterator{folder, absent}) {
     if (::access(channel.path().c_str(), R_OK) == 0) return;
@@ -86,11 +73,10 @@ inline void require_imex_channel(const std::string& action) {
                                      folder + "; on one machine, use cudaMemHandleTypePosixFileDescriptor"};
 }
 
-inline driver_bytes export_fabric(const pool_state& pool) {
+inline driver_bytes export_fabric(const pool_access& pool) {
   require_imex_channel("export");
   CUmemFabricHandle handle{};
-  const std::lock_guard lock{pool_lifecycle_mutex()};
-  if (const CUresult result = sharing().export_pool(&handle, pool.native, CU_MEM_HANDLE_TYPE_FABRIC, 0)) {
+  if (const CUresult result = try_export_pool_fabric(pool.get(), handle)) {
     throw error{errc::unsupported, "cannot export a fabric handle (" + error_name(result) +
                                        "): it needs a GPU with fabric support and access to an IMEX channel"};
   }
@@ -102,19 +88,19 @@ class lent_block {
  public:
   lent_block() = default;
 
-  lent_block(std::shared_ptr<pool_state> pool, const void* pointer, std::size_t bytes)
-      : loan_{lend(*pool, pointer, bytes)},
-        pool_{std::move(pool)},
+  lent_block(const pool_access& pool, const void* pointer, std::size_t bytes)
+      : loan_{pool.lend(pointer, bytes)},
+        pool_{pool},
         offset_{reinterpret_cast<std::uintptr_t>(pointer) - loan_.segment_base},
         size_{bytes} {
     if (loan_.segment_size <= segment_limit) return;
-    end_loan(*pool_, loan_);
+    pool_->end_loan(loan_);
     refuse("share memory from an allocation of " + std::to_string(loan_.segment_size) + " bytes",
            "importing one can crash the other process inside the driver; use blocks of at most " +
                std::to_string(segment_limit) + " bytes");
   }
 
-  lent_block(lent_block&&) noexcept = default;
+  lent_block(lent_block&& other) noexcept { *this = std::move(other); }
   lent_block& operator=(lent_block&& other) noexcept {
     std::swap(loan_, other.loan_);
     std::swap(pool_, other.pool_);
@@ -123,23 +109,23 @@ class lent_block {
     return *this;
   }
   ~lent_block() {
-    if (pool_) end_loan(*pool_, loan_);
+    if (pool_) pool_->end_loan(loan_);
   }
 
-  explicit operator bool() const noexcept { return pool_ != nullptr; }
+  explicit operator bool() const noexcept { return pool_.has_value(); }
   const loan& terms() const noexcept { return loan_; }
 
   /// Describes the whole segment, since the driver exports no interior pointer. It refuses any pointer of a
   /// pool that has never been exported itself.
   block_record export_segment() const {
     CUmemPoolPtrExportData data{};
-    if (sharing().export_pointer(&data, loan_.segment_base) != CUDA_SUCCESS) {
+    if (!try_export_allocation(loan_.segment_base, data)) {
       if (offers(*pool_, cudaMemHandleTypePosixFileDescriptor)) {
-        export_descriptor(*pool_);
+        export_pool_descriptor(pool_->get());
       } else {
         export_fabric(*pool_);
       }
-      sharing().export_pointer.checked(&data, loan_.segment_base);
+      export_allocation(loan_.segment_base, data);
     }
     block_record record = make_null_block(id_of(*pool_));
     record.segment = loan_.segment_id;
@@ -157,7 +143,7 @@ class lent_block {
 
  private:
   loan loan_{};
-  std::shared_ptr<pool_state> pool_;
+  std::optional<pool_access> pool_;
   std::size_t offset_ = 0;
   std::size_t size_ = 0;
 };

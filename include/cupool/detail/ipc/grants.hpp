@@ -3,8 +3,8 @@
 // back to the driver.
 #pragma once
 
+#include <cupool/detail/ipc/background.hpp>
 #include <cupool/detail/ipc/exports.hpp>
-#include <cupool/detail/ipc/service.hpp>
 #include <list>
 #include <map>
 #include <memory>
@@ -16,21 +16,21 @@ class grant {
  public:
   /// Shared by the grants of one pool.
   struct exported_pool {
-    std::shared_ptr<pool_state> state;
+    pool_access access;
     pool_record record;
     unique_fd descriptor;
   };
 
   grant(std::uint64_t number, std::shared_ptr<const exported_pool> from, const lent_block& block)
-      : id{number}, pool{std::move(from)}, whole{block.export_segment()}, home_{*block.terms().home} {
-    keep_segment(*pool->state, home_);
+      : id{number}, pool{std::move(from)}, whole{block.export_segment()}, first_loan_{block.terms()} {
+    pool->access.begin_export(first_loan_);
   }
   grant(const grant&) = delete;
   grant& operator=(const grant&) = delete;
-  ~grant() { drop_segment(*pool->state, home_); }
+  ~grant() { pool->access.end_export(first_loan_); }
 
-  /// Whether the segment holds one block and then goes back to the driver.
-  bool is_single_use() const noexcept { return home_.kind == segment_kind::dedicated; }
+  /// Whether the segment has one block and then goes back to the driver.
+  bool is_single_use() const noexcept { return first_loan_.uncached; }
 
   void add_loan() noexcept {
     ++loans;
@@ -45,7 +45,7 @@ class grant {
   unsigned idle_ticks = 0;
 
  private:
-  segment& home_;
+  const loan first_loan_;
 };
 
 /// Not thread-safe. A grant lets go of its segment as it leaves the table, since a trim waits no longer than
@@ -58,27 +58,26 @@ class grant_table {
   /// When to take back a grant that has no loans.
   enum class urgency { miss, tick, now };
 
-  grant* find(const pool_state& pool, const lent_block& block) const {
-    const auto found = open_.find({pool.id, block.terms().segment_id});
+  grant* find(const pool_access& pool, const lent_block& block) const {
+    const auto found = open_.find({pool.id(), block.terms().segment_id});
     return found != open_.end() ? found->second.get() : nullptr;
   }
 
   /// Tells the pool about `owner` at the first grant.
-  grant& open(const std::shared_ptr<pool_state>& pool, const lent_block& block,
-              std::weak_ptr<reclaimer> owner) {
+  grant& open(const pool_access& pool, const lent_block& block, std::weak_ptr<reclaimer> owner) {
     for (auto entry = pools_.begin(); entry != pools_.end();) {
-      entry = entry->second.state.expired() ? pools_.erase(entry) : std::next(entry);
+      entry = entry->second.lifetime.expired() ? pools_.erase(entry) : std::next(entry);
     }
-    known_pool& known = pools_[pool->id];
-    if (known.state.expired()) add_reclaimer(*pool, std::move(owner));
-    known.state = pool;
+    known_pool& known = pools_[pool.id()];
+    if (known.lifetime.expired()) pool.add_reclaimer(std::move(owner));
+    known.lifetime = pool.lifetime();
     std::shared_ptr<const grant::exported_pool> exported = known.exported.lock();
     if (!exported) {
-      known.exported = exported = std::make_shared<grant::exported_pool>(
-          grant::exported_pool{pool, describe(*pool, handle_kind::descriptor), export_descriptor(*pool)});
+      known.exported = exported = std::make_shared<grant::exported_pool>(grant::exported_pool{
+          pool, describe(pool, handle_kind::descriptor), export_pool_descriptor(pool.get())});
     }
     auto fresh = std::make_unique<grant>(++last_id_, std::move(exported), block);
-    return *open_.emplace(key{pool->id, block.terms().segment_id}, std::move(fresh)).first->second;
+    return *open_.emplace(key{pool.id(), block.terms().segment_id}, std::move(fresh)).first->second;
   }
 
   /// Asks the receiver to unmap. What does not fit the socket is asked for next time.
@@ -122,7 +121,7 @@ class grant_table {
   static constexpr unsigned patience = std::chrono::seconds{1} / tick;
 
   struct known_pool {
-    std::weak_ptr<pool_state> state;
+    std::weak_ptr<const void> lifetime;
     std::weak_ptr<const grant::exported_pool> exported;
   };
 

@@ -3,9 +3,9 @@
 
 #include <unistd.h>
 
+#include <cupool/detail/ipc/background.hpp>
 #include <cupool/detail/ipc/board.hpp>
 #include <cupool/detail/ipc/imports.hpp>
-#include <cupool/detail/ipc/service.hpp>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -38,9 +38,9 @@ class import_link {
     if (self) attached.add(self.get());
     if (!link->line_.say(message_type::attached, 0, deadline{patience}, attached)) link->hang_up_reading();
 
-    link->watchdog_ = service::thread([raw = link.get()] { raw->watch(); });
+    link->watchdog_ = background::thread([raw = link.get()] { raw->watch(); });
     try {
-      service::start(link);
+      background::start(link);
     } catch (...) {
       link->hang_up_reading();
       link->watchdog_.join();
@@ -57,7 +57,7 @@ class import_link {
       throw_sender_lost();
     expect(message.sequence == received_, "it is out of sequence");
     if (slots_.size() <= message.slot) slots_.resize(message.slot + 1);
-    expect(!is_busy(message.slot) && !board_.has_reached(stage::released, message.slot, message.ticket),
+    expect(!is_in_use(message.slot) && !board_.has_reached(stage::released, message.slot, message.ticket),
            "its slot is in use");
     if (pool_descriptor) {
       expect(grants_.count(message.grant) == 0, "it opens a grant twice");
@@ -90,21 +90,21 @@ class import_link {
     return grant.segment;
   }
 
-  void wait_on(CUstream stream, claim held) const {
-    board_.wait_on(stream, stage::ready, held.slot, held.ticket);
+  void wait_on(CUstream stream, claim place) const {
+    board_.wait_on(stream, stage::ready, place.slot, place.ticket);
   }
 
-  void release_after(CUstream stream, claim held) const {
-    board_.set(stage::dropped, held.slot, held.ticket);
-    board_.set_after(stream, stage::released, held.slot, held.ticket);
+  void release_after(CUstream stream, claim place) const {
+    board_.set(stage::dropped, place.slot, place.ticket);
+    board_.set_after(stream, stage::released, place.slot, place.ticket);
   }
 
-  void release_now(claim held) const noexcept { board_.set(stage::released, held.slot, held.ticket); }
+  void release_now(claim place) const noexcept { board_.set(stage::released, place.slot, place.ticket); }
 
   /// Whether the wait for the sender was ended by the watchdog.
-  bool was_cut_short(claim held) {
+  bool was_cut_short(claim place) {
     const std::lock_guard lock{slots_mutex_};
-    return slots_[held.slot].cut_short;
+    return slots_[place.slot].cut_short;
   }
 
   /// Nothing more will be admitted.
@@ -123,7 +123,7 @@ class import_link {
     watchdog_.join();
     while (is_needed()) std::this_thread::sleep_for(tick);
 
-    const service::driver_turn turn;
+    const background::driver_turn turn;
     {
       const std::lock_guard lock{grants_mutex_};
       grants_.clear();
@@ -156,7 +156,7 @@ class import_link {
   /// Wakes the watchdog, but does not tell the sender that this side has let go.
   void hang_up_reading() const noexcept { ::shutdown(line_.fd(), SHUT_RD); }
 
-  bool is_busy(std::uint32_t slot) const noexcept {
+  bool is_in_use(std::uint32_t slot) const noexcept {
     return slots_[slot].used && !board_.has_reached(stage::released, slot, slots_[slot].ticket);
   }
 
@@ -164,7 +164,7 @@ class import_link {
     const std::lock_guard lock{slots_mutex_};
     if (!closed_) return true;
     for (std::uint32_t slot = 0; slot < slots_.size(); ++slot) {
-      if (is_busy(slot)) return true;
+      if (is_in_use(slot)) return true;
     }
     return false;
   }
@@ -195,7 +195,7 @@ class import_link {
     expect(message.header.type == message_type::unmap, "it is meant for a sender");
     {
       // The grant is unknown if the message that opened it was never received.
-      const service::driver_turn turn;
+      const background::driver_turn turn;
       const std::lock_guard lock{grants_mutex_};
       grants_.erase(message.value);
     }

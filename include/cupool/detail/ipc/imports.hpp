@@ -4,6 +4,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cupool/detail/driver/native_pool.hpp>
 #include <cupool/detail/ipc/duplicates.hpp>
 #include <cupool/detail/ipc/exports.hpp>
 #include <map>
@@ -48,11 +49,11 @@ struct import_table {
 
   struct pool_entry {
     pool_entry(const pool_record& described, int on_device, int user)
-        : record{described}, device{on_device}, home{user} {}
+        : record{described}, device{on_device}, service{user} {}
 
     const pool_record record;
     const int device;  ///< As `find_device` gives it.
-    home_context home;
+    service_context service;
     CUmemoryPool native = nullptr;
     std::size_t users = 0;
     std::vector<int> granted;
@@ -89,10 +90,10 @@ class pool_import {
     in_context([&] {
       // The next pool at this address would inherit the peers.
       for (const int peer : entry_->granted) {
-        if (entry_->record.memory == memory_kind::device) try_set_access(entry_->native, peer, false);
+        if (entry_->record.memory == memory_kind::device)
+          try_set_access(entry_->native, peer, permission::denied);
       }
-      const std::lock_guard lifecycle{pool_lifecycle_mutex()};
-      driver().pool_destroy(entry_->native);
+      destroy_pool(entry_->native);
     });
     imports().pools.erase(uuid{entry_->record.id});
   }
@@ -106,16 +107,15 @@ class pool_import {
     if (device >= 0 && device == entry_->device) return;
     const std::lock_guard lock{imports().mutex};
     if (std::count(entry_->granted.begin(), entry_->granted.end(), device) != 0) return;
-    const driver_scope scope{entry_->home};
+    const driver_scope scope{entry_->service};
     const std::string action = "enable access from device " + std::to_string(device);
     require_device(device, action);
-    int possible = 1;
-    if (entry_->device >= 0) driver().device_can_access_peer.checked(&possible, device, entry_->device);
-    if (possible == 0)
-      unsupported(action, "it has no peer access to device " + std::to_string(entry_->device));
-    if (entry_->record.memory == memory_kind::pinned)
-      require_pinned_pools(device, location::numa(entry_->record.numa_node), action);
-    set_access(entry_->native, device, true);
+    const location place = entry_->record.memory == memory_kind::pinned
+                               ? location::numa(entry_->record.numa_node)
+                           : entry_->device >= 0 ? location::device(entry_->device)
+                                                 : location::none();
+    require_reachable_from(device, entry_->record.memory, place, action);
+    set_access(entry_->native, device, permission::granted);
     entry_->granted.push_back(device);
   }
 
@@ -132,16 +132,12 @@ class pool_import {
     if (fabric) require_imex_channel("import");
     const auto entry = imports().pools.try_emplace(record.id, record, device, user).first;
     try {
-      const driver_scope scope{entry->second.home};
-      const std::lock_guard lifecycle{pool_lifecycle_mutex()};
-      auto handle = read_record<CUmemFabricHandle>(bytes_of(record.fabric));
-      CUmemoryPool* const native = &entry->second.native;
+      const driver_scope scope{entry->second.service};
+      const auto handle = read_record<CUmemFabricHandle>(bytes_of(record.fabric));
       if (!fabric) {
         const duplicates_closed_on_exec marked{fd};
-        sharing().import_pool.checked(native, reinterpret_cast<void*>(std::intptr_t{fd}),
-                                      CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
-      } else if (const CUresult result =
-                     sharing().import_pool(native, &handle, CU_MEM_HANDLE_TYPE_FABRIC, 0)) {
+        entry->second.native = import_pool_descriptor(fd);
+      } else if (const CUresult result = try_import_pool_fabric(handle, entry->second.native)) {
         throw error{errc::unsupported, "cannot import a fabric handle (" + error_name(result) +
                                            "): both processes need access to the same IMEX channel"};
       }
@@ -155,7 +151,7 @@ class pool_import {
   /// For cleaning up, which a broken context makes both impossible and needless.
   template <class Calls>
   void in_context(Calls calls) const noexcept try {
-    const driver_scope scope{entry_->home};
+    const driver_scope scope{entry_->service};
     calls();
   } catch (const std::exception&) {
     return;
@@ -207,28 +203,21 @@ class segment_import {
 
  private:
   void map(import_table::pool_entry& owner, const block_record& block) {
-    const driver_scope scope{owner.home};
-    auto data = read_record<CUmemPoolPtrExportData>(bytes_of(block.driver));
-    CUdeviceptr base = 0;
-    sharing().import_pointer.checked(&base, owner.native, &data);
+    const driver_scope scope{owner.service};
+    const CUdeviceptr base =
+        import_allocation(owner.native, read_record<CUmemPoolPtrExportData>(bytes_of(block.driver)));
     for (const auto& other : owner.segments) expect(other.second.base != base, "one segment has two ids");
     entry_->base = base;
 
-    sharing().pointer_attribute.checked(&entry_->size, CU_POINTER_ATTRIBUTE_RANGE_SIZE, base);
+    entry_->size = allocation_size(base);
     // Another node's GPU has no number here to compare with.
     if (owner.record.memory == memory_kind::device && owner.device < 0) return;
-    unsigned type = 0;
-    int device = -1;
-    sharing().pointer_attribute.checked(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, base);
-    if (type == CU_MEMORYTYPE_DEVICE) {
-      sharing().pointer_attribute.checked(&device, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, base);
-    }
-    expect(device == owner.device, "the memory is not where the pool's description says");
+    expect(allocation_device(base) == owner.device, "the memory is not where the pool's description says");
   }
 
   void drop() noexcept {
     if (--entry_->users != 0) return;
-    if (entry_->base != 0) pool_->in_context([&] { sharing().free(entry_->base); });
+    if (entry_->base != 0) pool_->in_context([&] { free_imported(entry_->base); });
     pool_->entry_->segments.erase(id_);
   }
 

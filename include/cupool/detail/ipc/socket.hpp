@@ -2,6 +2,7 @@
 // here is close-on-exec from its first moment.
 #pragma once
 
+#include <cupool/detail/base/descriptor.hpp>
 #include <cupool/detail/ipc/wire.hpp>
 #include <cupool/ipc/error.hpp>
 
@@ -26,29 +27,6 @@ namespace ipc::detail {
 [[noreturn]] inline void throw_errno(const std::string& action, int number = errno) {
   throw error{errc::system, "cannot " + action + ": " + std::generic_category().message(number)};
 }
-
-class unique_fd {
- public:
-  unique_fd() = default;
-  explicit unique_fd(int fd) noexcept : fd_{fd} {}
-  unique_fd(unique_fd&& other) noexcept : fd_{other.release()} {}
-  unique_fd& operator=(unique_fd&& other) noexcept {
-    reset(other.release());
-    return *this;
-  }
-  ~unique_fd() { reset(); }
-
-  int get() const noexcept { return fd_; }
-  explicit operator bool() const noexcept { return fd_ >= 0; }
-  int release() noexcept { return std::exchange(fd_, -1); }
-  void reset(int fd = -1) noexcept {
-    if (fd_ >= 0) ::close(fd_);
-    fd_ = fd;
-  }
-
- private:
-  int fd_ = -1;
-};
 
 class deadline {
  public:

@@ -2,6 +2,7 @@
 // the specification. Nothing here knows about sockets or CUDA.
 #pragma once
 
+#include <cupool/detail/base/memory_kind.hpp>
 #include <cupool/ipc/error.hpp>
 
 #include <array>
@@ -14,6 +15,8 @@
 
 CUPOOL_BEGIN_NAMESPACE
 namespace ipc::detail {
+
+using namespace cupool::detail;
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the records below are copied to the wire as is");
 
@@ -31,7 +34,6 @@ inline constexpr std::uint64_t segment_limit = std::uint64_t{4} << 30;
 using uuid = std::array<unsigned char, 16>;
 using driver_bytes = std::array<unsigned char, 64>;
 
-enum class memory_kind : std::uint8_t { none, device, pinned };
 enum class handle_kind : std::uint8_t { none, descriptor, fabric };
 
 struct pool_record {

@@ -9,7 +9,7 @@
 #include <cerrno>
 #include <cstdio>
 #include <cstdlib>
-#include <cupool/detail/abi.hpp>
+#include <cupool/detail/base/descriptor.hpp>
 #include <string>
 #include <string_view>
 #include <system_error>
@@ -52,53 +52,40 @@ inline std::string tagged(std::string path, const std::string& tag) {
   return path.insert(has_extension ? dot : path.size(), "." + tag);
 }
 
-/// Closes `fd` if it throws.
-inline int begin_file(int fd, const std::string& path) {
-  if (write_all(fd, header)) return fd;
-  const int code = errno;
-  ::close(fd);
-  throw_file_error(code, path);
+inline unique_fd begin_file(unique_fd file, const std::string& path) {
+  if (!write_all(file.get(), header)) throw_file_error(errno, path);
+  return file;
 }
 
 /// Creates `base` with `tag`, numbered if that is taken: containers that share a folder repeat process ids.
-inline int create_tagged(const std::string& base, const std::string& tag, std::string& path) {
+inline unique_fd create_tagged(const std::string& base, const std::string& tag, std::string& path) {
   for (unsigned attempt = 1;; ++attempt) {
     path = tagged(base, attempt == 1 ? tag : tag + "-" + std::to_string(attempt));
-    const int fd = ::open(path.c_str(), append_flags | O_CREAT | O_EXCL, file_mode);
-    if (fd >= 0) return fd;
+    unique_fd file{::open(path.c_str(), append_flags | O_CREAT | O_EXCL, file_mode)};
+    if (file) return file;
     if (errno != EEXIST) throw_file_error(errno, path);
   }
 }
 
 /// Takes `path` itself, under a lock that lasts until the descriptor is closed or the process dies.
-/// Returns -1 if another process has it. Workers that run one after another share a name, so an earlier trace
+/// Empty if another process has it. Workers that run one after another share a name, so an earlier trace
 /// moves aside.
-inline int claim(const std::string& path) {
-  struct closer {
-    int fd;
-    ~closer() {
-      if (fd >= 0) ::close(fd);
-    }
-  };
+inline unique_fd claim(const std::string& path) {
   for (;;) {
     struct stat named{};
     if (::lstat(path.c_str(), &named) == 0 && !S_ISREG(named.st_mode)) {
       throw_file_error(EINVAL, path, ", which is not a regular file");
     }
-    closer file{::open(path.c_str(), append_flags | O_CREAT | O_NOFOLLOW, file_mode)};
-    if (file.fd < 0) throw_file_error(errno, path);
-    if (::flock(file.fd, LOCK_EX | LOCK_NB) != 0) return -1;  // Also on a file system with no locks.
+    unique_fd file{::open(path.c_str(), append_flags | O_CREAT | O_NOFOLLOW, file_mode)};
+    if (!file) throw_file_error(errno, path);
+    if (::flock(file.get(), LOCK_EX | LOCK_NB) != 0) return {};  // Also on a file system with no locks.
     struct stat opened{};
-    if (::fstat(file.fd, &opened) != 0) throw_file_error(errno, path);
+    if (::fstat(file.get(), &opened) != 0) throw_file_error(errno, path);
     if (::lstat(path.c_str(), &named) != 0 || named.st_ino != opened.st_ino)
-      return -1;  // It just moved aside.
-    if (opened.st_size == 0) {
-      const int fd = file.fd;
-      file.fd = -1;
-      return fd;
-    }
+      return {};  // It just moved aside.
+    if (opened.st_size == 0) return file;
     std::string aside;
-    ::close(create_tagged(path, "old", aside));
+    create_tagged(path, "old", aside);
     if (::rename(path.c_str(), aside.c_str()) != 0) throw_file_error(errno, path);
   }
 }

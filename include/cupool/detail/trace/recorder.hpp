@@ -1,7 +1,7 @@
 // The observer that writes traces.
 #pragma once
 
-#include <cupool/detail/process.hpp>
+#include <cupool/detail/base/process.hpp>
 #include <cupool/detail/trace/files.hpp>
 #include <cupool/detail/trace/row.hpp>
 
@@ -74,7 +74,7 @@ class recorder final : public allocation_observer {
 
   struct pool_file {
     std::string path;
-    int fd = -1;
+    unique_fd fd;
     bool abandoned = false;
   };
 
@@ -97,8 +97,8 @@ class recorder final : public allocation_observer {
     ever_started_ = true;
     end();
     const std::string base = absolute(path);
-    if (const int fd = claim(base); fd >= 0) {
-      claimed_fd_ = begin_file(fd, base);
+    if (unique_fd claimed = claim(base)) {
+      claimed_ = begin_file(std::move(claimed), base);
       paths_.push_back(base);
     }
     // Rows show local time, like the program's own log, but follow a clock that never steps.
@@ -130,38 +130,34 @@ class recorder final : public allocation_observer {
   }
 
   void close_unclaimed_files() noexcept {
-    for (pool_file* file : open_) {
-      ::close(file->fd);
-      file->fd = -1;
-    }
+    for (pool_file* file : open_) file->fd.reset();
     open_.clear();
   }
 
   void forget_files() noexcept {
     close_unclaimed_files();
-    if (claimed_fd_ >= 0) ::close(claimed_fd_);
-    claimed_fd_ = -1;
+    claimed_.reset();
     files_.clear();
     paths_.clear();
   }
 
   void open(pool_file& file, std::uint64_t pool) {
-    if (claimed_fd_ >= 0 && files_.size() == 1) {
+    if (claimed_ && files_.size() == 1) {
       file.path = base_;
-      file.fd = claimed_fd_;
+      file.fd = std::move(claimed_);
       return;
     }
     if (open_.size() == most_open_files) close_unclaimed_files();
     open_.reserve(most_open_files);
     if (file.path.empty()) {
       const std::string tag = "pid" + std::to_string(::getpid()) + ".pool" + std::to_string(pool);
-      const int fd = create_tagged(base_, tag, file.path);
+      unique_fd created = create_tagged(base_, tag, file.path);
       paths_.push_back(file.path);
-      file.fd = begin_file(fd, file.path);
+      file.fd = begin_file(std::move(created), file.path);
       if (announce_files_) std::fprintf(stderr, "cupool: also tracing to %s\n", file.path.c_str());
     } else {
-      file.fd = ::open(file.path.c_str(), append_flags);
-      if (file.fd < 0) throw_file_error(errno, file.path);
+      file.fd.reset(::open(file.path.c_str(), append_flags));
+      if (!file.fd) throw_file_error(errno, file.path);
     }
     open_.push_back(&file);
   }
@@ -173,11 +169,11 @@ class recorder final : public allocation_observer {
     pool_file& file = files_[pool];
     if (file.abandoned) return;
     file.abandoned = true;  // Stays so after a failure: a trace with a gap would mislead.
-    if (file.fd < 0) open(file, pool);
+    if (!file.fd) open(file, pool);
     const row line{thread_id(), static_cast<std::uint64_t>(microseconds(CLOCK_MONOTONIC) + clock_offset_),
                    action,      reinterpret_cast<std::uintptr_t>(pointer),
                    bytes,       stream == nullptr ? no_stream : reinterpret_cast<std::uintptr_t>(stream)};
-    if (!write_all(file.fd, line.text())) throw_file_error(errno, file.path);
+    if (!write_all(file.fd.get(), line.text())) throw_file_error(errno, file.path);
     file.abandoned = false;
   }
 
@@ -202,16 +198,10 @@ class recorder final : public allocation_observer {
   std::vector<std::string> paths_;
   std::int64_t clock_offset_ = 0;
   std::uint64_t forks_ = 0;
-  int claimed_fd_ = -1;
+  unique_fd claimed_;  // Until the first pool takes it.
   bool ever_started_ = false;
   bool announce_files_ = false;
 };
-
-/// Called whenever a pool is created.
-inline void start_from_environment() {
-  const char* const path = std::getenv("CUPOOL_TRACE");
-  if (path != nullptr && *path != '\0') recorder::instance().start_from_environment(path);
-}
 
 }  // namespace detail::trace
 CUPOOL_END_NAMESPACE

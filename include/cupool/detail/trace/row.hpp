@@ -4,7 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <cupool/detail/abi.hpp>
+#include <cupool/detail/base/abi.hpp>
 #include <string_view>
 
 CUPOOL_BEGIN_NAMESPACE

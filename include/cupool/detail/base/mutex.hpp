@@ -1,0 +1,68 @@
+// Mutexes that the compiler's lock analysis can see.
+#pragma once
+
+#include <cupool/detail/base/abi.hpp>
+#include <cupool/detail/base/annotations.hpp>
+#include <cupool/detail/base/assert.hpp>
+#include <mutex>
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+class CUPOOL_LOCKABLE mutex {
+ public:
+  void lock() CUPOOL_ACQUIRES() CUPOOL_UNANALYSED { mutex_.lock(); }
+  void unlock() noexcept CUPOOL_RELEASES() CUPOOL_UNANALYSED { mutex_.unlock(); }
+
+ private:
+  std::mutex mutex_;
+};
+
+class CUPOOL_SCOPED_LOCK mutex_lock {
+ public:
+  explicit mutex_lock(mutex& target) CUPOOL_ACQUIRES(target) : lock_{target} {}
+  ~mutex_lock() CUPOOL_RELEASES() {}
+
+  void unlock() CUPOOL_RELEASES() { lock_.unlock(); }
+  void lock() CUPOOL_ACQUIRES() { lock_.lock(); }
+
+ private:
+  std::unique_lock<mutex> lock_;
+};
+
+/// A pool's mutex. It counts its holders, so that the simulated driver can refuse a blocking call from one.
+class pool_mutex {
+ public:
+  void lock() {
+    CUPOOL_ASSERT(!any_held());
+    mutex_.lock();
+    ++held_;
+  }
+
+  void unlock() noexcept {
+    --held_;
+    mutex_.unlock();
+  }
+
+  /// Whether the calling thread holds that of any pool.
+  [[nodiscard]] static bool any_held() noexcept { return held_ != 0; }
+
+ private:
+  static inline thread_local int held_ = 0;
+
+  std::mutex mutex_;
+};
+
+/// Stands for the mutex of whichever pool a thread is working on. It never holds two.
+struct CUPOOL_LOCKABLE pool_mutex_role {};
+inline pool_mutex_role the_pool_mutex;
+
+/// On a function or a lambda: the caller holds the pool's mutex.
+#define CUPOOL_LOCKED CUPOOL_REQUIRES(::cupool::detail::the_pool_mutex)
+/// On a function that can block, or that takes the pool's mutex: the caller does not hold it.
+#define CUPOOL_UNLOCKED CUPOOL_EXCLUDES(::cupool::detail::the_pool_mutex)
+/// On a field.
+#define CUPOOL_POOL_GUARDED CUPOOL_GUARDED_BY(::cupool::detail::the_pool_mutex)
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE

@@ -1,0 +1,150 @@
+// The cache's facade, and the hit. Nothing outside this folder includes any other header of it.
+#pragma once
+
+#include <cupool/detail/cache/terms.hpp>
+#include <cupool/detail/order/locked_heap.hpp>
+#include <cupool/detail/source/waiting.hpp>
+#include <cupool/properties.hpp>
+#include <cupool/snapshot.hpp>
+#include <memory>
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+class memory_source;
+struct cache_state;
+
+/// Thread-safe. Everywhere here, a null stream means a synchronous call.
+class block_cache {
+ public:
+  /// `reclaim_ended_pools` is a last resort for memory.
+  CUPOOL_API block_cache(std::unique_ptr<memory_source> source, const cache_settings& settings,
+                         void (*reclaim_ended_pools)(waiting) noexcept);
+  block_cache(const block_cache&) = delete;
+  block_cache& operator=(const block_cache&) = delete;
+  CUPOOL_API ~block_cache();
+
+  [[nodiscard]] CUPOOL_API memory_source& source() const noexcept;
+
+  /// The hit, or null. Size and alignment are from 1 to `largest_request`.
+  CUPOOL_INLINE void* try_allocate(CUstream stream, std::size_t bytes, std::size_t alignment) {
+    locked_heap* from = synchronous_;
+    unsigned long long id = locked_heap::no_stream;
+    if (stream != nullptr) {
+      if (CUPOOL_UNLIKELY(!surely_not_capturing(stream) || !try_get_id(stream, id))) return nullptr;
+      from = directory_.find(heap_directory::key_of(stream, id));
+      if (CUPOOL_UNLIKELY(from == nullptr)) return nullptr;
+    }
+    const hit_lock lock{*from};
+    if (CUPOOL_UNLIKELY(from->stream_id != id)) return nullptr;
+    const std::size_t size = round_up(bytes, granule);
+    const block* const found = CUPOOL_LIKELY(alignment <= granule) ? from->blocks().take(size)
+                                                                   : from->blocks().take(size, alignment);
+    return found != nullptr ? found->pointer() : nullptr;
+  }
+
+  /// Takes any size but zero, and throws `out_of_memory`.
+  CUPOOL_SLOW_PATH void* allocate_on_miss(CUstream stream, std::size_t bytes, std::size_t alignment);
+
+  /// `bytes` serves only to describe an invalid free.
+  CUPOOL_INLINE void deallocate(CUstream stream, void* pointer, std::size_t bytes) noexcept {
+    const bool known_eager = stream != nullptr && surely_not_capturing(stream);
+    if (CUPOOL_LIKELY(known_eager) ? try_deallocate(stream, pointer)
+                                   : stream == nullptr && try_deallocate_sync(pointer)) {
+      return;
+    }
+    deallocate_on_miss(stream, known_eager, pointer, bytes);
+  }
+
+  // These three throw `std::invalid_argument` unless the memory is inside a live block.
+  CUPOOL_API void record_use(const void* pointer, CUstream stream);
+  CUPOOL_API void record_stream(const void* pointer, CUstream stream);
+  CUPOOL_API loan lend(const void* pointer, std::size_t bytes);
+
+  /// The borrower's work on the block must have ended.
+  CUPOOL_API void end_loan(const loan& ended) noexcept;
+  /// Keeps the segment of a running loan from the source, though not from reuse, until as many `end_export`.
+  CUPOOL_API void begin_export(const loan& running) noexcept;
+  CUPOOL_API void end_export(const loan& earlier) noexcept;
+  CUPOOL_API void add_reclaimer(std::weak_ptr<reclaimer> added);
+
+  /// Whether `pointer` lies in a segment.
+  [[nodiscard]] CUPOOL_API bool spans(const void* pointer) const;
+
+  CUPOOL_API void set_threshold(std::size_t bytes);
+  CUPOOL_API void set_handler(out_of_memory_handler handler);
+  CUPOOL_API void trim_to(std::size_t bytes);
+  /// Waits for all work in every context. Invalidates any open capture.
+  CUPOOL_API void wait_for_device();
+
+  /// For a pool that nobody can use any more. Returns what it can, and says whether the cache can be
+  /// destroyed. Blocks that were never freed stay allocated, as they do when a driver pool is destroyed.
+  /// Needs a `driver_scope`.
+  CUPOOL_API bool wind_down(waiting for_users);
+
+  /// Takes back what has become free, as far as the driver will say. The three calls below do not.
+  CUPOOL_API void refresh();
+  [[nodiscard]] CUPOOL_API pool_statistics statistics() const;
+  [[nodiscard]] CUPOOL_API pool_snapshot snapshot() const;
+  /// Makes no driver call.
+  [[nodiscard]] CUPOOL_API std::size_t live_bytes() const;
+
+  /// Walks every record, and throws `std::logic_error` with the first rule that is broken.
+  CUPOOL_API void validate() const;
+
+ private:
+  friend struct cache_probe;  // For the cache's own tests.
+
+  /// Null unless the block is live in `from`, and its free concerns no one else.
+  CUPOOL_INLINE static block* find_plain_block(heap& from, void* pointer) noexcept {
+    from.settle();
+    block* const item = from.find_live(reinterpret_cast<std::uintptr_t>(pointer));
+    return CUPOOL_LIKELY(item != nullptr && item->hold_count == 0 && !item->parent->transient) ? item
+                                                                                               : nullptr;
+  }
+
+  /// The hit, for an eager stream. It records no event: only this heap's stream gets the block.
+  ///
+  /// It does not ask a created stream for its id. If the handle has passed to a new stream, the block lands
+  /// in an epoch of the old heap that is never fenced, and no allocation trusts that heap again.
+  CUPOOL_INLINE bool try_deallocate(CUstream stream, void* pointer) noexcept {
+    unsigned long long id = 0;
+    if (is_default_stream(stream) && !try_get_id(stream, id)) return false;
+    const std::uintptr_t key = heap_directory::key_of(stream, id);
+    locked_heap* const to = directory_.find(key);
+    if (CUPOOL_UNLIKELY(to == nullptr)) return false;
+
+    const hit_lock lock{*to};
+    if (CUPOOL_UNLIKELY(to->key.load(std::memory_order_relaxed) != key)) return false;
+    heap& blocks = to->blocks();
+    block* const item = find_plain_block(blocks, pointer);
+    if (CUPOOL_UNLIKELY(item == nullptr)) return false;
+    const std::size_t becomes_idle = item->parent->used == 1 ? item->parent->size : 0;
+    if (CUPOOL_UNLIKELY(blocks.current_idle_bytes() + becomes_idle >= to->fence_limit)) return false;
+    blocks.stamp(*item);
+    blocks.stash(*item);
+    return true;
+  }
+
+  CUPOOL_INLINE bool try_deallocate_sync(void* pointer) noexcept {
+    locked_heap& to = *synchronous_;
+    const hit_lock lock{to};
+    block* const item = find_plain_block(to.blocks(), pointer);
+    if (item != nullptr) to.blocks().stash(*item);
+    return item != nullptr;
+  }
+
+  CUPOOL_SLOW_PATH void deallocate_on_miss(CUstream stream, bool known_eager, void* pointer,
+                                           std::size_t bytes) noexcept;
+
+  heap_directory directory_;
+  std::unique_ptr<cache_state> state_;
+  locked_heap* const synchronous_;
+};
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE
+
+#ifndef CUPOOL_COMPILED
+#include <cupool/detail/cache/block_cache.ipp>
+#endif

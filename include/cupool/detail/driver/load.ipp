@@ -1,0 +1,44 @@
+// Loading the system's driver.
+#pragma once
+
+#include <dlfcn.h>
+
+#include <chrono>
+#include <cupool/detail/driver/load.hpp>
+#include <fstream>
+#include <thread>
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+inline void open_system_driver() {
+  if (the_driver().library == nullptr) the_driver().library = dlopen("libcuda.so.1", RTLD_NOW);
+  if (the_driver().library == nullptr) {
+    throw cuda_error{cudaErrorInsufficientDriver,
+                     std::string{"cupool: cannot load the CUDA driver; is one installed? "} + dlerror()};
+  }
+  driver_api& api = the_driver().api;
+  api.resolve = [](const char* symbol) { return dlsym(the_driver().library, symbol); };
+  api.pause = [] { std::this_thread::sleep_for(std::chrono::microseconds{50}); };
+  api.online_nodes = [] {
+    std::string nodes;
+    return std::getline(std::ifstream{"/sys/devices/system/node/online"}, nodes) ? nodes : "0";
+  };
+  api.bind();
+}
+
+void load_driver() {
+  require_driver_usable();
+  if (!the_driver().ready.load(std::memory_order_acquire)) {
+    const mutex_lock lock{the_driver().loading};
+    if (!the_driver().ready) {
+      open_system_driver();
+      driver().init.or_throw(0);
+      the_driver().ready = true;
+    }
+  }
+  watch_exit_and_fork();
+}
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE

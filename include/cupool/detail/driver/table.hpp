@@ -1,0 +1,131 @@
+// The table of driver entry points, which is private to this folder. The simulated driver replaces it.
+#pragma once
+
+#include <cuda.h>
+
+#include <atomic>
+#include <cupool/detail/base/compiler.hpp>
+#include <cupool/detail/base/mutex.hpp>
+#include <cupool/detail/base/process_wide.hpp>
+#include <string>
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+CUPOOL_API std::string error_name(CUresult result);
+[[noreturn]] CUPOOL_API void throw_cuda_error(CUresult result, const char* symbol);
+[[noreturn]] CUPOOL_API void throw_missing(const char* symbol);
+
+/// One driver function. Symbols are spelled out, because cuda.h renames them in per-thread stream mode.
+template <class... Args>
+struct entry_point {
+  using pointer = CUresult (*)(Args...);
+
+  const char* symbol;
+  pointer function = nullptr;
+
+  CUPOOL_INLINE CUresult operator()(Args... args) const noexcept { return function(args...); }
+
+  void or_throw(Args... args) const {
+    if (const CUresult result = function(args...)) throw_cuda_error(result, symbol);
+  }
+};
+
+// clang-format off
+#define CUPOOL_ENTRY_POINTS(X)                                                                                \
+  X(init, "cuInit", unsigned)                                                                                 \
+  X(version, "cuDriverGetVersion", int*)                                                                      \
+  X(error_name, "cuGetErrorName", CUresult, const char**)                                                     \
+  X(device_count, "cuDeviceGetCount", int*)                                                                   \
+  X(device_attribute, "cuDeviceGetAttribute", int*, CUdevice_attribute, CUdevice)                             \
+  X(device_can_access_peer, "cuDeviceCanAccessPeer", int*, CUdevice, CUdevice)                                \
+  X(primary_retain, "cuDevicePrimaryCtxRetain", CUcontext*, CUdevice)                                         \
+  X(primary_release, "cuDevicePrimaryCtxRelease_v2", CUdevice)                                                \
+  X(primary_state, "cuDevicePrimaryCtxGetState", CUdevice, unsigned*, int*)                                   \
+  X(context_current, "cuCtxGetCurrent", CUcontext*)                                                           \
+  X(context_device, "cuCtxGetDevice", CUdevice*)                                                              \
+  X(context_id, "cuCtxGetId", CUcontext, unsigned long long*)                                                 \
+  X(context_push, "cuCtxPushCurrent_v2", CUcontext)                                                           \
+  X(context_pop, "cuCtxPopCurrent_v2", CUcontext*)                                                            \
+  X(context_synchronize, "cuCtxSynchronize", )                                                                \
+  X(stream_create, "cuStreamCreate", CUstream*, unsigned)                                                     \
+  X(stream_destroy, "cuStreamDestroy_v2", CUstream)                                                           \
+  X(stream_id, "cuStreamGetId", CUstream, unsigned long long*)                                                \
+  X(stream_context, "cuStreamGetCtx_v2", CUstream, CUcontext*, CUgreenCtx*)                                   \
+  X(stream_query, "cuStreamQuery", CUstream)                                                                  \
+  X(stream_synchronize, "cuStreamSynchronize", CUstream)                                                      \
+  X(stream_wait_event, "cuStreamWaitEvent", CUstream, CUevent, unsigned)                                      \
+  X(launch_host_function, "cuLaunchHostFunc", CUstream, CUhostFn, void*)                                      \
+  X(stream_is_capturing, "cuStreamIsCapturing", CUstream, CUstreamCaptureStatus*)                             \
+  X(stream_capture_info, "cuStreamGetCaptureInfo_v3", CUstream, CUstreamCaptureStatus*, cuuint64_t*,          \
+    CUgraph*, const CUgraphNode**, const CUgraphEdgeData**, std::size_t*)                                     \
+  X(exchange_capture_mode, "cuThreadExchangeStreamCaptureMode", CUstreamCaptureMode*)                         \
+  X(event_create, "cuEventCreate", CUevent*, unsigned)                                                        \
+  X(event_destroy, "cuEventDestroy_v2", CUevent)                                                              \
+  X(event_record, "cuEventRecord", CUevent, CUstream)                                                         \
+  X(event_synchronize, "cuEventSynchronize", CUevent)                                                         \
+  X(event_query, "cuEventQuery", CUevent)                                                                     \
+  X(node_dependencies, "cuGraphNodeGetDependencies_v2", CUgraphNode, CUgraphNode*, CUgraphEdgeData*,          \
+    std::size_t*)                                                                                             \
+  X(user_object_create, "cuUserObjectCreate", CUuserObject*, void*, CUhostFn, unsigned, unsigned)             \
+  X(user_object_release, "cuUserObjectRelease", CUuserObject, unsigned)                                       \
+  X(graph_retain_user_object, "cuGraphRetainUserObject", CUgraph, CUuserObject, unsigned, unsigned)           \
+  X(pool_create, "cuMemPoolCreate", CUmemoryPool*, const CUmemPoolProps*)                                     \
+  X(pool_destroy, "cuMemPoolDestroy", CUmemoryPool)                                                           \
+  X(pool_trim, "cuMemPoolTrimTo", CUmemoryPool, std::size_t)                                                  \
+  X(pool_attribute, "cuMemPoolGetAttribute", CUmemoryPool, CUmemPool_attribute, void*)                        \
+  X(pool_set_attribute, "cuMemPoolSetAttribute", CUmemoryPool, CUmemPool_attribute, void*)                    \
+  X(pool_access, "cuMemPoolGetAccess", CUmemAccess_flags*, CUmemoryPool, CUmemLocation*)                      \
+  X(pool_set_access, "cuMemPoolSetAccess", CUmemoryPool, const CUmemAccessDesc*, std::size_t)                 \
+  X(pool_allocate, "cuMemAllocFromPoolAsync", CUdeviceptr*, std::size_t, CUmemoryPool, CUstream)              \
+  X(pool_free, "cuMemFreeAsync", CUdeviceptr, CUstream)
+// clang-format on
+
+struct driver_api {
+#define CUPOOL_DECLARE(name, symbol, ...) entry_point<__VA_ARGS__> name{symbol};
+  CUPOOL_ENTRY_POINTS(CUPOOL_DECLARE)
+#undef CUPOOL_DECLARE
+
+  /// Finds any symbol of the driver, or gives null.
+  void* (*resolve)(const char* symbol) = nullptr;
+  /// Lets the GPU get on between two polls.
+  void (*pause)() = nullptr;
+  /// The machine's NUMA nodes in the kernel's list format, such as "0-1,4".
+  std::string (*online_nodes)() = nullptr;
+
+  /// Fills in every entry point through `resolve`.
+  void bind() {
+#define CUPOOL_BIND(name, ...) bind(name);
+    CUPOOL_ENTRY_POINTS(CUPOOL_BIND)
+#undef CUPOOL_BIND
+  }
+
+  template <class... Args>
+  void bind(entry_point<Args...>& entry) const {
+    entry.function = reinterpret_cast<typename entry_point<Args...>::pointer>(resolve(entry.symbol));
+    if (entry.function == nullptr) throw_missing(entry.symbol);
+  }
+};
+
+#undef CUPOOL_ENTRY_POINTS
+
+struct loaded_driver {
+  static constexpr const char* process_wide_name = "driver";
+
+  driver_api api;
+  std::atomic<bool> ready{false};
+  mutex loading;
+  void* library = nullptr;
+};
+
+CUPOOL_INLINE loaded_driver& the_driver() noexcept { return process_wide<loaded_driver>(); }
+
+/// Valid once `load_driver` has returned, so wherever a pool exists.
+CUPOOL_INLINE const driver_api& driver() noexcept { return the_driver().api; }
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE
+
+#ifndef CUPOOL_COMPILED
+#include <cupool/detail/driver/table.ipp>
+#endif

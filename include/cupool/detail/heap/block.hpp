@@ -1,0 +1,135 @@
+// The records of the allocation algorithm. They are on the host, never in the memory itself.
+//
+//   segment  a range of addresses that came from the source in one piece
+//   block    a piece of a segment: live, free, or withheld (freed, but not to be reused yet)
+//   idle     of a segment: all of it is one free block
+//   stamp    a number on each block, which splits copy and merges take the newer of
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cupool/detail/base/list.hpp>
+#include <cupool/detail/base/sizes.hpp>
+#include <cupool/detail/heap/start_index.hpp>
+#include <memory>
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+/// Blocks start at multiples of this, as the driver's own do. Textures refuse anything less.
+inline constexpr std::size_t block_spacing = 512;
+/// Blocks up to this size stay out of large segments, where one of them would keep much memory from going
+/// back.
+inline constexpr std::size_t largest_small_block = mebibyte;
+
+/// The size of a free block that has room for `size` bytes at `alignment`, wherever it starts.
+constexpr std::size_t padded_size(std::size_t size, std::size_t alignment) noexcept {
+  return alignment > granule ? size + alignment - granule : size;
+}
+
+class heap;
+struct segment;
+
+struct alignas(64) block {
+  enum class status : std::uint8_t { free, live, withheld };
+
+  std::uintptr_t address = 0;
+  std::size_t size = 0;
+  block* lower = nullptr;
+  block* upper = nullptr;
+  block* next = nullptr;  ///< In its bin if free, in its bucket if live, or among the spare records.
+  union {
+    block** link_here;             ///< While free: what points at it in its bin.
+    std::uint32_t hold_count = 0;  ///< Otherwise. The heap only sets it to zero.
+  };
+  segment* parent = nullptr;
+  std::uint32_t stamp = 0;  ///< Read it with `heap::stamp_of`.
+  std::uint16_t bin = 0;
+  status state = status::withheld;
+  bool padded = false;  ///< While live: its last granule only keeps the next block's spacing.
+
+  [[nodiscard]] std::size_t live_size() const noexcept { return size - (padded ? granule : 0); }
+  [[nodiscard]] void* pointer() const noexcept { return reinterpret_cast<void*>(address); }
+
+  [[nodiscard]] bool has_room(std::size_t bytes, std::size_t alignment) const noexcept {
+    return state == status::free && round_up(address, alignment) + bytes <= address + size;
+  }
+};
+static_assert(sizeof(block) == 64,
+              "with many live blocks, a hit costs a cache miss for each line that it reads");
+
+enum class segment_kind : std::uint8_t {
+  small,
+  large,
+  whole,  ///< Has one block, which is never split, and never handed out again.
+};
+
+constexpr segment_kind kind_for(std::size_t size) noexcept {
+  return size <= largest_small_block ? segment_kind::small : segment_kind::large;
+}
+
+struct segment {
+  block edge;  ///< Closes the ring of blocks and is never free, so merging needs no bounds check.
+  std::size_t size = 0;
+  std::size_t used = 0;          ///< Blocks that are live or withheld.
+  std::uint64_t idle_stamp = 0;  ///< That of its block when it became idle, for `heap::current_idle_bytes`.
+  segment_kind kind = segment_kind::small;
+  // The heap reads neither of these two, nor `id`.
+  bool transient = false;          ///< Goes back to the source as soon as it can.
+  std::uint32_t export_count = 0;  ///< While above zero, another process may have it mapped.
+  /// Its live blocks' starts, in granules. Made by the first search that needs it, so that other hits are
+  /// spared.
+  std::unique_ptr<start_index> starts;
+  /// While the segment is on its way back to the source, this links it to the others that are.
+  list_link<segment> among_idle;
+  list_link<segment> among_owned;
+  heap* owner = nullptr;
+  std::uintptr_t base = 0;
+  std::uint64_t id = 0;
+
+  [[nodiscard]] bool idle() const noexcept { return used == 0; }
+  [[nodiscard]] block& first() const noexcept { return *edge.upper; }
+  [[nodiscard]] std::size_t granules_below(std::uintptr_t address) const noexcept {
+    return (address - base) / granule;
+  }
+
+  template <class Predicate>
+  [[nodiscard]] block* find_block(Predicate matches) const {
+    for (block* item = edge.upper; item != &edge; item = item->upper) {
+      if (matches(*item)) return item;
+    }
+    return nullptr;
+  }
+
+  template <class Function>
+  void for_each_block(Function visit) const {
+    for (block* item = edge.upper; item != &edge; item = item->upper) visit(*item);
+  }
+};
+
+/// Records that are not in use, linked by `next`.
+class record_stack {
+ public:
+  [[nodiscard]] std::size_t size() const noexcept { return size_; }
+
+  void push(block& record) noexcept {
+    record.next = top_;
+    top_ = &record;
+    ++size_;
+  }
+
+  block& pop() noexcept {
+    CUPOOL_ASSERT(top_ != nullptr);  // Records are reserved before anything is changed.
+    block& record = *top_;
+    top_ = record.next;
+    --size_;
+    return record;
+  }
+
+ private:
+  block* top_ = nullptr;
+  std::size_t size_ = 0;
+};
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE

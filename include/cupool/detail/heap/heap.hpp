@@ -1,0 +1,257 @@
+// The allocation algorithm: split, merge and move. It knows nothing of CUDA and takes no lock.
+#pragma once
+
+#include <array>
+#include <cupool/detail/heap/block_table.hpp>
+#include <cupool/detail/heap/free_index.hpp>
+#include <utility>
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+/// The block freed last waits unmerged in a stash, since its size is often asked for next. Call `settle`
+/// before anything but `take`, `find_live` and the counters.
+///
+/// The heap gives stamps no meaning. It only promises that no byte's stamp gets older until its segment
+/// leaves.
+class heap {
+ public:
+  using idle_list = list<segment, &segment::among_idle>;
+  using segment_list = list<segment, &segment::among_owned>;
+
+  explicit heap(record_depot& depot, std::uint64_t first_stamp = 1) : stamp_{first_stamp}, table_{depot} {}
+
+  /// Null if no free block fits. `size` is a multiple of the granule.
+  CUPOOL_INLINE block* take(std::size_t size) {
+    CUPOOL_ASSERT(size != 0 && size % granule == 0);
+    if (stash_ != nullptr && stash_->live_size() == size) return &hand_out(*std::exchange(stash_, nullptr));
+    settle();
+    free_index& index = index_of(kind_for(size));
+    block* const found = index.find(size);
+    if (CUPOOL_UNLIKELY(found == nullptr)) return nullptr;
+    table_.reserve(1);
+    index.remove(*found);
+    return &carve(index, *found, size);
+  }
+
+  CUPOOL_SLOW_PATH block* take(std::size_t size, std::size_t alignment);
+
+  /// The free block that `take` would use, or null.
+  [[nodiscard]] CUPOOL_API block* best_fit(std::size_t size, std::size_t alignment) noexcept;
+
+  CUPOOL_API block& take_from(block& roomy, std::size_t size, std::size_t alignment);
+
+  [[nodiscard]] CUPOOL_INLINE block* find_live(std::uintptr_t address) noexcept {
+    block* const found = table_.find(address);
+    return found != stash_ ? found : nullptr;
+  }
+
+  /// The live block that has `address`, which lies in `parent`, or null.
+  [[nodiscard]] CUPOOL_API block* find_live_around(segment& parent, std::uintptr_t address);
+
+  /// Frees a live block for reuse by this heap.
+  CUPOOL_INLINE void stash(block& item) noexcept {
+    CUPOOL_ASSERT(stash_ == nullptr && owns(item) && item.state == block::status::live &&
+                  item.hold_count == 0);
+    CUPOOL_ASSERT(item.parent->kind != segment_kind::whole);
+    live_bytes_ -= item.live_size();
+    stash_ = &item;
+    __builtin_prefetch(item.lower);
+    __builtin_prefetch(item.upper);
+  }
+
+  CUPOOL_INLINE void settle() noexcept {
+    if (stash_ == nullptr) return;
+    delist(*stash_);
+    merge(*std::exchange(stash_, nullptr));
+  }
+
+  /// Frees a live block, but keeps it from reuse until `release`.
+  CUPOOL_API void withhold(block& item) noexcept;
+
+  /// Keeps an idle segment from reuse until `release` of its block, or `remove`.
+  CUPOOL_API void withhold(segment& idle) noexcept;
+
+  /// Makes a withheld block free, and merges it with its free neighbours.
+  CUPOOL_API void release(block& item) noexcept;
+
+  /// Takes on a new segment and hands out its first block. Cannot fail after `prepare_to_add`.
+  CUPOOL_API block& add(segment& fresh, std::uint64_t stamp, std::size_t size, std::size_t alignment);
+
+  /// For the segment, the gap before an aligned block, and the rest after it.
+  void prepare_to_add() { table_.reserve(3); }
+
+  /// Forgets a segment whose only block is withheld.
+  CUPOOL_API void remove(segment& gone) noexcept;
+
+  /// Moves a segment here with all its blocks, and clears their stamps. Both heaps must be settled.
+  CUPOOL_API void adopt(segment& moved);
+
+  [[nodiscard]] std::uint64_t current_stamp() const noexcept { return stamp_; }
+
+  /// A record has room for only the low half of a stamp, so this gives the newest stamp that ends in it. A
+  /// very old block can so pass for a newer one, but never the reverse.
+  [[nodiscard]] std::uint64_t stamp_of(const block& item) const noexcept { return stamp_ - age_of(item); }
+
+  CUPOOL_INLINE void stamp(block& item) const noexcept {
+    CUPOOL_ASSERT(owns(item) && item.state != block::status::free);
+    item.stamp = static_cast<std::uint32_t>(stamp_);
+  }
+
+  CUPOOL_API void stamp_every_block() noexcept;
+
+  void advance_stamp() noexcept {
+    ++stamp_;
+    current_idle_bytes_ = 0;
+  }
+
+  /// The size of the idle segments that have the current stamp.
+  [[nodiscard]] std::size_t current_idle_bytes() const noexcept { return current_idle_bytes_; }
+  [[nodiscard]] std::size_t live_bytes() const noexcept { return live_bytes_; }
+  [[nodiscard]] std::uint64_t allocations() const noexcept { return allocations_; }
+  [[nodiscard]] std::size_t owned_bytes(segment_kind kind) const noexcept {
+    return owned_bytes_[static_cast<std::size_t>(kind)];
+  }
+  [[nodiscard]] const idle_list& idle_segments() const noexcept { return idle_; }
+  [[nodiscard]] const segment_list& segments() const noexcept { return segments_; }
+
+  /// Walks every record, and throws `std::logic_error` with the first rule that is broken.
+  CUPOOL_API void validate() const;
+
+ private:
+  [[nodiscard]] bool owns(const block& item) const noexcept { return item.parent->owner == this; }
+
+  [[nodiscard]] CUPOOL_INLINE std::uint32_t age_of(const block& item) const noexcept {
+    return static_cast<std::uint32_t>(stamp_) - item.stamp;
+  }
+
+  CUPOOL_INLINE void enlist(block& item) noexcept {
+    table_.insert(item);
+    segment& parent = *item.parent;
+    if (CUPOOL_UNLIKELY(parent.starts != nullptr)) parent.starts->insert(parent.granules_below(item.address));
+  }
+
+  CUPOOL_INLINE void delist(block& item) noexcept {
+    table_.remove(item);
+    segment& parent = *item.parent;
+    if (CUPOOL_UNLIKELY(parent.starts != nullptr)) parent.starts->erase(parent.granules_below(item.address));
+  }
+
+  CUPOOL_INLINE free_index& index_of(segment_kind kind) noexcept {
+    CUPOOL_ASSERT(kind != segment_kind::whole);
+    return indexes_[static_cast<std::size_t>(kind)];
+  }
+
+  CUPOOL_INLINE block& hand_out(block& item) noexcept {
+    live_bytes_ += item.live_size();
+    ++allocations_;
+    return item;
+  }
+
+  /// `item` is in no bin. What it has beyond `size` and the spacing goes to `index`.
+  CUPOOL_INLINE block& carve(free_index& index, block& item, std::size_t size) noexcept {
+    const std::size_t spaced = round_up(size, block_spacing);
+    if (item.size > spaced) index.insert(split(item, spaced));
+    return make_live(item, size);
+  }
+
+  CUPOOL_INLINE block& make_live(block& item, std::size_t size) noexcept {
+    CUPOOL_ASSERT(item.size == size || item.size == size + granule);
+    item.padded = item.size != size;
+    item.state = block::status::live;
+    item.hold_count = 0;
+    enlist(item);
+    if (item.parent->used++ == 0) leave_idle(*item.parent);
+    return hand_out(item);
+  }
+
+  /// Cuts `item` down to `size` and returns the rest, free but in no bin.
+  CUPOOL_INLINE block& split(block& item, std::size_t size) noexcept {
+    block& rest = table_.new_record();
+    rest.address = item.address + size;
+    rest.size = item.size - size;
+    rest.lower = &item;
+    rest.upper = item.upper;
+    rest.parent = item.parent;
+    rest.stamp = item.stamp;
+    rest.state = block::status::free;
+    item.upper->lower = &rest;
+    item.upper = &rest;
+    item.size = size;
+    return rest;
+  }
+
+  /// Makes `item` free, and one with its free neighbours.
+  CUPOOL_INLINE void merge(block& item) noexcept {
+    free_index& index = index_of(item.parent->kind);
+    block* merged = &item;
+    if (item.upper->state == block::status::free) {
+      index.remove(*item.upper);
+      absorb_upper(item);
+    }
+    if (item.lower->state == block::status::free) {
+      merged = item.lower;
+      index.remove(*merged);
+      absorb_upper(*merged);
+    }
+    index.insert(*merged);
+    make_free(*merged);
+  }
+
+  CUPOOL_INLINE void absorb_upper(block& item) noexcept {
+    block& upper = *item.upper;
+    item.size += upper.size;
+    item.stamp = age_of(upper) < age_of(item) ? upper.stamp : item.stamp;
+    item.upper = upper.upper;
+    upper.upper->lower = &item;
+    table_.recycle(upper);
+  }
+
+  CUPOOL_INLINE void make_free(block& item) noexcept {
+    CUPOOL_ASSERT(!item.parent->idle());
+    item.state = block::status::free;
+    if (--item.parent->used == 0) enter_idle(item);
+  }
+
+  /// `only` is all of its segment.
+  void enter_idle(const block& only) noexcept {
+    segment& parent = *only.parent;
+    idle_.push_back(parent);
+    parent.idle_stamp = stamp_of(only);
+    if (parent.idle_stamp == stamp_) current_idle_bytes_ += parent.size;
+  }
+
+  void leave_idle(segment& parent) noexcept {
+    idle_.remove(parent);
+    if (parent.idle_stamp == stamp_) current_idle_bytes_ -= parent.size;
+  }
+
+  void own(segment& item) noexcept {
+    item.owner = this;
+    segments_.push_back(item);
+    owned_bytes_[static_cast<std::size_t>(item.kind)] += item.size;
+  }
+
+  void disown(segment& item) noexcept {
+    segments_.remove(item);
+    owned_bytes_[static_cast<std::size_t>(item.kind)] -= item.size;
+  }
+
+  block* stash_ = nullptr;
+  std::size_t live_bytes_ = 0;
+  std::uint64_t allocations_ = 0;
+  std::uint64_t stamp_;
+  std::size_t current_idle_bytes_ = 0;
+  block_table table_;
+  idle_list idle_;
+  segment_list segments_;
+  std::array<std::size_t, 3> owned_bytes_{};
+  std::array<free_index, 2> indexes_;
+};
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE
+
+#ifndef CUPOOL_COMPILED
+#include <cupool/detail/heap/heap.ipp>
+#endif

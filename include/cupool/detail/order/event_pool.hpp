@@ -1,0 +1,89 @@
+// What a pool keeps in each regular context that it serves: spare events, and a stream for one callback.
+#pragma once
+
+#include <array>
+#include <cupool/detail/driver/event.hpp>
+#include <cupool/detail/driver/faults.hpp>
+#include <vector>
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+/// Creating or destroying an event blocks for as long as any thread waits for room in a launch queue. So
+/// events are made ahead of need, and kept until the pool ends.
+///
+/// Construction, destruction and `make_batch` can block. The rest needs the pool's mutex.
+class event_pool {
+ public:
+  /// Enough for as many streams with one fence pending. Making them takes about 80 microseconds.
+  static constexpr std::size_t batch = 128;
+
+  explicit event_pool(context_ref context) CUPOOL_UNLOCKED : context_{context} {
+    expect_batch();
+    {
+      const context_scope scope{context_.handle};
+      callback_stream_ = start_callback_thread();
+    }
+    for (CUevent event : make_batch()) give(event);
+  }
+  event_pool(const event_pool&) = delete;
+  event_pool& operator=(const event_pool&) = delete;
+  ~event_pool() {
+    if (surely_alive()) {
+      for (CUevent event : spare_) destroy_event(event);
+    } else {
+      [[maybe_unused]] CUstream gone_with_its_context = callback_stream_.release();
+    }
+  }
+
+  [[nodiscard]] const context_ref& context() const noexcept { return context_; }
+  [[nodiscard]] std::size_t spare() const noexcept { return spare_.size(); }
+
+  /// The context's. Once that is known to be destroyed, its handle is left alone.
+  [[nodiscard]] CUresult status() noexcept {
+    const CUresult result = destroyed_ ? CUDA_ERROR_CONTEXT_IS_DESTROYED : context_.status();
+    destroyed_ = result == CUDA_ERROR_CONTEXT_IS_DESTROYED;
+    return result;
+  }
+
+  /// For clean-up, which gets no later chance, and so asks twice.
+  [[nodiscard]] bool surely_alive() noexcept {
+    return status() == CUDA_SUCCESS || (!destroyed_ && context_.surely_alive());
+  }
+
+  /// Makes room, so that `give` never allocates.
+  void expect_batch() { spare_.reserve(spare_.capacity() + batch); }
+
+  /// Null for those that the driver refuses.
+  [[nodiscard]] std::array<CUevent, batch> make_batch() const noexcept CUPOOL_UNLOCKED try {
+    const context_scope scope{context_.handle};
+    std::array<CUevent, batch> made{};
+    for (CUevent& event : made) event = try_create_event();
+    return made;
+  } catch (...) {
+    return {};
+  }
+
+  CUevent take() noexcept {
+    CUPOOL_ASSERT(!spare_.empty());
+    CUevent event = spare_.back();
+    spare_.pop_back();
+    return event;
+  }
+
+  /// Ignores null.
+  void give(CUevent event) noexcept {
+    if (event == nullptr) return;
+    CUPOOL_ASSERT(spare_.size() < spare_.capacity());
+    spare_.push_back(event);
+  }
+
+ private:
+  const context_ref context_;
+  bool destroyed_ = false;
+  unique_stream callback_stream_;
+  std::vector<CUevent> spare_;
+};
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE

@@ -1,0 +1,240 @@
+// The life of a pool's heaps: which stream gets one, and how it ends.
+#pragma once
+
+#include <algorithm>
+#include <cupool/detail/heap/record_depot.hpp>
+#include <cupool/detail/order/stream_heap.hpp>
+#include <deque>
+#include <list>
+#include <vector>
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+/// Needs the pool's mutex, apart from `synchronous`.
+class heap_set {
+ public:
+  /// A completed event that the driver has yet to be told of.
+  struct unreported_event {
+    event_pool* events;
+    CUevent event;
+  };
+
+  heap_set(heap_directory& directory, std::size_t most_streams)
+      : directory_{directory},
+        most_streams_{most_streams},
+        synchronous_{all_.emplace_back(depot_, heap_role::synchronous)},
+        orphans_{all_.emplace_back(depot_, heap_role::orphans)} {}
+  heap_set(const heap_set&) = delete;
+  heap_set& operator=(const heap_set&) = delete;
+  ~heap_set() {
+    for (stream_heap& item : all_) item.fences.detach();
+  }
+
+  [[nodiscard]] stream_heap& synchronous() const noexcept { return synchronous_; }
+  [[nodiscard]] stream_heap& orphans() const noexcept { return orphans_; }
+  [[nodiscard]] std::deque<stream_heap>& all() noexcept CUPOOL_LOCKED { return all_; }
+  [[nodiscard]] std::size_t records() { return depot_.size(); }
+  [[nodiscard]] std::list<event_pool>& event_pools() noexcept CUPOOL_LOCKED { return event_pools_; }
+  [[nodiscard]] std::vector<unreported_event>& unreported() noexcept CUPOOL_LOCKED { return unreported_; }
+
+  /// The heap of an eager stream, or null. A new stream with an old handle is not ordered after the old
+  /// stream's work, so it needs a new heap.
+  stream_heap* find(const stream_identity& stream) noexcept CUPOOL_LOCKED {
+    CUPOOL_ASSERT(stream.eager());
+    stream_heap* found = under_key(heap_directory::key_of(stream.handle, stream.id));
+    if (found != nullptr && id_of(*found) != stream.id) retire(*std::exchange(found, nullptr));
+    if (found != nullptr) streams_.push_back(*found);
+    return found;
+  }
+
+  /// For a stream of which `find` has just said that it has no heap.
+  stream_heap& open(const stream_identity& stream, event_pool& events) CUPOOL_LOCKED {
+    const context_ref context = is_default_stream(stream.handle) ? current_context() : context_ref{};
+    if (streams_.size() >= most_streams_) retire_least_used();
+    stream_heap& item = blank(heap_role::stream, stream.handle);
+    item.context_id = context.id;
+    item.fences.attach(events);
+    streams_.push_back(item);
+    const heap_lock lock{item};
+    item.key = heap_directory::key_of(stream.handle, stream.id);
+    item.stream_id = stream.id;
+    directory_.insert(item);
+    return item;
+  }
+
+  /// For a stream that cannot be asked for its id: a heap that is either that stream's or a dead stream's,
+  /// which is never fenced again. Either way, holding a block there is safe.
+  stream_heap& presumably_of(CUstream stream) CUPOOL_LOCKED {
+    if (!is_default_stream(stream)) {
+      stream_heap* const found = under_key(heap_directory::key_of(stream, 0));
+      return found != nullptr ? *found : orphans_;
+    }
+    const context_ref current = current_context();
+    stream_heap* newest = &orphans_;
+    for (stream_heap& item : streams_) {
+      if (item.stream == stream && item.context_id == current.id &&
+          (stream == CU_STREAM_LEGACY || item.thread == std::this_thread::get_id())) {
+        newest = &item;
+      }
+    }
+    return *newest;
+  }
+
+  stream_heap& open_lane(graph_memory& graph, CUstream stream) CUPOOL_LOCKED {
+    stream_heap& lane = blank(heap_role::lane, stream);
+    lane.graph = &graph;
+    return lane;
+  }
+
+  /// Always safe: a stream that is still in use only gets a new heap.
+  void retire(stream_heap& item) noexcept CUPOOL_LOCKED {
+    CUPOOL_ASSERT(item.role == heap_role::stream || item.role == heap_role::lane);
+    if (item.role == heap_role::stream) directory_.remove(item);
+    streams_.remove(item);
+    const heap_lock lock{item};
+    item.key = 0;
+    item.stream_id = stream_heap::no_stream;
+    item.role = heap_role::retired;
+    item.graph = nullptr;
+    item.next_departure = 0;
+    if (item.allowance != 0) set_allowance(item, 1);  // It counts as having one until it is empty.
+    activate(item);
+  }
+
+  /// Notes that `item` may have segments or holds for a miss to look at.
+  void activate(stream_heap& item) noexcept CUPOOL_LOCKED {
+    const bool listed = item.role == heap_role::stream || item.role == heap_role::retired;
+    if (listed && !item.among_active.linked) active_.push_back(item);
+  }
+
+  /// The heaps that a miss looks at: the two that have no stream, and up to `most` others, taking turns.
+  std::vector<stream_heap*> next_active(std::size_t most) CUPOOL_LOCKED {
+    std::vector<stream_heap*> result{&orphans_, &synchronous_};
+    for (std::size_t left = std::min(most, active_.size()); left > 0; --left) {
+      result.push_back(&active_.front());
+      active_.push_back(active_.front());
+    }
+    return result;
+  }
+
+  /// Empties a retired heap as far as its fences allow, and stops looking at a heap that has nothing.
+  void tidy(stream_heap& item) CUPOOL_LOCKED {
+    if (item.role == heap_role::retired && item.next_departure <= item.fences.completed())
+      move_to_orphans(item);
+    if (!item.segments().empty() || !item.holds.empty()) return;
+    if (item.role == heap_role::retired) {
+      if (item.has_pending_return() || item.fences.has_promises()) return;
+      note_unreported(item);
+      item.fences.detach();
+      revoke_allowance(item);
+      item.role = heap_role::spare;
+      spare_.push_back(item);
+    }
+    active_.remove(item);
+  }
+
+  /// Keeps a block from reuse until the current epoch of `on` has completed.
+  void hold(stream_heap& on, block& item) CUPOOL_LOCKED {
+    CUPOOL_ASSERT(on.role != heap_role::spare && on.role != heap_role::lane);
+    on.holds.push_back({on.epoch(), &item});
+    add_hold(item);
+    activate(on);
+  }
+
+  /// Null if more must be made. Before that, it takes back the events of fences that have completed.
+  CUevent spare_event(event_pool& events) noexcept CUPOOL_LOCKED {
+    if (events.spare() != 0) return events.take();
+    constexpr std::size_t enough = 8;  // With fewer, the next few fences would each pay for another search.
+    for (stream_heap& item : all_) {
+      if (item.fences.pending() && &item.fences.events() == &events) poll_fences(item);
+    }
+    return events.spare() >= enough ? events.take() : nullptr;
+  }
+
+  /// Telling the driver can block, so it is left to whoever releases the mutex.
+  void note_unreported(stream_heap& item) CUPOOL_LOCKED {
+    if (!item.fences.has_unreported() || !item.fences.events().surely_alive()) return;
+    unreported_event& entry = unreported_.emplace_back();
+    entry = {&item.fences.events(), item.fences.take_unreported()};
+  }
+
+  [[nodiscard]] std::size_t heaps_with_allowance() const noexcept CUPOOL_LOCKED {
+    return heaps_with_allowance_;
+  }
+  [[nodiscard]] std::size_t total_allowance() const noexcept CUPOOL_LOCKED { return total_allowance_; }
+
+  /// Takes effect at the heap's next fence.
+  void set_allowance(stream_heap& item, std::size_t allowance) noexcept CUPOOL_LOCKED {
+    if (item.allowance != 0) --heaps_with_allowance_;
+    if (allowance != 0) ++heaps_with_allowance_;
+    total_allowance_ += allowance - std::exchange(item.allowance, allowance);
+  }
+
+  void revoke_allowance(stream_heap& item) noexcept CUPOOL_LOCKED {
+    set_allowance(item, 0);
+    item.fenced_frees = 0;
+    request_fence(item);
+  }
+
+ private:
+  stream_heap* under_key(std::uintptr_t key) const noexcept {
+    return static_cast<stream_heap*>(directory_.find(key));
+  }
+
+  /// A change needs both locks, so either is enough to read it.
+  static unsigned long long id_of(const stream_heap& item) noexcept CUPOOL_LOCKED CUPOOL_UNANALYSED {
+    return item.stream_id;
+  }
+
+  /// Nothing tells a pool that a stream is gone.
+  void retire_least_used() noexcept CUPOOL_LOCKED {
+    for (stream_heap& item : streams_) {
+      if (item.allowance == 0) return retire(item);
+    }
+  }
+
+  void move_to_orphans(stream_heap& retired) CUPOOL_LOCKED {
+    const heap_lock from{retired};
+    const heap_lock to{orphans_};
+    std::uint64_t next = UINT64_MAX;
+    for (segment& owned : retired.segments()) {
+      const std::uint64_t stamp = retired.newest_stamp_in(owned);
+      if (stamp <= retired.fences.completed()) {
+        orphans_.blocks().adopt(owned);
+      } else {
+        next = std::min(next, stamp);
+      }
+    }
+    retired.next_departure = next;
+  }
+
+  stream_heap& blank(heap_role role, CUstream stream) CUPOOL_LOCKED {
+    stream_heap& item = spare_.empty() ? all_.emplace_back(depot_, role) : spare_.front();
+    CUPOOL_ASSERT(item.segments().empty() && item.holds.empty() && item.allowance == 0);
+    spare_.remove(item);
+    item.role = role;
+    item.stream = stream;
+    item.thread = std::this_thread::get_id();
+    item.has_donated = item.missed_after_donating = false;
+    return item;
+  }
+
+  heap_directory& directory_;
+  const std::size_t most_streams_;
+  record_depot depot_;
+  std::list<event_pool> event_pools_ CUPOOL_POOL_GUARDED;
+  std::deque<stream_heap> all_ CUPOOL_POOL_GUARDED;
+  stream_heap& synchronous_;
+  stream_heap& orphans_;
+  /// By their last call that was no hit, oldest first.
+  list<stream_heap, &stream_heap::among_peers> streams_ CUPOOL_POOL_GUARDED;
+  list<stream_heap, &stream_heap::among_peers> spare_ CUPOOL_POOL_GUARDED;
+  list<stream_heap, &stream_heap::among_active> active_ CUPOOL_POOL_GUARDED;
+  std::vector<unreported_event> unreported_ CUPOOL_POOL_GUARDED;
+  std::size_t heaps_with_allowance_ CUPOOL_POOL_GUARDED = 0;
+  std::size_t total_allowance_ CUPOOL_POOL_GUARDED = 0;
+};
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE

@@ -1,0 +1,93 @@
+// All that a hit touches: a heap with its lock, and the directory that finds it without one.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cupool/detail/base/mutex.hpp>
+#include <cupool/detail/base/spin_lock.hpp>
+#include <cupool/detail/driver/stream_query.hpp>
+#include <cupool/detail/heap/heap.hpp>
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+/// Comes before the heap, so that they share its first cache line. Changing these needs the pool's mutex too.
+struct heap_header {
+  static constexpr unsigned long long no_stream = ~0ULL;
+
+  spin_lock lock;
+  std::atomic<std::uintptr_t> key{0};  ///< In the directory, or zero.
+  unsigned long long stream_id CUPOOL_GUARDED_BY(lock) = no_stream;
+  /// Frees skip their fence while the heap's `current_idle_bytes` stay below this. Zero fences them all.
+  std::size_t fence_limit CUPOOL_GUARDED_BY(lock) = 0;
+};
+
+/// It is reused but not destroyed before its pool, so a stale pointer can still be locked and checked.
+class locked_heap : public heap_header, protected heap {
+ public:
+  explicit locked_heap(record_depot& depot) : heap{depot} {}
+
+  CUPOOL_INLINE heap& blocks() noexcept CUPOOL_REQUIRES(lock) { return *this; }
+
+  std::atomic<locked_heap*> next_in_bucket{nullptr};
+};
+
+/// How a hit locks a heap. It takes no other lock meanwhile, apart from the depot's.
+class CUPOOL_SCOPED_LOCK hit_lock {
+ public:
+  CUPOOL_INLINE explicit hit_lock(locked_heap& target) noexcept CUPOOL_ACQUIRES(target.lock)
+      : lock_{target.lock} {
+    lock_.lock();
+  }
+  hit_lock(const hit_lock&) = delete;
+  hit_lock& operator=(const hit_lock&) = delete;
+  CUPOOL_INLINE ~hit_lock() CUPOOL_RELEASES() { lock_.unlock(); }
+
+ private:
+  spin_lock& lock_;
+};
+
+/// A reader that races with a writer may miss, or find a heap that has just changed hands, so it checks what
+/// it found under that heap's lock.
+class heap_directory {
+ public:
+  /// A created stream goes by its handle, so that a free need not ask for its id. Handles are even.
+  CUPOOL_INLINE static std::uintptr_t key_of(CUstream stream, unsigned long long id) noexcept {
+    return is_default_stream(stream) ? id << 1 | 1 : reinterpret_cast<std::uintptr_t>(stream);
+  }
+
+  [[nodiscard]] CUPOOL_INLINE locked_heap* find(std::uintptr_t key) const noexcept {
+    locked_heap* item = buckets_[bucket(key)].load(std::memory_order_acquire);
+    while (item != nullptr && CUPOOL_UNLIKELY(item->key.load(std::memory_order_relaxed) != key)) {
+      item = item->next_in_bucket.load(std::memory_order_acquire);
+    }
+    return item;
+  }
+
+  void insert(locked_heap& item) noexcept CUPOOL_LOCKED {
+    CUPOOL_ASSERT(item.key != 0 && find(item.key) == nullptr);
+    std::atomic<locked_heap*>& first = buckets_[bucket(item.key)];
+    item.next_in_bucket = first.load();
+    first = &item;
+  }
+
+  void remove(locked_heap& item) noexcept CUPOOL_LOCKED {
+    CUPOOL_ASSERT(find(item.key) == &item);
+    std::atomic<locked_heap*>* link = &buckets_[bucket(item.key)];
+    while (link->load() != &item) link = &link->load()->next_in_bucket;
+    *link = item.next_in_bucket.load();
+  }
+
+ private:
+  /// A bucket for each heap that a pool keeps for streams.
+  static constexpr unsigned bucket_bits = 10;
+
+  CUPOOL_INLINE static std::size_t bucket(std::uintptr_t key) noexcept {
+    return key * fibonacci_hash >> (64 - bucket_bits);
+  }
+
+  std::array<std::atomic<locked_heap*>, 1 << bucket_bits> buckets_{};
+};
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE

@@ -1,0 +1,190 @@
+// A heap together with what ties it to a stream.
+//
+//   fence  an event on the heap's stream
+//   epoch  the stretch of the heap's life between two fences; a block's stamp is the last epoch in which the
+//          stream may have used it
+//   hold   any other reason why a block cannot be reused yet
+#pragma once
+
+#include <algorithm>
+#include <cupool/detail/order/locked_heap.hpp>
+#include <cupool/detail/order/timeline.hpp>
+#include <deque>
+#include <thread>
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+struct graph_memory;
+
+enum class heap_role {
+  stream,
+  synchronous,  ///< Serves the synchronous calls. No work is pending on its free memory.
+  lane,         ///< Serves one stream of one capture, and belongs to that graph.
+  retired,      ///< Its stream or graph is gone. Its segments leave as their fences complete.
+  orphans,      ///< Keeps what left a retired heap. Its holds end only with a wait for the device.
+  spare,
+};
+
+/// The pool's mutex guards every field that this adds.
+class stream_heap : public locked_heap {
+ public:
+  /// Keeps `item`, of any heap, from reuse until an epoch of this one has completed.
+  struct hold {
+    std::uint64_t epoch;
+    block* item;
+  };
+
+  stream_heap(record_depot& depot, heap_role initial) : locked_heap{depot}, role{initial} {}
+
+  /// Can change whenever the pool's mutex is released.
+  static stream_heap& owner_of(const segment& owned) noexcept CUPOOL_LOCKED {
+    return static_cast<stream_heap&>(*owned.owner);
+  }
+
+  // No hit changes these, so the pool's mutex is enough to read them.
+  [[nodiscard]] std::uint64_t epoch() const noexcept CUPOOL_LOCKED { return current_stamp(); }
+  // NOLINTBEGIN(bugprone-derived-method-shadowing-base-method): they add the annotation.
+  [[nodiscard]] const segment_list& segments() const noexcept CUPOOL_LOCKED { return heap::segments(); }
+  [[nodiscard]] std::size_t owned_bytes(segment_kind kind) const noexcept CUPOOL_LOCKED {
+    return heap::owned_bytes(kind);
+  }
+  // NOLINTEND(bugprone-derived-method-shadowing-base-method)
+
+  /// Returns the epoch that it ends.
+  std::uint64_t end_epoch() noexcept CUPOOL_LOCKED CUPOOL_REQUIRES(lock) {
+    advance_stamp();
+    return epoch() - 1;
+  }
+
+  /// Whether no work of this heap's stream can touch `item` once it is free, as of the last poll.
+  [[nodiscard]] bool has_finished_with(const block& item) const noexcept CUPOOL_LOCKED CUPOOL_REQUIRES(lock) {
+    return stamp_of(item) <= fences.completed();
+  }
+
+  /// The same for each block of `owned`, which can then leave this heap.
+  [[nodiscard]] bool has_finished_with(const segment& owned) const noexcept CUPOOL_LOCKED
+      CUPOOL_REQUIRES(lock) {
+    const std::uint64_t completed = fences.completed();
+    return owned.find_block([&](const block& item) { return stamp_of(item) > completed; }) == nullptr;
+  }
+
+  /// The epoch that has to complete for that.
+  [[nodiscard]] std::uint64_t newest_stamp_in(const segment& owned) const noexcept CUPOOL_REQUIRES(lock) {
+    std::uint64_t newest = 0;
+    owned.for_each_block([&](const block& item) { newest = std::max(newest, stamp_of(item)); });
+    return newest;
+  }
+
+  /// For a heap that has a stream: whether memory may go back to the source in that stream's order.
+  [[nodiscard]] bool stream_takes_returns() const noexcept CUPOOL_LOCKED {
+    return !may_lose_frees(stream, context_id, fences.events().context().id);
+  }
+
+  void note_return() noexcept CUPOOL_LOCKED {
+    last_return = epoch();
+    fences.driver_must_hear();
+  }
+
+  [[nodiscard]] bool has_pending_return() const noexcept CUPOOL_LOCKED {
+    return last_return > fences.completed();
+  }
+
+  heap_role role CUPOOL_POOL_GUARDED;
+  /// It may be destroyed, so pass it to the driver only during a call that was given it.
+  CUstream stream CUPOOL_POOL_GUARDED = nullptr;
+  // With `stream`, these two say which default stream it is.
+  std::thread::id thread CUPOOL_POOL_GUARDED;
+  unsigned long long context_id CUPOOL_POOL_GUARDED = 0;
+  graph_memory* graph CUPOOL_POOL_GUARDED = nullptr;  ///< Of a lane.
+  timeline fences CUPOOL_POOL_GUARDED;
+  std::deque<hold> holds CUPOOL_POOL_GUARDED;  ///< Oldest first.
+  /// The last epoch in which a segment went back to the source on this stream.
+  std::uint64_t last_return CUPOOL_POOL_GUARDED = 0;
+  /// Of a retired heap: no segment can leave before this epoch has completed.
+  std::uint64_t next_departure CUPOOL_POOL_GUARDED = 0;
+  std::size_t allowance CUPOOL_POOL_GUARDED = 0;       ///< What `fence_limit` goes back to after a fence.
+  std::uint64_t fenced_frees CUPOOL_POOL_GUARDED = 0;  ///< They count towards an allowance.
+  bool has_donated CUPOOL_POOL_GUARDED = false;        ///< Another heap took one of its segments.
+  /// So its stream is in use, and taking more would only thrash.
+  bool missed_after_donating CUPOOL_POOL_GUARDED = false;
+  list_link<stream_heap> among_peers;  ///< In the list of stream heaps, or of spare ones.
+  list_link<stream_heap> among_active;
+};
+
+inline stream_heap& owner_of(const segment& owned) noexcept CUPOOL_LOCKED {
+  return stream_heap::owner_of(owned);
+}
+inline stream_heap& owner_of(const block& item) noexcept CUPOOL_LOCKED { return owner_of(*item.parent); }
+
+/// Locks a heap and settles it. Only the holder of the pool's mutex may, so it can lock two in either order.
+class CUPOOL_SCOPED_LOCK heap_lock {
+ public:
+  explicit heap_lock(stream_heap& target) noexcept CUPOOL_ACQUIRES(target.lock) : lock_{target} {
+    target.blocks().settle();
+  }
+  /// On the constructor, CUPOOL_LOCKED would mean that this takes over the pool's mutex.
+  ~heap_lock() CUPOOL_RELEASES() CUPOOL_LOCKED {}
+
+ private:
+  hit_lock lock_;
+};
+
+inline bool has_idle_segments(stream_heap& item) noexcept CUPOOL_LOCKED {
+  const heap_lock lock{item};
+  return !item.blocks().idle_segments().empty();
+}
+
+/// Whoever adds a hold must drop it. A live block's first one also needs its heap's lock, since hits look at
+/// it.
+inline void add_hold(block& item) noexcept CUPOOL_LOCKED {
+  CUPOOL_ASSERT(item.state != block::status::free && item.hold_count != UINT32_MAX);
+  ++item.hold_count;
+}
+
+/// If the block has been freed and this was its last hold, it becomes free, and its record may be gone.
+inline void drop_hold(block& item) noexcept CUPOOL_LOCKED {
+  stream_heap& owner = owner_of(item);
+  const heap_lock lock{owner};
+  CUPOOL_ASSERT(item.state != block::status::free && item.hold_count != 0);
+  if (--item.hold_count == 0 && item.state == block::status::withheld) owner.blocks().release(item);
+}
+
+/// Makes the next free on the heap's stream record a fence.
+inline void request_fence(stream_heap& item) noexcept CUPOOL_LOCKED {
+  const heap_lock lock{item};
+  item.fence_limit = 0;
+}
+
+/// Ends the heap's epoch, and returns it. That comes before the record, so that a free which races with the
+/// fence is stamped with the next epoch.
+inline std::uint64_t promise_fence(stream_heap& item) noexcept CUPOOL_LOCKED {
+  const heap_lock lock{item};
+  const std::uint64_t epoch = item.end_epoch();
+  item.fence_limit = item.allowance;
+  item.fences.promise(epoch);
+  return epoch;
+}
+
+inline void drop_completed_holds(stream_heap& item) noexcept CUPOOL_LOCKED {
+  for (; !item.holds.empty() && item.holds.front().epoch <= item.fences.completed(); item.holds.pop_front()) {
+    drop_hold(*item.holds.front().item);
+  }
+}
+
+/// Finds out how far the heap's stream has got. A failure only leaves its fences pending.
+inline CUresult poll_fences(stream_heap& item) noexcept CUPOOL_LOCKED {
+  const CUresult result = item.fences.poll();
+  drop_completed_holds(item);
+  return result;
+}
+
+/// For epochs that are known to have ended without their fences being asked.
+inline void complete_through(stream_heap& item, std::uint64_t epoch) noexcept CUPOOL_LOCKED {
+  CUPOOL_ASSERT(epoch < item.epoch());
+  item.fences.complete_through(epoch);
+  drop_completed_holds(item);
+}
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE

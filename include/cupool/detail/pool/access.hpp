@@ -1,0 +1,95 @@
+// All that sharing, the Python package and the tools may ask of a pool, beyond its public methods.
+#pragma once
+
+#include <cupool/detail/driver/null_stream.hpp>
+#include <cupool/detail/driver/service_context.hpp>
+#include <cupool/pools.hpp>
+#include <memory>
+#include <optional>
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+/// A handle like any other: it keeps its pool alive, and is thread-safe. No method needs a lock of the
+/// caller's.
+class pool_access : public memory_pool_base {
+ public:
+  class stream_on_device;
+
+  /// Throws `std::invalid_argument` if the pool has another library's layout.
+  explicit pool_access(const memory_pool_base& pool) : memory_pool_base(pool) {
+    with_known_layout(*interface_of(pool));
+  }
+
+  /// A new device pool on `device`, or pinned pool near it, whichever device is current.
+  CUPOOL_API static pool_access create(memory_kind kind, int device,
+                                       const memory_pool_properties& properties);
+
+  /// The current device. Empty if cupool has not started the driver, or may no longer call it.
+  CUPOOL_API static std::optional<int> device_in_use();
+
+  /// Never repeats within a process.
+  [[nodiscard]] std::uint64_t id() const noexcept { return state().id; }
+  [[nodiscard]] const pool_settings& settings() const noexcept { return state().settings; }
+  [[nodiscard]] location place() const noexcept { return state().where(); }
+  [[nodiscard]] CUPOOL_API bool is_wrapped() const noexcept;
+  [[nodiscard]] CUPOOL_API service_context& service() const noexcept;
+  /// Expires with the pool's last handle.
+  [[nodiscard]] std::weak_ptr<const void> lifetime() const noexcept { return interface_of(*this); }
+
+  // As a resource's, but a null stream means the synchronous call.
+  [[nodiscard]] void* allocate(CUstream stream, std::size_t bytes) const {
+    return allocate_from(state(), stream, bytes, default_alignment);
+  }
+  void deallocate(CUstream stream, void* pointer, std::size_t bytes) const noexcept {
+    deallocate_to(state(), stream, pointer, bytes);
+  }
+  void record_stream(const void* pointer, CUstream stream) const { state().record_stream(pointer, stream); }
+
+  /// For a device pool. Does nothing if `peer` cannot reach its device.
+  CUPOOL_API void enable_access_if_possible(int peer) const;
+
+  // These are described in `block_cache`.
+  [[nodiscard]] loan lend(const void* pointer, std::size_t bytes) const {
+    return state().cache.lend(pointer, bytes);
+  }
+  void end_loan(const loan& ended) const noexcept { state().cache.end_loan(ended); }
+  void begin_export(const loan& running) const noexcept { state().cache.begin_export(running); }
+  void end_export(const loan& earlier) const noexcept { state().cache.end_export(earlier); }
+  void add_reclaimer(std::weak_ptr<reclaimer> added) const { state().cache.add_reclaimer(std::move(added)); }
+  [[nodiscard]] bool spans(const void* pointer) const { return state().cache.spans(pointer); }
+  void wait_for_device() const { state().cache.wait_for_device(); }
+  void validate() const { state().cache.validate(); }
+
+  // Unlike `statistics` and `snapshot`, these take nothing back first, so that looking changes nothing.
+  [[nodiscard]] pool_statistics peek_statistics() const { return state().cache.statistics(); }
+  [[nodiscard]] pool_snapshot peek_snapshot() const { return state().cache.snapshot(); }
+
+ private:
+  [[nodiscard]] pool_state& state() const noexcept { return static_cast<pool_state&>(*interface_of(*this)); }
+};
+
+/// For callers that may have any device current, or none. While this lives, a default stream means that of
+/// the pool's device, and the null stream is the legacy one.
+class pool_access::stream_on_device {
+ public:
+  stream_on_device(const pool_access& pool, CUstream stream)
+      : stream_{legacy_null_stream.resolve(stream)},
+        guard_{is_default_stream(stream) && !is_current_device(pool.settings().device)
+                   ? pool.service().context()
+                   : nullptr} {}
+
+  [[nodiscard]] CUstream get() const noexcept { return stream_; }
+  [[nodiscard]] bool may_capture() const noexcept { return !surely_not_capturing(stream_); }
+
+ private:
+  CUstream stream_;
+  context_guard guard_;
+};
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE
+
+#ifndef CUPOOL_COMPILED
+#include <cupool/detail/pool/access.ipp>
+#endif

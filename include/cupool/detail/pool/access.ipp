@@ -1,0 +1,31 @@
+// The methods of `pool_access` that need a source or the driver.
+#pragma once
+
+#include <cupool/detail/pool/access.hpp>
+#include <cupool/detail/source/memory_source.hpp>
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+pool_access pool_access::create(memory_kind kind, int device, const memory_pool_properties& properties) {
+  CUPOOL_ASSERT(kind != memory_kind::managed);
+  load_driver();
+  require_device(device, "allocate on device " + std::to_string(device));
+  if (kind == memory_kind::device) return pool_access{device_memory_pool{device, properties}};
+  const device_scope scope{device};
+  return pool_access{pinned_memory_pool{properties}};
+}
+
+std::optional<int> pool_access::device_in_use() {
+  return driver_started() && driver_usable() ? std::optional{current_device()} : std::nullopt;
+}
+
+bool pool_access::is_wrapped() const noexcept { return state().cache.source().has_other_users(); }
+service_context& pool_access::service() const noexcept { return state().cache.source().service; }
+
+void pool_access::enable_access_if_possible(int peer) const {
+  if (can_access_peer(peer, settings().device)) enable_access_from(peer);
+}
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE

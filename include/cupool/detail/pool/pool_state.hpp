@@ -1,0 +1,93 @@
+// What all handles and resources of one pool share: its settings and its cache.
+#pragma once
+
+#include <cupool/detail/base/memory_kind.hpp>
+#include <cupool/detail/cache/block_cache.hpp>
+#include <cupool/detail/pool/pool_interface.hpp>
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+struct pool_settings {
+  memory_kind kind;
+  int device;  ///< The GPU that the pool is for.
+  cudaMemAllocationHandleType handle_types;
+  bool caching;  ///< In effect, which the environment has a say in.
+};
+
+/// Not final: that would let the compiler turn a call through the interface into one to this library's code.
+class pool_state : public pool_interface {
+ public:
+  const std::uint64_t id = process().pools++;
+  const pool_settings settings;
+  block_cache cache;
+
+  CUPOOL_API pool_state(memory_kind kind, std::unique_ptr<memory_source> source,
+                        const memory_pool_properties& properties,
+                        void (*reclaim_ended_pools)(waiting) noexcept);
+  CUPOOL_API ~pool_state() override;
+
+  CUPOOL_INLINE void* allocate(CUstream stream, std::size_t bytes, std::size_t alignment) override {
+    const bool plain = bytes - 1 < largest_request && alignment - 1 < largest_request &&
+                       (alignment & (alignment - 1)) == 0 && maker->mode.load(std::memory_order_relaxed) == 0;
+    if (CUPOOL_UNLIKELY(!plain)) return allocate_with_care(stream, bytes, alignment);
+    void* const found = cache.try_allocate(stream, bytes, alignment);
+    return CUPOOL_LIKELY(found != nullptr) ? found : cache.allocate_on_miss(stream, bytes, alignment);
+  }
+
+  CUPOOL_INLINE void deallocate(CUstream stream, void* pointer, std::size_t bytes) noexcept override {
+    if (CUPOOL_UNLIKELY(pointer == nullptr)) return;
+    if (CUPOOL_UNLIKELY(maker->mode.load(std::memory_order_relaxed) != 0))
+      return deallocate_with_care(stream, pointer, bytes);
+    cache.deallocate(stream, pointer, bytes);
+  }
+
+  CUPOOL_API void record_stream(const void* pointer, CUstream stream) override;
+  CUPOOL_API void record_use(const void* pointer, CUstream stream) override;
+  [[nodiscard]] CUPOOL_API CUmemoryPool handle() const noexcept override;
+  [[nodiscard]] CUPOOL_API int device() const noexcept override;
+  [[nodiscard]] CUPOOL_API location where() const noexcept override;
+  CUPOOL_API void trim_to(std::size_t bytes) override;
+  CUPOOL_API std::size_t attribute(CUmemPool_attribute which) override;
+  CUPOOL_API void set_attribute(CUmemPool_attribute which, std::size_t value) override;
+  CUPOOL_API void set_access_from(int device, bool granted) override;
+  CUPOOL_API bool is_accessible_from(int device) override;
+  CUPOOL_API void statistics(pool_statistics* result, std::size_t size) override;
+
+  // The rest is for a pool that has passed `with_known_layout`.
+  CUPOOL_API pool_snapshot snapshot();
+  CUPOOL_API void set_handler(out_of_memory_handler handler);
+  /// Makes `later` wait for the work now queued on `earlier`. Neither handle is null.
+  CUPOOL_API void order_streams(CUstream earlier, CUstream later) const;
+
+ private:
+  // For odd arguments, and for a process that is traced, forked or exiting.
+  CUPOOL_SLOW_PATH void* allocate_with_care(CUstream stream, std::size_t bytes, std::size_t alignment);
+  CUPOOL_SLOW_PATH void deallocate_with_care(CUstream stream, void* pointer, std::size_t bytes) noexcept;
+};
+
+// The hit is inlined wherever the pool's layout is the calling library's own.
+
+CUPOOL_INLINE void* allocate_from(pool_interface& pool, CUstream stream, std::size_t bytes,
+                                  std::size_t alignment) {
+  return CUPOOL_LIKELY(pool.has_known_layout())
+             ? static_cast<pool_state&>(pool).pool_state::allocate(stream, bytes, alignment)
+             : pool.allocate(stream, bytes, alignment);
+}
+
+CUPOOL_INLINE void deallocate_to(pool_interface& pool, CUstream stream, void* pointer,
+                                 std::size_t bytes) noexcept {
+  if (CUPOOL_UNLIKELY(!pool.has_known_layout())) return pool.deallocate(stream, pointer, bytes);
+  static_cast<pool_state&>(pool).pool_state::deallocate(stream, pointer, bytes);
+}
+
+/// For whatever needs more of a pool than its interface. Throws `std::invalid_argument` for another layout's
+/// pool.
+CUPOOL_API pool_state& with_known_layout(pool_interface& pool);
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE
+
+#ifndef CUPOOL_COMPILED
+#include <cupool/detail/pool/pool_state.ipp>
+#endif

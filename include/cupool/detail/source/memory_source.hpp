@@ -1,0 +1,73 @@
+// Where a pool's segments come from.
+#pragma once
+
+#include <cstdint>
+#include <cupool/detail/driver/native_pool.hpp>
+#include <cupool/detail/driver/service_context.hpp>
+#include <cupool/detail/source/waiting.hpp>
+#include <optional>
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+/// Thread-safe. Every call can block, so none is made under the pool's mutex. All but `release` and `usage`
+/// need a `driver_scope`, and throw if the driver fails.
+class memory_source {
+ public:
+  struct reservation {
+    std::size_t bytes;
+    std::size_t peak_bytes;
+  };
+
+  explicit memory_source(int device) noexcept : service{device} {}
+  virtual ~memory_source() = default;
+
+  /// Memory for work that is queued on `stream` afterwards, or with no stream for any work at once. Zero if
+  /// there is no room. It starts at a multiple of 256.
+  virtual std::uintptr_t acquire(std::size_t bytes, CUstream stream) CUPOOL_UNLOCKED = 0;
+
+  /// Takes back one result of `acquire`, after the work now queued on `stream`. With no stream, all uses have
+  /// ended. False if it could not: the memory is then still the caller's.
+  virtual bool release(std::uintptr_t base, CUstream stream) noexcept CUPOOL_UNLOCKED = 0;
+
+  /// Gets `bytes` ready for later calls of `acquire` on any stream. False if there is no room.
+  virtual bool reserve(std::size_t bytes) CUPOOL_UNLOCKED = 0;
+
+  /// Waits until all that was released with no stream can be acquired again.
+  virtual void await_releases() CUPOOL_UNLOCKED = 0;
+
+  /// Gives the machine what has been released, until only `keep` bytes are reserved.
+  virtual void trim_to(std::size_t keep) CUPOOL_UNLOCKED = 0;
+
+  /// What it holds of the machine's memory. Empty if the driver does not say.
+  virtual std::optional<reservation> usage() noexcept CUPOOL_UNLOCKED = 0;
+
+  /// Whether code besides cupool allocates from it, whose frees no fence shows.
+  [[nodiscard]] virtual bool has_other_users() const noexcept = 0;
+
+  // What the pool's handle shows.
+  [[nodiscard]] virtual CUmemoryPool handle() const noexcept = 0;
+  [[nodiscard]] virtual location place() const noexcept = 0;
+  virtual std::size_t attribute(CUmemPool_attribute which) CUPOOL_UNLOCKED = 0;
+  virtual void set_attribute(CUmemPool_attribute which, std::size_t value) CUPOOL_UNLOCKED = 0;
+  virtual bool is_accessible_from(int device) CUPOOL_UNLOCKED = 0;
+  virtual void set_access_from(int device, permission wanted) CUPOOL_UNLOCKED = 0;
+
+  // The end of a pool, which can take several tries. Each makes these calls in this order, on one thread at a
+  // time.
+
+  /// Nothing more will be acquired, so nothing that is released need be kept.
+  virtual void begin_to_end() CUPOOL_UNLOCKED = 0;
+  /// Makes later releases with no stream wait for `event`, without making the caller wait. False if it
+  /// cannot.
+  virtual bool delay_releases_until(CUevent event) noexcept CUPOOL_UNLOCKED = 0;
+  /// Whether it can be destroyed. `for_users` says whether it may wait for the user's work.
+  virtual bool has_ended(waiting for_users) CUPOOL_UNLOCKED = 0;
+  /// Comes last, and only if everything that was acquired has been released.
+  virtual void end_unused() CUPOOL_UNLOCKED = 0;
+
+  service_context service;
+};
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE

@@ -1,0 +1,29 @@
+// A look behind the cache's facade, for the tests of its own bookkeeping.
+#pragma once
+
+#include <core/subject.hpp>
+#include <cupool/detail/cache/state.hpp>
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+struct cache_probe {
+  static cache_state& state_of(const test::subject& pool) {
+    return *with_known_layout(*interface_of(pool.pool())).cache.state_;
+  }
+};
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE
+
+namespace cupool::test {
+
+/// Calls `look` with the pool's cache, under its mutex.
+template <class Look>
+auto inside(const subject& pool, Look look) {
+  detail::cache_state& cache = detail::cache_probe::state_of(pool);
+  const detail::pool_guard guard{cache};
+  return look(cache);
+}
+
+}  // namespace cupool::test
