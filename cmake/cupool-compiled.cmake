@@ -23,7 +23,10 @@ function(cupool_define_compiled headers)
   else()
     cupool_add_library(cupool_compiled STATIC ${headers})
   endif()
-  set_target_properties(cupool_compiled PROPERTIES OUTPUT_NAME cupool)
+  # The loader keeps only the first library of a name, and another project's may have another layout.
+  string(MAKE_C_IDENTIFIER "${CMAKE_PROJECT_NAME}" project)
+  set_target_properties(cupool_compiled PROPERTIES OUTPUT_NAME cupool-${project}
+                        SOVERSION ${cupool_VERSION_MAJOR}.${cupool_VERSION_MINOR})
   # Imported and no alias, so that a project can export its own targets that link it.
   add_library(cupool::compiled INTERFACE IMPORTED GLOBAL)
   target_link_libraries(cupool::compiled INTERFACE cupool_compiled)

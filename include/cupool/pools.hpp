@@ -67,6 +67,7 @@ class memory_pool_base {
   /// `handler` runs, with no lock held, when an allocation is about to throw. It may free memory and return
   /// true for another try. An empty function removes it.
   void set_out_of_memory_handler(std::function<bool(const out_of_memory&)> handler) const {
+    detail::process();  // Keeps the handler's library loaded.
     detail::with_known_layout(*state_).set_handler(std::move(handler));
   }
 

@@ -8,7 +8,7 @@ endif()
 
 add_library(cupool_headers OBJECT EXCLUDE_FROM_ALL)
 target_link_libraries(cupool_headers PRIVATE cupool::cupool cupool_options)
-target_compile_options(cupool_headers PRIVATE -O0)
+target_compile_options(cupool_headers PRIVATE -O0 $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wshadow>)
 
 foreach(header IN LISTS headers)
   string(MAKE_C_IDENTIFIER ${header} source)

@@ -65,6 +65,10 @@ symbols=$(nm --demangle "$(find build -name compiled.cpp.o)")
 grep -q ' U cupool::.*allocate_on_miss' <<< "$symbols" || fail "the miss is not left to the library"
 ! grep -E 'cupool::.*(cache_state|timeline|export_link)' <<< "$symbols" || fail "more than the hit is inline"
 linked=$(readelf --dynamic build/compiled_consumer)
-[[ $linked == *libcupool.so* ]] && type=shared || type=static
+[[ $linked == *"libcupool-consumer.so.${version%.*}]"* ]] && type=shared || type=static
 [[ $type == "${wanted_type:-static}" ]] || fail "the compiled library is $type"
+if [[ $type == shared ]]; then
+  exported=$(nm --dynamic --defined-only --demangle build/libcupool-consumer.so)
+  grep -q 'typeinfo for cupool::.*pool_state$' <<< "$exported" || fail "a hit cannot be built with UBSan"
+fi
 [[ $(readelf --dynamic build/consumer)$linked != *libcuda.so* ]] || fail "the consumer links the driver"

@@ -49,3 +49,16 @@ TEST_CASE("a plug-in shares the program's default pool") {
   device_memory_resource{}.deallocate_sync(block, 1024);
   CHECK(plugin.live_bytes() == 0);
 }
+
+TEST_CASE("a plug-in that a pool may call back into is never unloaded") {
+  checked_rig gpu;
+  const std::string name = GENERATE("hidden_library", "sealed_library", "client_library");
+  const std::string file = "lib" + name + ".so";
+  INFO(name);
+  const library& plugin = load(name);
+  plugin.deallocate(plugin.allocate(1024), 1024);
+  void* const handle = dlopen(file.c_str(), RTLD_NOW | RTLD_NOLOAD);
+  dlclose(handle);
+  dlclose(handle);  // For `load`.
+  CHECK(dlopen(file.c_str(), RTLD_NOW | RTLD_NOLOAD) != nullptr);
+}

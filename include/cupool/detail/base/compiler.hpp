@@ -9,21 +9,18 @@
 #define CUPOOL_LIKELY(condition) __builtin_expect(static_cast<bool>(condition), 1)
 #define CUPOOL_UNLIKELY(condition) __builtin_expect(static_cast<bool>(condition), 0)
 
-// CUPOOL_API marks a function that is defined in an .ipp file. Its header includes that file, unless
-// CUPOOL_COMPILED says that the compiled library has it. CUPOOL_PER_LIBRARY is the same for a function that
-// the dynamic linker must not merge with another library's copy.
-#if !defined(CUPOOL_COMPILED)
-#define CUPOOL_EXPORTED
-#define CUPOOL_API inline
-#define CUPOOL_PER_LIBRARY CUPOOL_HIDDEN CUPOOL_API
-#else
 #ifdef CUPOOL_DETAIL_BUILDING_SHARED
 #define CUPOOL_EXPORTED __attribute__((visibility("default")))
 #else
 #define CUPOOL_EXPORTED
 #endif
+
+/// Marks a function that is defined in an .ipp file. Its header includes that file, unless CUPOOL_COMPILED
+/// says that the compiled library has it.
+#ifdef CUPOOL_COMPILED
 #define CUPOOL_API CUPOOL_EXPORTED
-#define CUPOOL_PER_LIBRARY CUPOOL_API
+#else
+#define CUPOOL_API inline
 #endif
 
 /// CUPOOL_API, for a method by which a hit leaves its inline code.

@@ -8,7 +8,13 @@
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
-CUPOOL_PER_LIBRARY void* find_or_make(const char* name, void* (*make)()) noexcept;
+CUPOOL_API void* find_or_make(const char* name, void* (*make)()) noexcept;
+
+/// Keeps `dlclose` from unloading the library that has `address`.
+CUPOOL_API void keep_loaded(const void* address) noexcept;
+
+/// The process's objects keep callbacks into the libraries that use them.
+CUPOOL_HIDDEN inline std::atomic<bool> this_library_is_kept{false};
 
 /// Null until this library has asked for `process_wide<T>`.
 template <class T>
@@ -16,6 +22,8 @@ CUPOOL_HIDDEN inline std::atomic<T*> known_here{nullptr};
 
 template <class T>
 CUPOOL_HIDDEN CUPOOL_NOINLINE T& get_to_know() noexcept {
+  if (!this_library_is_kept) keep_loaded(&this_library_is_kept);
+  this_library_is_kept = true;
   // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new): see `process_wide`.
   void* const object = find_or_make(T::process_wide_name, []() -> void* { return new T; });
   return *(known_here<T> = static_cast<T*>(object));

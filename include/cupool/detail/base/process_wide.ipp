@@ -85,13 +85,13 @@ CUPOOL_HIDDEN inline process_table& attach(anchor& own) noexcept {
         return 1;
       },
       &own);
-
-  // Shared objects keep callbacks into the library that made them, so `dlclose` must not unload it.
-  Dl_info library{};
-  if (dladdr(&own, &library) != 0) {
-    if (void* handle = dlopen(library.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE)) dlclose(handle);
-  }
   return *own;
+}
+
+void keep_loaded(const void* address) noexcept {
+  Dl_info library{};
+  if (dladdr(address, &library) == 0) return;
+  if (void* handle = dlopen(library.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE)) dlclose(handle);
 }
 
 void* find_or_make(const char* name, void* (*make)()) noexcept {

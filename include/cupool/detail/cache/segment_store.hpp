@@ -14,8 +14,8 @@ class segment_store {
   /// A multimap, so that the records stay sound if a block of a wrapped pool is freed behind cupool's back.
   using map = std::multimap<std::uintptr_t, segment>;
 
-  segment_store(std::size_t capacity, std::size_t threshold) noexcept
-      : threshold{threshold}, capacity_{capacity} {}
+  segment_store(std::size_t capacity, std::size_t first_threshold) noexcept
+      : threshold{first_threshold}, capacity_{capacity} {}
 
   /// The limit on the segments that are not transient.
   std::size_t threshold;

@@ -73,9 +73,13 @@ class driver_scope {
 };
 
 /// Makes the primary context of `device` current.
-class device_scope : context_scope {
+class device_scope {
  public:
-  explicit device_scope(int device) : context_scope{retain_primary_context(device)} {}
+  explicit device_scope(int device) : guard_{retain_primary_context(device)} {}
+
+ private:
+  relaxed_capture relaxed_;  ///< First, since retaining the context may start it.
+  context_guard guard_;
 };
 
 }  // namespace detail

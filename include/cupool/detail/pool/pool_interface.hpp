@@ -10,7 +10,7 @@ namespace detail {
 /// A resource can reach a library through a C interface, past the checks of the linker. These calls then run
 /// the code of the library that made the pool. So the data and the order of the methods must never change;
 /// new methods go last, and need `revision` raised and checked.
-class pool_interface {
+class CUPOOL_EXPORTED pool_interface {
  public:
   /// One for each layout in the process.
   const process_state* const maker = &process();

@@ -16,7 +16,7 @@ struct pool_settings {
 };
 
 /// Not final: that would let the compiler turn a call through the interface into one to this library's code.
-class pool_state : public pool_interface {
+class CUPOOL_EXPORTED pool_state : public pool_interface {
  public:
   const std::uint64_t id = process().pools++;
   const pool_settings settings;
