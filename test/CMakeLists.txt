@@ -18,6 +18,14 @@ target_compile_options(cupool_asserting PRIVATE $<$<CONFIG:Release>:-O1>)
 add_compile_options($<$<AND:$<CONFIG:Release>,$<COMPILE_LANGUAGE:CXX>>:-O0>)
 set(CMAKE_CUDA_FLAGS_RELEASE -O0)
 
+# Other projects' headers take most of a test file's build. clang-tidy does without this, and so finds a missing include.
+file(CONFIGURE OUTPUT empty.cpp CONTENT "")
+add_library(cupool_test_prefix OBJECT EXCLUDE_FROM_ALL ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
+target_link_libraries(cupool_test_prefix PRIVATE cupool::cupool cupool_options Catch2::Catch2)
+target_precompile_headers(cupool_test_prefix PRIVATE <catch2/catch_test_macros.hpp> <catch2/generators/catch_generators.hpp>
+  <catch2/matchers/catch_matchers_string.hpp> <cuda/memory_resource> <cuda/std/mdspan> <cuda/std/span>
+  <deque> <filesystem> <functional> <list> <map> <memory_resource> <mutex> <random> <set> <sstream> <thread>)
+
 add_custom_target(cupool_sanitized_tests)
 add_custom_target(cupool_version_tests)
 
@@ -32,6 +40,9 @@ function(cupool_add_test name)
   cupool_add_executable(${name} SOURCES ${arg_SOURCES} LIBRARIES ${arg_LIBRARIES} Catch2::Catch2WithMain
                         CUPOOL ${arg_CUPOOL})
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/test)
+  if(arg_SOURCES MATCHES [.]cpp AND arg_CUPOOL STREQUAL cupool_asserting)
+    target_precompile_headers(${name} REUSE_FROM cupool_test_prefix)
+  endif()
   set(label host)
   if(arg_GPU)
     set(label gpu)

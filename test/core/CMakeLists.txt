@@ -4,6 +4,9 @@ function(cupool_add_objects name)
   target_compile_definitions(${name} PRIVATE CUPOOL_COMPILED CUPOOL_ASSERTIONS)
   target_include_directories(${name} PUBLIC ${PROJECT_SOURCE_DIR}/test)
   target_link_libraries(${name} PUBLIC cupool::cupool cupool_options Catch2::Catch2)
+  if(ARGN MATCHES [.]cpp)
+    target_precompile_headers(${name} REUSE_FROM cupool_test_prefix)
+  endif()
 endfunction()
 
 cupool_add_objects(core_subject subject.cpp)
@@ -16,10 +19,11 @@ cupool_add_objects(core_scenarios scenarios.cpp)
 cupool_add_objects(core_rig_simulated rig_simulated.cpp)
 cupool_add_objects(core_rig_gpu rig_gpu.cu)
 target_compile_options(core_subject PRIVATE $<$<CONFIG:Release>:-O2>)  # It has the hit.
-set_source_files_properties(property.cpp PROPERTIES COMPILE_OPTIONS -O1)
+set_target_properties(core_subject PROPERTIES DISABLE_PRECOMPILE_HEADERS ON)
 target_link_libraries(core_rig_simulated PUBLIC cupool_simulator)
 target_link_libraries(core_simulated_only PUBLIC cupool_simulator)
-set_source_files_properties(per_thread_file.cpp PROPERTIES COMPILE_DEFINITIONS CUDA_API_PER_THREAD_DEFAULT_STREAM)
+set_source_files_properties(per_thread_file.cpp PROPERTIES COMPILE_DEFINITIONS CUDA_API_PER_THREAD_DEFAULT_STREAM
+                                                           SKIP_PRECOMPILE_HEADERS ON)
 
 cupool_add_test(conformance_simulated SANITIZE VERSIONS LIBRARIES core_subject core_conformance core_rig_simulated)
 cupool_add_test(conformance_gpu GPU VERSIONS LIBRARIES core_subject core_conformance core_rig_gpu)
