@@ -1,12 +1,12 @@
 // The three kinds of pool, and each device's default ones.
 #pragma once
 
+#include <cupool/detail/base/function.hpp>
 #include <cupool/detail/pool/creation.hpp>
 #include <cupool/detail/pool/pool_state.hpp>
 #include <cupool/errors.hpp>
 #include <cupool/properties.hpp>
 #include <cupool/snapshot.hpp>
-#include <functional>
 #include <memory>
 
 CUPOOL_BEGIN_NAMESPACE

@@ -19,7 +19,7 @@ cupool_add_objects(core_scenarios scenarios.cpp)
 cupool_add_objects(core_rig_simulated rig_simulated.cpp)
 cupool_add_objects(core_rig_gpu rig_gpu.cu)
 target_compile_options(core_subject PRIVATE $<$<CONFIG:Release>:-O2>)  # It has the hit.
-set_target_properties(core_subject PROPERTIES DISABLE_PRECOMPILE_HEADERS ON)
+set_target_properties(core_subject core_scenarios PROPERTIES DISABLE_PRECOMPILE_HEADERS ON)
 target_link_libraries(core_rig_simulated PUBLIC cupool_simulator)
 target_link_libraries(core_simulated_only PUBLIC cupool_simulator)
 set_source_files_properties(per_thread_file.cpp PROPERTIES COMPILE_DEFINITIONS CUDA_API_PER_THREAD_DEFAULT_STREAM

@@ -130,7 +130,6 @@ TEST_CASE("the index of block starts finds the nearest one below, across all its
     }
     const std::size_t asked = random() % (positions >> random() % 18);
     const auto above = model.upper_bound(asked);
-    REQUIRE(index.at_or_below(asked) ==
-            (above != model.begin() ? std::optional{*std::prev(above)} : std::nullopt));
+    REQUIRE(index.at_or_below(asked) == (above != model.begin() ? *std::prev(above) : start_index::none));
   }
 }

@@ -10,7 +10,9 @@
 #include <cupool/detail/driver/load.ipp>
 #include <cupool/detail/driver/table.ipp>
 #include <cupool/detail/heap/block_table.ipp>
+#include <cupool/detail/heap/free_index.ipp>
 #include <cupool/detail/heap/heap.ipp>
+#include <cupool/detail/heap/start_index.ipp>
 #include <cupool/detail/pool/access.ipp>
 #include <cupool/detail/pool/creation.ipp>
 #include <cupool/detail/pool/defaults.ipp>

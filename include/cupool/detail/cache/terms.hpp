@@ -3,8 +3,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cupool/detail/base/function.hpp>
 #include <cupool/errors.hpp>
-#include <functional>
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {

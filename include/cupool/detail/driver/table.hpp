@@ -112,6 +112,8 @@ struct driver_api {
 struct loaded_driver {
   static constexpr const char* process_wide_name = "driver";
 
+  CUPOOL_API loaded_driver() noexcept;
+
   driver_api api;
   std::atomic<bool> ready{false};
   mutex loading;

@@ -1,4 +1,4 @@
-// The driver's errors as exceptions.
+// The empty table, and the driver's errors as exceptions.
 #pragma once
 
 #include <cupool/detail/driver/table.hpp>
@@ -6,6 +6,8 @@
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
+
+loaded_driver::loaded_driver() noexcept = default;
 
 std::string error_name(CUresult result) {
   const char* name = nullptr;

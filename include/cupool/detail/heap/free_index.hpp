@@ -4,7 +4,6 @@
 #include <array>
 #include <cupool/detail/base/compiler.hpp>
 #include <cupool/detail/heap/block.hpp>
-#include <optional>
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
@@ -51,23 +50,8 @@ class free_index {
     filled_words_ &= ~(std::uint64_t{filled_bins_[bin / 64] == 0} << bin / 64);
   }
 
-  /// The number of blocks, or nothing if a bin or a bitmap is wrong.
-  [[nodiscard]] std::optional<std::size_t> count_if_sound() const noexcept {
-    std::size_t count = 0;
-    for (unsigned bin = 0; bin < bin_count; ++bin) {
-      if ((filled_bins_[bin / 64] >> bin % 64 & 1) != (bins_[bin] != nullptr) ||
-          (filled_words_ >> bin / 64 & 1) != (filled_bins_[bin / 64] != 0)) {
-        return std::nullopt;
-      }
-      for (block* const* link = &bins_[bin]; *link != nullptr; link = &(*link)->next, ++count) {
-        const block& item = **link;
-        if (item.state != block::status::free || item.link_here != link || item.bin != bin ||
-            bin_of(item.size) != bin)
-          return std::nullopt;
-      }
-    }
-    return count;
-  }
+  /// Walks every bin, and returns the number of blocks. Throws `std::logic_error` if a rule is broken.
+  [[nodiscard]] CUPOOL_API std::size_t validate() const;
 
  private:
   /// Each doubling of size has 32 bins, so the blocks of a bin differ by at most 3%.
@@ -105,3 +89,7 @@ class free_index {
 
 }  // namespace detail
 CUPOOL_END_NAMESPACE
+
+#ifndef CUPOOL_COMPILED
+#include <cupool/detail/heap/free_index.ipp>
+#endif

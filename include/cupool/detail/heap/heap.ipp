@@ -47,9 +47,8 @@ block* heap::find_live_around(segment& parent, std::uintptr_t address) {
         if (b.state == block::status::live) parent.starts->insert(parent.granules_below(b.address));
       });
     }
-    if (const auto start = parent.starts->at_or_below(parent.granules_below(address))) {
-      item = table_.find(parent.base + *start * granule);
-    }
+    const std::size_t start = parent.starts->at_or_below(parent.granules_below(address));
+    if (start != start_index::none) item = table_.find(parent.base + start * granule);
   }
   const bool inside =
       item != nullptr && item->state == block::status::live && address - item->address < item->live_size();
@@ -180,8 +179,7 @@ void heap::validate() const {
   std::size_t current_idle_bytes = 0;
   for (const segment& item : idle_) current_idle_bytes += item.idle_stamp == stamp_ ? item.size : 0;
   for (std::size_t kind = 0; kind < indexes_.size(); ++kind) {
-    require_rule(indexes_[kind].count_if_sound() == free_blocks[kind],
-                 "each free block is in its bin, and nothing else is");
+    require_rule(indexes_[kind].validate() == free_blocks[kind], "every free block is in a bin");
   }
   require_rule(idle_.size() == idle, "only idle segments are listed");
   require_rule(table_.count_live() == live, "only live blocks are in the table");

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cupool/detail/base/abi.hpp>
-#include <optional>
+#include <cupool/detail/base/compiler.hpp>
 #include <vector>
 
 CUPOOL_BEGIN_NAMESPACE
@@ -13,40 +13,14 @@ namespace detail {
 /// Each level has a bit for each word of the level below that is not zero.
 class start_index {
  public:
-  explicit start_index(std::size_t positions) {
-    do {
-      positions = (positions + 63) / 64;
-      levels_.emplace_back(positions);
-    } while (positions > 1);
-  }
+  static constexpr std::size_t none = SIZE_MAX;
 
-  void insert(std::size_t position) noexcept {
-    for (std::vector<std::uint64_t>& level : levels_) {
-      level[position / 64] |= bit(position);
-      position /= 64;
-    }
-  }
+  CUPOOL_API explicit start_index(std::size_t positions);
+  CUPOOL_API ~start_index();
 
-  void erase(std::size_t position) noexcept {
-    for (std::vector<std::uint64_t>& level : levels_) {
-      level[position / 64] &= ~bit(position);
-      if (level[position / 64] != 0) return;
-      position /= 64;
-    }
-  }
-
-  [[nodiscard]] std::optional<std::size_t> at_or_below(std::size_t position) const noexcept {
-    for (std::size_t level = 0;; ++level) {
-      const std::uint64_t candidates = levels_[level][position / 64] & (2 * bit(position) - 1);
-      if (candidates != 0) {
-        position = position / 64 * 64 + highest_bit(candidates);
-        while (level-- > 0) position = position * 64 + highest_bit(levels_[level][position]);
-        return position;
-      }
-      if (position < 64) return std::nullopt;
-      position = position / 64 - 1;
-    }
-  }
+  CUPOOL_SLOW_PATH void insert(std::size_t position) noexcept;
+  CUPOOL_SLOW_PATH void erase(std::size_t position) noexcept;
+  [[nodiscard]] CUPOOL_API std::size_t at_or_below(std::size_t position) const noexcept;
 
  private:
   static std::uint64_t bit(std::size_t position) noexcept { return std::uint64_t{1} << position % 64; }
@@ -57,3 +31,7 @@ class start_index {
 
 }  // namespace detail
 CUPOOL_END_NAMESPACE
+
+#ifndef CUPOOL_COMPILED
+#include <cupool/detail/heap/start_index.ipp>
+#endif

@@ -132,8 +132,8 @@ std::string_view bytes_of(const Record& record) noexcept {
   return {reinterpret_cast<const char*>(&record), sizeof record};
 }
 
-inline void expect(bool holds, const char* otherwise) {
-  if (!holds) throw error{errc::malformed_message, std::string{"malformed message: "} + otherwise};
+inline void expect(bool condition, const char* otherwise) {
+  if (!condition) throw error{errc::malformed_message, std::string{"malformed message: "} + otherwise};
 }
 
 inline void check_version(std::uint16_t version) {

@@ -27,7 +27,7 @@ class CUPOOL_EXPORTED pool_state : public pool_interface {
                         void (*reclaim_ended_pools)(waiting) noexcept);
   CUPOOL_API ~pool_state() override;
 
-  CUPOOL_INLINE void* allocate(CUstream stream, std::size_t bytes, std::size_t alignment) override {
+  CUPOOL_INLINE void* allocate_inline(CUstream stream, std::size_t bytes, std::size_t alignment) {
     const bool plain = bytes - 1 < largest_request && alignment - 1 < largest_request &&
                        (alignment & (alignment - 1)) == 0 && maker->mode.load(std::memory_order_relaxed) == 0;
     if (CUPOOL_UNLIKELY(!plain)) return allocate_with_care(stream, bytes, alignment);
@@ -35,13 +35,15 @@ class CUPOOL_EXPORTED pool_state : public pool_interface {
     return CUPOOL_LIKELY(found != nullptr) ? found : cache.allocate_on_miss(stream, bytes, alignment);
   }
 
-  CUPOOL_INLINE void deallocate(CUstream stream, void* pointer, std::size_t bytes) noexcept override {
+  CUPOOL_INLINE void deallocate_inline(CUstream stream, void* pointer, std::size_t bytes) noexcept {
     if (CUPOOL_UNLIKELY(pointer == nullptr)) return;
     if (CUPOOL_UNLIKELY(maker->mode.load(std::memory_order_relaxed) != 0))
       return deallocate_with_care(stream, pointer, bytes);
     cache.deallocate(stream, pointer, bytes);
   }
 
+  CUPOOL_SLOW_PATH void* allocate(CUstream stream, std::size_t bytes, std::size_t alignment) override;
+  CUPOOL_SLOW_PATH void deallocate(CUstream stream, void* pointer, std::size_t bytes) noexcept override;
   CUPOOL_API void record_stream(const void* pointer, CUstream stream) override;
   CUPOOL_API void record_use(const void* pointer, CUstream stream) override;
   [[nodiscard]] CUPOOL_API CUmemoryPool handle() const noexcept override;
@@ -71,14 +73,14 @@ class CUPOOL_EXPORTED pool_state : public pool_interface {
 CUPOOL_INLINE void* allocate_from(pool_interface& pool, CUstream stream, std::size_t bytes,
                                   std::size_t alignment) {
   return CUPOOL_LIKELY(pool.has_known_layout())
-             ? static_cast<pool_state&>(pool).pool_state::allocate(stream, bytes, alignment)
+             ? static_cast<pool_state&>(pool).allocate_inline(stream, bytes, alignment)
              : pool.allocate(stream, bytes, alignment);
 }
 
 CUPOOL_INLINE void deallocate_to(pool_interface& pool, CUstream stream, void* pointer,
                                  std::size_t bytes) noexcept {
   if (CUPOOL_UNLIKELY(!pool.has_known_layout())) return pool.deallocate(stream, pointer, bytes);
-  static_cast<pool_state&>(pool).pool_state::deallocate(stream, pointer, bytes);
+  static_cast<pool_state&>(pool).deallocate_inline(stream, pointer, bytes);
 }
 
 /// For whatever needs more of a pool than its interface. Throws `std::invalid_argument` for another layout's

@@ -40,6 +40,14 @@ pool_state::pool_state(memory_kind kind, std::unique_ptr<memory_source> source,
 
 pool_state::~pool_state() = default;
 
+void* pool_state::allocate(CUstream stream, std::size_t bytes, std::size_t alignment) {
+  return allocate_inline(stream, bytes, alignment);
+}
+
+void pool_state::deallocate(CUstream stream, void* pointer, std::size_t bytes) noexcept {
+  deallocate_inline(stream, pointer, bytes);
+}
+
 void* pool_state::allocate_with_care(CUstream stream, std::size_t bytes, std::size_t alignment) {
   if (alignment == 0 || (alignment & (alignment - 1)) != 0) {
     refuse("allocate with alignment " + std::to_string(alignment), "it must be a power of two");
