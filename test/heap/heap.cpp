@@ -59,7 +59,7 @@ TEST_CASE("the block freed last is not live, and comes back for the same size") 
   CHECK(h.first.take(4 * KiB) == &h.middle);
 }
 
-TEST_CASE("a withheld block is neither handed out nor merged before its release") {
+TEST_CASE("a withheld block is neither handed out nor merged until it is reinstated") {
   three_blocks h;
   h.first.withhold(h.middle);
   free_now(h.low);
@@ -67,7 +67,7 @@ TEST_CASE("a withheld block is neither handed out nor merged before its release"
   CHECK(h.first.live_bytes() == 0);
   CHECK(h.first.take(8 * KiB) == nullptr);
   CHECK(!h.parent.idle());
-  h.first.release(h.middle);
+  h.first.reinstate(h.middle);
   CHECK(h.first.take(12 * KiB) != nullptr);
 }
 
@@ -92,7 +92,7 @@ TEST_CASE("small blocks stay out of large segments, and all blocks out of whole 
   free_now(h.grow(h.first, 8 * mebibyte, 2 * mebibyte, segment_kind::large));
   block& only = h.grow(h.first, 4 * KiB, 4 * KiB, segment_kind::whole);
   h.first.withhold(only);
-  h.first.release(only);
+  h.first.reinstate(only);
   CHECK(only.parent->idle());
   CHECK(h.first.take(4 * KiB) == nullptr);
   CHECK(h.first.take(largest_small_block + granule) != nullptr);
@@ -146,7 +146,7 @@ TEST_CASE("an adopted segment brings its live, free and withheld blocks, without
   CHECK(h.first.find_live(h.high.address) == nullptr);
   CHECK(h.second.find_live(h.high.address) == &h.high);
   CHECK(h.second.live_bytes() == 4 * KiB);
-  h.second.release(h.middle);
+  h.second.reinstate(h.middle);
   CHECK(h.second.stamp_of(*h.second.take(8 * KiB)) == 0);
 }
 
@@ -168,14 +168,14 @@ TEST_CASE("validate names the rule that a damaged heap breaks") {
   broken(h.high.padded, true, "totals");
 }
 
-TEST_CASE("an assertion stops the release of a block that still has a hold") {
+TEST_CASE("an assertion stops a block that still has a hold from being reinstated") {
   three_blocks h;
   h.first.withhold(h.middle);
   h.middle.hold_count = 1;
   const pid_t child = ::fork();
   if (child == 0) {
     std::signal(SIGABRT, SIG_DFL);
-    h.first.release(h.middle);
+    h.first.reinstate(h.middle);
     ::_exit(0);
   }
   int status = 0;

@@ -25,7 +25,7 @@ class random_use : heaps {
     } else if (choice < 94 && !withheld_.empty()) {
       block& item = take_any(withheld_);
       item.parent->owner->settle();
-      item.parent->owner->release(item);
+      item.parent->owner->reinstate(item);
     } else if (choice < 99) {
       chosen.advance_stamp();
     } else if (!chosen.segments().empty()) {

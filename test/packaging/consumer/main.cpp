@@ -9,4 +9,7 @@
 
 static_assert(cuda::has_property<cupool::device_memory_resource, cuda::mr::device_accessible>);
 
-int main() { return try_allocation(); }
+int main() {
+  CUPOOL_ASSERT(sizeof(int) == 0);  // Off, since this project has not asked for assertions.
+  return try_allocation();
+}

@@ -29,7 +29,7 @@ class CUPOOL_SCOPED_LOCK pool_lock {
   template <class Call>
   auto unlocked(Call call) CUPOOL_LOCKED {
     flush();
-    return released(call);
+    return without_mutex(call);
   }
 
   /// Releases the mutex if the context is new to the pool. Two threads may then both add it, which is
@@ -85,7 +85,7 @@ class CUPOOL_SCOPED_LOCK pool_lock {
 
   /// To the lock analysis, `call` holds nothing.
   template <class Call>
-  std::invoke_result_t<Call> released(Call call) CUPOOL_LOCKED {
+  std::invoke_result_t<Call> without_mutex(Call call) CUPOOL_LOCKED {
     lock_.unlock();
     const auto relock = [](std::unique_lock<pool_mutex>* lock) { lock->lock(); };
     const std::unique_ptr<std::unique_lock<pool_mutex>, decltype(relock)> on_exit{&lock_, relock};
@@ -113,7 +113,7 @@ class CUPOOL_SCOPED_LOCK pool_lock {
       release_all(on_stream_, stream, refused_on_stream);
       return event != nullptr && try_record_event(event, stream);
     };
-    const bool recorded = released(calls);
+    const bool recorded = without_mutex(calls);
     for (const heap_set::unreported_event& entry : unreported) entry.events->give(entry.event);
     forget(finished_);
     forget(on_stream_);
@@ -133,7 +133,7 @@ class CUPOOL_SCOPED_LOCK pool_lock {
   CUevent spare_event(event_pool& events) noexcept CUPOOL_LOCKED try {
     if (CUevent event = cache.heaps.spare_event(events)) return event;
     events.expect_batch();
-    for (CUevent event : released([&] { return events.make_batch(); })) events.give(event);
+    for (CUevent event : without_mutex([&] { return events.make_batch(); })) events.give(event);
     return events.spare() != 0 ? events.take() : nullptr;
   } catch (const std::bad_alloc&) {
     return nullptr;

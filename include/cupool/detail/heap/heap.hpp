@@ -66,14 +66,14 @@ class heap {
     merge(*std::exchange(stash_, nullptr));
   }
 
-  /// Frees a live block, but keeps it from reuse until `release`.
+  /// Frees a live block, but keeps it from reuse until `reinstate`.
   CUPOOL_API void withhold(block& item) noexcept;
 
-  /// Keeps an idle segment from reuse until `release` of its block, or `remove`.
+  /// Keeps an idle segment from reuse until `reinstate` of its block, or `remove`.
   CUPOOL_API void withhold(segment& idle) noexcept;
 
   /// Makes a withheld block free, and merges it with its free neighbours.
-  CUPOOL_API void release(block& item) noexcept;
+  CUPOOL_API void reinstate(block& item) noexcept;
 
   /// Takes on a new segment and hands out its first block. Cannot fail after `prepare_to_add`.
   CUPOOL_API block& add(segment& fresh, std::uint64_t stamp, std::size_t size, std::size_t alignment);

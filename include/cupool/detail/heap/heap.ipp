@@ -72,7 +72,7 @@ void heap::withhold(segment& idle) noexcept {
   leave_idle(idle);
 }
 
-void heap::release(block& item) noexcept {
+void heap::reinstate(block& item) noexcept {
   CUPOOL_ASSERT(owns(item) && item.state == block::status::withheld && item.hold_count == 0);
   item.parent->kind == segment_kind::whole ? make_free(item) : merge(item);
 }

@@ -147,7 +147,7 @@ inline void drop_hold(block& item) noexcept CUPOOL_LOCKED {
   stream_heap& owner = owner_of(item);
   const heap_lock lock{owner};
   CUPOOL_ASSERT(item.state != block::status::free && item.hold_count != 0);
-  if (--item.hold_count == 0 && item.state == block::status::withheld) owner.blocks().release(item);
+  if (--item.hold_count == 0 && item.state == block::status::withheld) owner.blocks().reinstate(item);
 }
 
 /// Makes the next free on the heap's stream record a fence.
