@@ -53,9 +53,14 @@ class Layers(unittest.TestCase):
     def test_the_sources_keep_to_their_layers(self):
         folders = [ROOT / "include", ROOT / "python/native", ROOT / "tools/replay"]
         files = [file for folder in folders for file in folder.rglob("*.?pp")]
-        self.assertGreater(len(files), 100)
+        assert len(files) > 100
         found = [v for file in files for v in violations(str(file.relative_to(ROOT)), file.read_text())]
-        self.assertEqual(found, [])
+        assert not found, found
+
+    def test_the_compiled_library_has_every_definition(self):
+        sources = "".join(file.read_text() for file in (ROOT / "include/cupool/compiled").iterdir())
+        wanted = {str(file.relative_to(ROOT / "include")) for file in ROOT.glob("include/**/*.ipp")}
+        assert set(re.findall("#include <(.*)>", sources)) == wanted
 
     def test_each_kind_of_breach_is_noticed(self):
         detail = "include/cupool/detail"
@@ -70,7 +75,7 @@ class Layers(unittest.TestCase):
             ("python/native/a.hpp", "detail::interface_of(pool)"),
         ]:
             with self.subTest(text):
-                self.assertEqual(len(violations(path, text)), 1)
+                assert len(violations(path, text)) == 1
 
 
 if __name__ == "__main__":

@@ -31,8 +31,7 @@ inline constexpr bool is_resource_with =
 
 /// What newer CCCL releases ask of a resource besides its methods.
 template <class Resource, class... Properties>
-struct cccl_queries {  // NOLINT(bugprone-crtp-constructor-accessibility): a class lies between it and
-                       // `Resource`.
+struct cccl_queries {
 #if CUPOOL_CCCL_AT_LEAST(3, 2)
   using default_queries = cuda::mr::properties_list<Properties...>;
 #endif
@@ -42,9 +41,6 @@ struct cccl_queries {  // NOLINT(bugprone-crtp-constructor-accessibility): a cla
     return static_cast<const Resource&>(*this);
   }
 #endif
-
- protected:
-  cccl_queries() = default;
 };
 
 }  // namespace detail

@@ -281,7 +281,7 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
     std::vector<context_ref> awaited;
     std::unique_lock lock{mutex_};
     collect();
-    if (!quiet_) grants_.recall(line_, urgency::tick, ended);
+    if (!quiet_) grants_.recall(line_, urgency::timer, ended);
     for (const std::uint32_t slot : in_use_) {
       const context_ref& context = slots_[slot].context;
       if (board_.has_reached(stage::ready, slot, slots_[slot].ticket)) continue;

@@ -56,7 +56,7 @@ class grant_table {
   using ended = std::list<std::shared_ptr<const grant::exported_pool>>;
 
   /// When to take back a grant that has no loans.
-  enum class urgency { miss, tick, now };
+  enum class urgency { miss, timer, now };
 
   grant* find(const pool_access& pool, const lent_block& block) const {
     const auto found = open_.find({pool.id(), block.terms().segment_id});
@@ -84,7 +84,7 @@ class grant_table {
   void recall(const lifeline& line, urgency when, ended& into) {
     for (auto entry = open_.begin(); entry != open_.end();) {
       grant& item = *entry->second;
-      item.idle_ticks = item.loans != 0 ? 0 : item.idle_ticks + (when == urgency::tick ? 1 : 0);
+      item.idle_ticks = item.loans != 0 ? 0 : item.idle_ticks + (when == urgency::timer ? 1 : 0);
       if (item.loans != 0 || !(when == urgency::now || item.is_single_use() || item.idle_ticks > patience)) {
         ++entry;
         continue;
