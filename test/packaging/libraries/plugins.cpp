@@ -55,6 +55,8 @@ TEST_CASE("a plug-in that a pool may call back into is never unloaded") {
   const std::string name = GENERATE("hidden_library", "sealed_library", "client_library");
   const std::string file = "lib" + name + ".so";
   INFO(name);
+  // Loaded with the plug-in, this would bind to its symbols, and the loader would keep it for that alone.
+  REQUIRE(dlopen("libcupool_shared.so", RTLD_NOW) != nullptr);
   const library& plugin = load(name);
   plugin.deallocate(plugin.allocate(1024), 1024);
   void* const handle = dlopen(file.c_str(), RTLD_NOW | RTLD_NOLOAD);
