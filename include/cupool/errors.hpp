@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdio>
 #include <cupool/detail/base/process.hpp>
+#include <cupool/detail/base/text.hpp>
 #include <new>
 #include <stdexcept>
 #include <string>
@@ -29,15 +30,17 @@ class CUPOOL_EXPORTED cuda_error : public std::runtime_error {
 /// A pool could not serve a request even after reclaiming everything idle. It stays usable.
 class CUPOOL_EXPORTED out_of_memory : public std::bad_alloc {
  public:
+  /// `limit` is the pool's `max_pool_size`, or zero.
   out_of_memory(std::size_t requested, std::size_t live, std::size_t cached, std::size_t reserved,
-                std::size_t limit = 0) noexcept
-      : requested_{requested}, live_{live}, cached_{cached}, reserved_{reserved} {
-    const auto length = static_cast<std::size_t>(
-        std::snprintf(message_.data(), message_.size(),
-                      "cupool: out of memory: requested %zu bytes with %zu live, %zu cached and %zu reserved",
-                      requested, live, cached, reserved));
-    if (limit != 0)
-      std::snprintf(&message_[length], message_.size() - length, "; max_pool_size is %zu", limit);
+                std::size_t limit = 0, std::size_t largest_free = 0) noexcept
+      : requested_{requested}, live_{live}, cached_{cached}, reserved_{reserved}, largest_free_{largest_free} {
+    using detail::size_text;
+    std::snprintf(message_.data(), message_.size(),
+                  "cupool: out of memory: requested %s with %s live, %s cached and %s reserved%s%s; the largest free "
+                  "block in the cache is %s. %s",
+                  size_text(requested).data(), size_text(live).data(), size_text(cached).data(), size_text(reserved).data(),
+                  limit != 0 ? "; max_pool_size is " : "", limit != 0 ? size_text(limit).data() : "",
+                  size_text(largest_free).data(), advice(limit));
   }
 
   [[nodiscard]] const char* what() const noexcept override { return message_.data(); }
@@ -45,10 +48,24 @@ class CUPOOL_EXPORTED out_of_memory : public std::bad_alloc {
   [[nodiscard]] std::size_t live_bytes() const noexcept { return live_; }
   [[nodiscard]] std::size_t cached_bytes() const noexcept { return cached_; }
   [[nodiscard]] std::size_t reserved_bytes() const noexcept { return reserved_; }
+  /// The largest gap between the live blocks in the pool's cache.
+  [[nodiscard]] std::size_t largest_free_bytes() const noexcept { return largest_free_; }
 
  private:
-  std::size_t requested_, live_, cached_, reserved_;
-  std::array<char, 224> message_{};
+  [[nodiscard]] const char* advice(std::size_t limit) const noexcept {
+    if (limit != 0 && (requested_ > limit || live_ > limit - requested_))
+      return "Free some blocks, or raise max_pool_size.";
+    if (cached_ >= requested_) {
+      return "The cached memory lies between live blocks, or a graph or another process holds it: destroy unused "
+             "graphs, or give long-lived blocks a pool of their own.";
+    }
+    if (limit != 0 && (reserved_ > limit - requested_))
+      return "Live blocks cut the rest into pieces: raise max_pool_size, or give long-lived blocks a pool of their own.";
+    return "The machine has no more: free some blocks, or trim the other pools and allocators that share it.";
+  }
+
+  std::size_t requested_, live_, cached_, reserved_, largest_free_;
+  std::array<char, 384> message_{};
 };
 
 /// A free of something that is not a live block of the pool, which the pool ignores. Or a free on a stream

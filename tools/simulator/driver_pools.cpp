@@ -71,7 +71,7 @@ CUresult pool_allocate(world& w, CUdeviceptr* address, std::size_t bytes, CUmemo
           if (competes && other.get() != &pool) limit -= other->reserved();
         }
       }
-      *address = pool.allocate(bytes, target.before, w.now, limit);
+      *address = pool.allocate(bytes, *target.own, target.before, w.now, limit);
       if (*address == 0) return CUDA_ERROR_OUT_OF_MEMORY;
       w.allocations[*address] = {*address + bytes, w.pools[handle]};
       const work allocated = w.enqueue(target);

@@ -243,6 +243,8 @@ void machine::keep_busy(CUstream stream, std::uint64_t steps) {
   auto& on = stream_of(*world_, stream);
   world_->await_room(on);
   world_->enqueue(on, steps);
+  const std::uint64_t lag = world_->description.longest_lag;
+  if (on.before.ends_at - world_->now > lag) world_->pass_time_to(on.before.ends_at - lag);
 }
 
 bool machine::is_busy(CUstream stream) {

@@ -1,4 +1,8 @@
 // The driver's stream-ordered pool: best fit over addresses, backed by chunks of 32 MiB that it can remap.
+//
+// Freed memory stays its stream's until a synchronise covers the free, or the pool runs short and finds it ended.
+// Until then it merges only with that stream's other frees, and its chunks cannot be remapped. Another stream can
+// have it if it follows the free through events. test/core/footprint.cpp holds this model to the real driver.
 #pragma once
 
 #include <cuda.h>
@@ -6,13 +10,13 @@
 
 #include <algorithm>
 #include <array>
-#include <list>
 #include <map>
 #include <new>
 #include <set>
+#include <variant>
+#include <simulator/fit_index.hpp>
 #include <simulator/order.hpp>
-#include <simulator/range_map.hpp>
-#include <unordered_map>
+#include <vector>
 
 namespace cupool::simulator {
 
@@ -31,7 +35,7 @@ class memory_pool {
       if (base == MAP_FAILED) throw std::bad_alloc{};
       space_ = range::of(base, host_space);
     }
-    add_hole(space_);
+    holes_.add(space_);
   }
   memory_pool(const memory_pool&) = delete;
   memory_pool& operator=(const memory_pool&) = delete;
@@ -52,13 +56,19 @@ class memory_pool {
   [[nodiscard]] range space() const { return space_; }
   [[nodiscard]] std::size_t reserved() const { return attributes[CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT]; }
 
-  /// Zero if the pool would have to reserve more than `limit`.
-  std::uintptr_t allocate(std::size_t bytes, const clock& stream, std::uint64_t now, std::size_t limit) {
-    if (properties.maxSize != 0) limit = std::min(limit, (properties.maxSize + chunk - 1) / chunk * chunk);
-    release_frees([&](const pending_free& free) { return free.ends_at <= now; });
+  /// Zero if the pool would have to reserve more than `limit`. As a last resort, it may make `stream` wait.
+  std::uintptr_t allocate(std::size_t bytes, const queue& own, clock& stream, std::uint64_t now, std::size_t limit) {
+    if (properties.maxSize != 0) limit = std::min(limit, whole_chunks(properties.maxSize));
     const std::size_t size = spaced(bytes);
-    std::uintptr_t address = reuse_in_order(size, stream);
+    std::uintptr_t address = take_own(size, own);
+    if (address == 0) address = take_hole(size, reserved());
+    if (address == 0 && attributes[CU_MEMPOOL_ATTR_REUSE_FOLLOW_EVENT_DEPENDENCIES] != 0)
+      address = take_pending(size, stream, [&](const pending_free& free) { return stream.follows(free.freed); });
+    if (address == 0 && attributes[CU_MEMPOOL_ATTR_REUSE_ALLOW_OPPORTUNISTIC] != 0)
+      release_frees([&](const pending_free& free) { return free.ends_at <= now; });
     if (address == 0) address = take_hole(size, limit);
+    if (address == 0 && attributes[CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES] != 0)
+      address = take_pending(size, stream, [](const pending_free&) { return true; });
     if (address != 0)
       raise(CU_MEMPOOL_ATTR_USED_MEM_CURRENT, attributes[CU_MEMPOOL_ATTR_USED_MEM_CURRENT] + bytes);
     return address;
@@ -66,28 +76,28 @@ class memory_pool {
 
   void free(range where, const work& freed, std::uint64_t ends_at) {
     last_free_at = std::max(last_free_at, ends_at);
-    attributes[CU_MEMPOOL_ATTR_USED_MEM_CURRENT] -= where.end - where.begin;
-    pending_.push_back({{where.begin, where.begin + spaced(where.end - where.begin)}, freed, ends_at});
+    attributes[CU_MEMPOOL_ATTR_USED_MEM_CURRENT] -= where.size();
+    pending_[freed.on->id].add({where.begin, where.begin + spaced(where.size())}, {freed, ends_at});
   }
 
   /// Only frees that a synchronise has covered count.
   void trim(std::size_t keep) {
-    if (reserved() <= keep) return;
     release_frees([](const pending_free& free) { return free.freed.synchronized(); });
-    attributes[CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT] =
-        std::max(chunk_users_.size() * chunk, (keep + chunk - 1) / chunk * chunk);
+    if (reserved() > keep)
+      attributes[CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT] = std::max(chunks_in_use_ * chunk, whole_chunks(keep));
   }
 
  private:
   static constexpr std::size_t host_space = std::size_t{4} << 30;
 
   struct pending_free {
-    range where;
     work freed;
     std::uint64_t ends_at;
   };
+  using stream_frees = fit_index<pending_free>;
 
   static std::size_t spaced(std::size_t bytes) { return (bytes + 511) / 512 * 512; }
+  static std::size_t whole_chunks(std::size_t bytes) { return (bytes + chunk - 1) / chunk * chunk; }
 
   /// Each high-water mark follows its current value among the attributes.
   void raise(CUmemPool_attribute current, std::uint64_t value) {
@@ -95,81 +105,73 @@ class memory_pool {
     attributes[current + 1] = std::max(attributes[current + 1], attributes[current]);
   }
 
-  std::uintptr_t reuse_in_order(std::size_t size, const clock& stream) {
-    for (auto free = pending_.begin(); free != pending_.end(); ++free) {
-      const range whole = free->where;
-      if (whole.end - whole.begin < size || !stream.follows(free->freed)) continue;
-      free->where.begin += size;
-      count_users({whole.begin, whole.begin + size}, 1);
-      if (free->where.begin != whole.end) count_users(free->where, 1);
-      count_users(whole, -1);
-      if (free->where.begin == whole.end) pending_.erase(free);
-      return whole.begin;
+  std::uintptr_t take_own(std::size_t size, const queue& own) {
+    const auto frees = pending_.find(own.id);
+    if (frees == pending_.end()) return 0;
+    const auto* const fit = frees->second.best_fit(size, [](const auto&) { return true; });
+    return fit != nullptr ? frees->second.take(*fit, size).begin : 0;
+  }
+
+  /// Puts `stream` behind the free.
+  template <class Usable>
+  std::uintptr_t take_pending(std::size_t size, clock& stream, Usable usable) {
+    stream_frees* from = nullptr;
+    const stream_frees::piece* best = nullptr;
+    for (auto& [id, frees] : pending_) {
+      const auto* const fit = frees.best_fit(size, [&](const auto& piece) { return usable(piece.value); });
+      if (fit == nullptr || (best != nullptr && best->where.size() <= fit->where.size())) continue;
+      from = &frees;
+      best = fit;
     }
-    return 0;
+    if (best == nullptr) return 0;
+    if (!stream.follows(best->value.freed)) stream.join({{best->value.freed}, best->value.ends_at});
+    return from->take(*best, size).begin;
   }
 
   std::uintptr_t take_hole(std::size_t size, std::size_t limit) {
-    const auto fit = holes_by_size_.lower_bound({size, 0});
-    if (size > limit || fit == holes_by_size_.end()) return 0;
-    const range hole{fit->second, fit->second + fit->first};
-    const range taken{hole.begin, hole.begin + size};
-    count_users(taken, 1);
-    if (chunk_users_.size() * chunk > limit) {
-      count_users(taken, -1);
-      return 0;
-    }
-    remove_hole(hole);
-    if (taken.end != hole.end) add_hole({taken.end, hole.end});
-    raise(CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, chunk_users_.size() * chunk);
-    return taken.begin;
+    const auto* const fit = size <= limit ? holes_.best_fit(size, [](const auto&) { return true; }) : nullptr;
+    if (fit == nullptr) return 0;
+    const range wanted{fit->where.begin, fit->where.begin + size};
+    std::size_t needed = chunks_in_use_;
+    for_each_chunk(wanted, [&](std::size_t in_use, std::size_t) { needed += in_use == 0 ? 1 : 0; });
+    if (needed * chunk > limit) return 0;
+    for_each_chunk(wanted, [](std::size_t& in_use, std::size_t bytes) { in_use += bytes; });
+    chunks_in_use_ = needed;
+    raise(CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, needed * chunk);
+    return holes_.take(*fit, size).begin;
   }
 
   template <class Ready>
   void release_frees(Ready ready) {
-    pending_.remove_if([&](const pending_free& free) {
-      if (!ready(free)) return false;
-      count_users(free.where, -1);
-      range merged = free.where;
-      if (const auto upper = holes_.find(merged.end); upper != holes_.end()) {
-        merged.end = upper->second;
-        remove_hole({upper->first, upper->second});
-      }
-      if (const auto after = holes_.lower_bound(merged.begin);
-          after != holes_.begin() && std::prev(after)->second == merged.begin) {
-        const auto lower = std::prev(after);
-        merged.begin = lower->first;
-        remove_hole({lower->first, lower->second});
-      }
-      add_hole(merged);
-      return true;
-    });
-  }
-
-  void count_users(range where, int change) {
-    for (std::size_t i = (where.begin - space_.begin) / chunk; i <= (where.end - 1 - space_.begin) / chunk;
-         ++i) {
-      chunk_users_[i] += change;
-      if (chunk_users_[i] == 0) chunk_users_.erase(i);
+    for (auto frees = pending_.begin(); frees != pending_.end();) {
+      frees->second.remove_if([&](const stream_frees::piece& piece) {
+        if (!ready(piece.value)) return false;
+        for_each_chunk(piece.where, [&](std::size_t& in_use, std::size_t bytes) {
+          in_use -= bytes;
+          chunks_in_use_ -= in_use == 0 ? 1 : 0;
+        });
+        holes_.add(piece.where);
+        return true;
+      });
+      frees = frees->second.empty() ? pending_.erase(frees) : std::next(frees);
     }
   }
 
-  void add_hole(range hole) {
-    holes_.emplace(hole.begin, hole.end);
-    holes_by_size_.emplace(hole.end - hole.begin, hole.begin);
-  }
-
-  void remove_hole(range hole) {
-    holes_.erase(hole.begin);
-    holes_by_size_.erase({hole.end - hole.begin, hole.begin});
+  /// Visits each chunk's bytes in use, with the bytes of `where` that lie in it.
+  template <class Visit>
+  void for_each_chunk(range where, Visit visit) {
+    const range offsets{where.begin - space_.begin, where.end - space_.begin};
+    bytes_in_use_.resize(std::max(bytes_in_use_.size(), whole_chunks(offsets.end) / chunk));
+    for (std::size_t i = offsets.begin / chunk; i * chunk < offsets.end; ++i)
+      visit(bytes_in_use_[i], std::min(offsets.end, (i + 1) * chunk) - std::max(offsets.begin, i * chunk));
   }
 
   bool mapped_;
   range space_{};
-  std::map<std::uintptr_t, std::uintptr_t> holes_;
-  std::set<std::pair<std::size_t, std::uintptr_t>> holes_by_size_;
-  std::list<pending_free> pending_;
-  std::unordered_map<std::size_t, int> chunk_users_;
+  fit_index<std::monostate> holes_;
+  std::map<std::uint64_t, stream_frees> pending_;  ///< By the id of their queue.
+  std::vector<std::size_t> bytes_in_use_;          ///< Of each chunk: allocated, or freed but still its stream's.
+  std::size_t chunks_in_use_ = 0;
 };
 
 }  // namespace cupool::simulator

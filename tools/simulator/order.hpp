@@ -10,6 +10,7 @@ namespace cupool::simulator {
 
 /// What is left of a stream for as long as its work matters. Work is numbered across the whole machine.
 struct queue {
+  std::uint64_t id;
   const std::uint64_t* context_observed;
   std::uint64_t observed = 0;
   std::uint64_t synchronized = 0;  ///< Observed by a synchronise, and not only by a query.

@@ -12,6 +12,8 @@ struct range {
   std::uintptr_t begin;
   std::uintptr_t end;
 
+  [[nodiscard]] std::size_t size() const { return end - begin; }
+
   static range of(const void* pointer, std::size_t bytes) {
     const auto begin = reinterpret_cast<std::uintptr_t>(pointer);
     return {begin, begin + bytes};

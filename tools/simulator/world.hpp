@@ -174,7 +174,8 @@ struct world {
   }
 
   stream new_stream(context& owner, bool blocking) {
-    return {++serial, &owner, blocking, std::make_shared<queue>(queue{&owner.regular().observed})};
+    const std::uint64_t id = ++serial;
+    return {id, &owner, blocking, std::make_shared<queue>(queue{id, &owner.regular().observed})};
   }
 
   CUstream create_stream(bool blocking) {

@@ -12,15 +12,20 @@ CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
 /// Such as "512 B" or "4.0 KiB". A figure below 100 gets `decimals`, and a larger one gets one.
-inline std::string readable_size(std::uint64_t bytes, int decimals = 1) {
-  if (bytes < 1024) return std::to_string(bytes) + " B";
+inline std::array<char, 16> size_text(std::uint64_t bytes, int decimals = 1) noexcept {
+  std::array<char, 16> text{};
+  if (bytes < 1024) {
+    std::snprintf(text.data(), text.size(), "%u B", static_cast<unsigned>(bytes));
+    return text;
+  }
   auto value = static_cast<double>(bytes) / 1024;
   const char* prefix = "KMGTPE";
   for (; value >= 1024; ++prefix) value /= 1024;
-  std::array<char, 32> text{};
   std::snprintf(text.data(), text.size(), "%.*f %ciB", value < 100 ? decimals : 1, value, *prefix);
-  return text.data();
+  return text;
 }
+
+inline std::string readable_size(std::uint64_t bytes, int decimals = 1) { return size_text(bytes, decimals).data(); }
 
 inline std::string readable_address(const void* address) {
   std::array<char, 24> text{};

@@ -28,7 +28,8 @@ inline void* first_try(cache_state& cache, const request& wanted) CUPOOL_UNLOCKE
   pool_lock lock{cache};
   attempt current{lock, wanted};
   if (!bypasses_cache(current)) return supply{current}.find_or_grow();
-  collect(lock, donors_per_miss);
+  collect_some(lock);
+  current.flush();  // What is going back makes room.
   return allocate_uncached(current);
 }
 
@@ -140,7 +141,7 @@ inline void* allocate_or_throw(cache_state& cache, CUstream stream, std::size_t 
     const pool_statistics now = read_statistics(cache);
     const std::size_t capacity = cache.settings.capacity;
     const out_of_memory error{bytes, now.live_bytes, now.cached_bytes, now.reserved_bytes,
-                              capacity == SIZE_MAX ? 0 : capacity};
+                              capacity == SIZE_MAX ? 0 : capacity, largest_free_block(cache)};
     if (!ask_for_room(cache, error)) throw out_of_memory{error};
   }
 }

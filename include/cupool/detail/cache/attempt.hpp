@@ -69,8 +69,7 @@ class attempt {
       const std::uint64_t stamp = stream != nullptr ? heap_->epoch() : 0;
       const block& item =
           heap_->blocks().add(cache.store.insert(std::move(record)), stamp, wanted.size(), wanted.alignment);
-      cache.heaps.activate(*heap_);
-      if (stream != nullptr) lock.fence(*heap_);
+      if (stream != nullptr) lock.fence_birth(*heap_);
       return item.pointer();
     } catch (...) {
       if (base != 0) lock.unlocked([&] { cache.source->release(base, stream); });

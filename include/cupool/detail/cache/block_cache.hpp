@@ -119,8 +119,7 @@ class block_cache {
     heap& blocks = to->blocks();
     block* const item = find_plain_block(blocks, pointer);
     if (CUPOOL_UNLIKELY(item == nullptr)) return false;
-    const std::size_t becomes_idle = item->parent->used == 1 ? item->parent->size : 0;
-    if (CUPOOL_UNLIKELY(blocks.current_idle_bytes() + becomes_idle >= to->fence_limit)) return false;
+    if (CUPOOL_UNLIKELY(blocks.kept_with(*item) >= to->fence_limit || blocks.touched_bytes() >= to->touch_limit)) return false;
     blocks.stamp(*item);
     blocks.stash(*item);
     return true;

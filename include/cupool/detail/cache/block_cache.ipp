@@ -79,7 +79,6 @@ bool block_cache::spans(const void* pointer) const {
 }
 
 void block_cache::set_threshold(std::size_t bytes) {
-  if (!state_->settings.caching) return;
   pool_lock lock{*state_};
   apply_threshold(lock, bytes);
 }

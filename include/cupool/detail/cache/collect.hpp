@@ -3,7 +3,6 @@
 #pragma once
 
 #include <cupool/detail/cache/pool_lock.hpp>
-#include <vector>
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
@@ -31,39 +30,40 @@ std::size_t give_back(pool_lock& lock, stream_heap& from, stream_heap* via, Choo
   return returned;
 }
 
-inline void give_back_transient(pool_lock& lock, stream_heap& from) CUPOOL_LOCKED {
-  if (lock.cache.store.has_transient())
-    give_back(lock, from, nullptr, [](segment& idle) { return idle.transient; });
+inline std::size_t give_back_transient(pool_lock& lock, stream_heap& from) CUPOOL_LOCKED {
+  if (!lock.cache.store.has_transient() || !has_idle_segments(from)) return 0;
+  poll_fences(from);
+  return give_back(lock, from, nullptr, [](segment& idle) { return idle.transient; });
 }
 
-/// Drops the holds whose fences have completed and whose graphs are gone, in up to `most` heaps. Returns the
-/// heaps that it looked at.
-inline std::vector<stream_heap*> collect(pool_lock& lock, std::size_t most = SIZE_MAX) CUPOOL_LOCKED {
+/// What a miss does first: drops the holds whose fences have completed and whose graphs are gone. Gives the heaps
+/// that are worth a look for memory.
+inline ledger::selection collect_some(pool_lock& lock) CUPOOL_LOCKED {
   cache_state& cache = lock.cache;
   cache.graphs.collect();
-  std::vector<stream_heap*> visited = cache.heaps.next_active(most);
-  for (stream_heap* item : visited) {
-    if (!item->holds.empty()) poll_fences(*item);
-  }
-  for (stream_heap* item : visited) {
-    if (item->role == heap_role::retired || (cache.store.has_transient() && has_idle_segments(*item)))
-      poll_fences(*item);
-    cache.heaps.tidy(*item);
-  }
-  for (stream_heap* item : visited) give_back_transient(lock, *item);
-  return visited;
+  cache.heaps.catch_up(polls_per_miss);
+  const ledger::selection donors = cache.heaps.books().select();
+  for (account* entry : donors) give_back_transient(lock, static_cast<stream_heap&>(*entry));
+  return donors;
 }
 
-/// Polls every heap, then returns finished idle segments until only `keep` bytes of segments are left.
-inline void give_back_finished(pool_lock& lock, std::size_t keep = 0) CUPOOL_LOCKED {
+/// The same for every heap.
+inline void collect(pool_lock& lock) CUPOOL_LOCKED {
+  cache_state& cache = lock.cache;
+  cache.graphs.collect();
+  cache.heaps.catch_up(SIZE_MAX);
+  for (stream_heap& item : cache.heaps.all()) give_back_transient(lock, item);
+}
+
+/// Polls every heap, then returns every idle segment that has finished.
+inline void give_back_finished(pool_lock& lock) CUPOOL_LOCKED {
   cache_state& cache = lock.cache;
   for (stream_heap& item : cache.heaps.all()) {
     poll_fences(item);
     cache.heaps.note_unreported(item);
   }
-  for (stream_heap* item : collect(lock)) {
-    give_back(lock, *item, nullptr, [&](segment&) CUPOOL_LOCKED { return cache.store.bytes() > keep; });
-  }
+  collect(lock);
+  for (stream_heap& item : cache.heaps.all()) give_back(lock, item, nullptr, [](segment&) { return true; });
 }
 
 /// Makes segments transient, idle ones first, until the others fit `threshold`.

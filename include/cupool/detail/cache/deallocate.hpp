@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cupool/detail/cache/follow.hpp>
+#include <cupool/detail/cache/shed.hpp>
 #include <cupool/detail/cache/uncached.hpp>
 
 CUPOOL_BEGIN_NAMESPACE
@@ -22,15 +23,12 @@ class ordered_free {
       if (stream.handle == nullptr) return follower_.hold_for_own_graph();
       follower_.follow(stream, [&](stream_heap& on) CUPOOL_LOCKED { finish_on(on); });
     });
-    if (went_to_source_) return;
+    if (done_) return;
 
     stream_heap& owner = owner_of(item_);
     const bool transient = item_.parent->transient;
     drop_hold(item_);
-    if (!transient) return;
-    lock_.flush();
-    poll_fences(owner);
-    give_back_transient(lock_, owner);
+    if (transient) return_finished(owner);
   }
 
   [[nodiscard]] bool in_host_function() const noexcept { return in_host_function_; }
@@ -38,10 +36,33 @@ class ordered_free {
  private:
   /// The freeing stream is the last that the block has to follow.
   void finish_on(stream_heap& on) CUPOOL_LOCKED {
-    went_to_source_ = try_deallocate_uncached(lock_, item_, on);
-    if (went_to_source_) return;
-    follower_.follow_eager(on);
-    if (&on == &owner_of(item_) && !item_.parent->transient) earn_allowance(cache_, on);
+    const bool is_own = &on == &owner_of(item_);
+    done_ = is_own ? try_deallocate_uncached(lock_, item_, on) : shed_foreign(on);
+    if (done_) return;
+    follower_.follow_eager(on, item_.size);
+    if (!is_own) return;
+    drop_hold(item_);
+    done_ = true;
+    shed_own(lock_, on);
+  }
+
+  bool shed_foreign(stream_heap& on) CUPOOL_LOCKED {
+    const bool uncached = item_.parent->kind == segment_kind::whole;
+    if (!uncached && may_hold(cache_, item_)) return false;
+    if (item_.parent->has_live_blocks()) return false;
+    poll_fences(owner_of(item_));
+    return try_shed_foreign(lock_, item_, on);
+  }
+
+  /// The source releases what is above its threshold only at a synchronise that covers the return.
+  void return_finished(stream_heap& owner) noexcept CUPOOL_LOCKED try {
+    lock_.flush();
+    if (give_back_transient(lock_, owner) == 0 || cache_.store.threshold == SIZE_MAX) return;
+    lock_.unlocked([&] {
+      const driver_scope scope{cache_.source->service};
+      cache_.source->await_releases();
+    });
+  } catch (const cuda_error&) {  // NOLINT(bugprone-empty-catch): the next synchronise will do.
   }
 
   /// A free cannot fail, so `step` gets another try, and then the most cautious holds stand in for it.
@@ -91,7 +112,7 @@ class ordered_free {
   cache_state& cache_;
   block& item_;
   stream_follower follower_;
-  bool went_to_source_ = false;
+  bool done_ = false;  ///< This has no hold any more, so the block may be gone.
   bool in_host_function_ = false;
 };
 

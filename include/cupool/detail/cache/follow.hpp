@@ -36,13 +36,14 @@ class stream_follower {
     in_context(context, [&]() CUPOOL_LOCKED { follow_identified(identify(stream.handle), finish); });
   }
 
-  /// A stamp is enough on the block's own stream. On any other, it needs a hold.
-  void follow_eager(stream_heap& on) CUPOOL_LOCKED {
+  /// A stamp is enough on the block's own stream. On any other it needs a hold, for which the ledger counts
+  /// `held_bytes`.
+  void follow_eager(stream_heap& on, std::size_t held_bytes = 0) CUPOOL_LOCKED {
     if (&on == &owner_of(item_)) {
       const heap_lock lock{on};
       on.blocks().stamp(item_);
     } else {
-      cache_.heaps.hold(on, item_);
+      cache_.heaps.hold(on, item_, held_bytes);
     }
     lock_.fence(on);
   }

@@ -43,6 +43,23 @@ inline pool_statistics read_statistics(cache_state& cache) CUPOOL_UNLOCKED {
   return result;
 }
 
+/// Of those that are not a graph's.
+inline std::size_t largest_free_block(cache_state& cache) CUPOOL_UNLOCKED {
+  std::size_t largest = 0;
+  const pool_guard guard{cache};
+  for (stream_heap& item : cache.heaps.all()) {
+    if (item.role == heap_role::lane) continue;
+    const heap_lock lock{item};
+    for (const segment& owned : item.segments()) {
+      if (owned.free_bytes <= largest) continue;
+      owned.for_each_block([&](const block& piece) {
+        if (piece.state == block::status::free) largest = std::max(largest, piece.size);
+      });
+    }
+  }
+  return largest;
+}
+
 inline segment_info describe(const segment& item) CUPOOL_LOCKED {
   stream_heap& owner = owner_of(item);
   segment_info info{reinterpret_cast<void*>(item.base), item.size, segment_owner::none, nullptr, {}};

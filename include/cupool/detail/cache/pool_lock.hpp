@@ -62,6 +62,19 @@ class CUPOOL_SCOPED_LOCK pool_lock {
     fenced_ = &item;
   }
 
+  /// The same, straight after a segment has come from the source on that stream.
+  void fence_birth(stream_heap& item) noexcept CUPOOL_LOCKED {
+    fence(item);
+    purpose_ = timeline::purpose::birth;
+  }
+
+  /// Makes the stream wait for a pending fence's event before the segments that go back on it at the next flush.
+  void return_behind(event_pool& events, CUevent event) CUPOOL_LOCKED {
+    CUPOOL_ASSERT(awaited_.event == nullptr);
+    events.lend(event);
+    awaited_ = {&events, event};
+  }
+
   /// Returns to the source a segment whose only block is withheld, and has no hold. It goes on the stream of
   /// `via`, as for `fence`, which must be ordered after every use of it. With no `via`, all uses must have
   /// ended.
@@ -99,8 +112,10 @@ class CUPOOL_SCOPED_LOCK pool_lock {
   }
 
   CUPOOL_NOINLINE void make_deferred_calls() noexcept CUPOOL_LOCKED {
-    const std::vector<heap_set::unreported_event> unreported = std::exchange(cache.heaps.unreported(), {});
+    const std::vector<pooled_event> unreported = std::exchange(cache.heaps.unreported(), {});
     stream_heap* const via = std::exchange(fenced_, nullptr);
+    const pooled_event awaited = std::exchange(awaited_, {});
+    const timeline::purpose why = std::exchange(purpose_, timeline::purpose::progress);
     // The promise keeps the heap from being reused, so its stream and its events stay the same.
     const std::uint64_t epoch = via != nullptr ? promise_fence(*via) : 0;
     CUstream stream = via != nullptr ? via->stream : nullptr;
@@ -108,13 +123,16 @@ class CUPOOL_SCOPED_LOCK pool_lock {
     segment_list refused_on_stream, refused_finished;
     const bool returns_on_stream = !on_stream_.empty();
     const auto calls = [&] {
-      for (const heap_set::unreported_event& entry : unreported) tell_driver(entry.event);
+      for (const pooled_event& entry : unreported) tell_driver(entry.event);
       release_all(finished_, nullptr, refused_finished);
+      if (returns_on_stream && awaited.event != nullptr && !try_make_wait(stream, awaited.event))
+        std::swap(on_stream_, refused_on_stream);
       release_all(on_stream_, stream, refused_on_stream);
       return event != nullptr && try_record_event(event, stream);
     };
     const bool recorded = without_mutex(calls);
-    for (const heap_set::unreported_event& entry : unreported) entry.events->give(entry.event);
+    for (const pooled_event& entry : unreported) entry.events->give(entry.event);
+    if (awaited.event != nullptr) awaited.events->end_lending(awaited.event);
     forget(finished_);
     forget(on_stream_);
     restore(refused_finished, nullptr);
@@ -122,7 +140,7 @@ class CUPOOL_SCOPED_LOCK pool_lock {
 
     restore(refused_on_stream, via);
     if (!recorded) via->fences.events().give(std::exchange(event, nullptr));
-    via->fences.add(event, epoch);
+    via->fences.add(event, epoch, why);
     // Another thread has ended an epoch meanwhile. Its fence may lie ahead of these returns, and still count
     // for them.
     if (returns_on_stream && via->epoch() != epoch + 1) fence_return(*via);
@@ -155,6 +173,7 @@ class CUPOOL_SCOPED_LOCK pool_lock {
         stream_heap& owner = owner_of(item);
         const heap_lock lock{owner};
         owner.blocks().remove(item);
+        owner.fences.forget_birth(item.birth);
       }
       cache.store.end_return(item);
     }
@@ -177,6 +196,8 @@ class CUPOOL_SCOPED_LOCK pool_lock {
 
   std::unique_lock<pool_mutex> lock_;
   stream_heap* fenced_ = nullptr;
+  timeline::purpose purpose_ = timeline::purpose::progress;
+  pooled_event awaited_;
   segment_list on_stream_;  ///< To go back on the stream of `fenced_`.
   segment_list finished_;   ///< To go back on no stream.
 };

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cupool/detail/base/require.hpp>
+#include <cupool/detail/cache/terms.hpp>
 #include <cupool/detail/heap/block.hpp>
 #include <map>
 
@@ -14,8 +15,7 @@ class segment_store {
   /// A multimap, so that the records stay sound if a block of a wrapped pool is freed behind cupool's back.
   using map = std::multimap<std::uintptr_t, segment>;
 
-  segment_store(std::size_t capacity, std::size_t first_threshold) noexcept
-      : threshold{first_threshold}, capacity_{capacity} {}
+  explicit segment_store(const cache_settings& settings) noexcept : threshold{settings.threshold}, settings_{settings} {}
 
   /// The limit on the segments that are not transient.
   std::size_t threshold;
@@ -28,9 +28,9 @@ class segment_store {
   [[nodiscard]] std::size_t returning() const noexcept { return returning_.size(); }
   /// Whether a segment is on its way from the source, or back to it.
   [[nodiscard]] bool has_transit() const noexcept { return transit_bytes_ != 0; }
-  [[nodiscard]] std::size_t room() const noexcept { return capacity_ - bytes_ - transit_bytes_; }
+  [[nodiscard]] std::size_t room() const noexcept { return settings_.capacity - bytes_ - transit_bytes_; }
   [[nodiscard]] std::size_t room_below_threshold() const noexcept {
-    return threshold - std::min(threshold, lasting_bytes_);
+    return settings_.caching ? saturating_minus(threshold, lasting_bytes_) : 0;
   }
   [[nodiscard]] bool over_threshold() const noexcept { return lasting_bytes_ > threshold; }
 
@@ -114,7 +114,7 @@ class segment_store {
     }
     require_rule(bytes == bytes_ && lasting == lasting_bytes_,
                  "the store's totals are the sums of its segments");
-    require_rule(bytes_ + transit_bytes_ <= capacity_, "the segments fit the capacity");
+    require_rule(bytes_ + transit_bytes_ <= settings_.capacity, "the segments fit the capacity");
   }
 
  private:
@@ -124,7 +124,7 @@ class segment_store {
     return from.extract(entry);
   }
 
-  const std::size_t capacity_;
+  const cache_settings& settings_;
   map segments_;
   map returning_;
   std::size_t bytes_ = 0;

@@ -28,7 +28,7 @@ struct cache_state {
       : source{std::move(from)},
         settings{wanted},
         reclaim_ended_pools{last_resort},
-        store{wanted.capacity, wanted.caching ? wanted.threshold : 0},
+        store{settings},
         heaps{directory, most_stream_heaps} {}
 
   const std::unique_ptr<memory_source> source;
@@ -44,6 +44,7 @@ struct cache_state {
   graph_set graphs{heaps};
   /// Each entry has one hold on its block.
   std::unordered_map<block*, std::vector<recorded_stream>> recorded CUPOOL_POOL_GUARDED;
+  std::uint64_t shortages CUPOOL_POOL_GUARDED = 0;  ///< Frees that found their heap's share too small.
   contested_streams contested CUPOOL_POOL_GUARDED;
   std::vector<std::weak_ptr<reclaimer>> reclaimers CUPOOL_POOL_GUARDED;
   std::shared_ptr<const out_of_memory_handler> handler CUPOOL_POOL_GUARDED;

@@ -14,18 +14,15 @@ class supply {
   /// The usual miss. Null if the pool or the machine is full.
   void* find_or_grow() CUPOOL_LOCKED {
     own().missed_after_donating = own().has_donated;
-    if (void* found = take()) return found;
-    const std::vector<stream_heap*> donors = collect(attempt_.lock, donors_per_miss);
+    const ledger::selection donors = collect_some(attempt_.lock);
     if (attempt_.in_capture()) graph_set::accept_handovers(own(), *wanted_.stream);
     if (void* found = take()) return found;
 
     const std::size_t size = next_segment_size(cache_, own(), wanted_.padded());
-    if (cache_.store.threshold != 0) {
-      for (stream_heap* donor : donors) {
-        if (void* found = adopt_from(*donor, size)) return found;
-      }
-      make_way(donors, size);
+    for (account* donor : donors) {
+      if (void* found = adopt_from(static_cast<stream_heap&>(*donor), size)) return found;
     }
+    make_way(donors, size);
     for (std::size_t asked = size;;
          asked = std::max(wanted_.padded(), round_up(asked / retry_divisor, granule))) {
       if (void* found = grow(asked)) return found;
@@ -41,10 +38,11 @@ class supply {
       poll_fences(item);
       request_fence(item);
     }
-    const std::vector<stream_heap*> donors = collect(attempt_.lock);
+    collect(attempt_.lock);
     if (void* found = scavenge(own())) return found;
-    for (stream_heap* donor : donors) {
-      if (void* found = donor != &own() ? scavenge(*donor) : nullptr) return found;
+    for (stream_heap& donor : cache_.heaps.all()) {
+      if (&donor == &own() || donor.role == heap_role::lane) continue;
+      if (void* found = scavenge(donor)) return found;
     }
 
     give_back_finished(attempt_.lock);
@@ -63,8 +61,17 @@ class supply {
   void* take() CUPOOL_LOCKED {
     stream_heap& from = own();
     const heap_lock lock{from};
-    const block* const found = from.blocks().take(wanted_.size(), wanted_.alignment);
-    return found != nullptr ? found->pointer() : nullptr;
+    heap& blocks = from.blocks();
+    if (const block* found = blocks.take(wanted_.size(), wanted_.alignment)) return found->pointer();
+    block* const gap = blocks.best_fit(wanted_.size(), wanted_.alignment);
+    if (gap == nullptr || (gap->parent->idle() && can_return(from, *gap->parent))) return nullptr;
+    return blocks.take_from(*gap, wanted_.size(), wanted_.alignment).pointer();
+  }
+
+  /// If so, the source can put an idle segment to better use than a split would.
+  static bool can_return(const stream_heap& owner, const segment& idle) noexcept CUPOOL_LOCKED {
+    if (owner.role == heap_role::lane || idle.export_count != 0) return false;
+    return owner.role != heap_role::stream || owner.stream_takes_returns();
   }
 
   /// Moves the segment of `gap` to the request's heap, and serves the request from it.
@@ -74,7 +81,6 @@ class supply {
                   donor.has_finished_with(*gap.parent));  // Only finished memory changes heaps.
     const heap_lock lock{to};
     to.blocks().adopt(*gap.parent);
-    cache_.heaps.activate(to);
     donor.has_donated = true;
     return to.blocks().take_from(gap, wanted_.size(), wanted_.alignment).pointer();
   }
@@ -85,26 +91,57 @@ class supply {
            donor.owned_bytes(segment_kind::small) > idle.size;
   }
 
-  /// Takes over an idle segment of about `size`, or one with a gap from a heap whose stream seems to be gone.
-  void* adopt_from(stream_heap& donor, std::size_t size) CUPOOL_LOCKED {
-    if (&donor == &own() || donor.segments().empty()) return nullptr;
-    const bool abandoned =
-        donor.role != heap_role::synchronous && donor.allowance == 0 && !donor.missed_after_donating;
-    if (abandoned || has_idle_segments(donor)) poll_fences(donor);
-
-    const heap_lock lock{donor};
-    for (segment& idle : donor.blocks().idle_segments()) {
-      if (idle.kind == wanted_kind() && idle.size <= largest_adoption_factor * size &&
-          donor.has_finished_with(idle.first()) && can_spare(donor, idle) && fits(idle.first())) {
-        return move_and_take(donor, idle.first());
-      }
+  /// Whether the request may have `gap`, of another heap, with all of its segment.
+  bool may_adopt(const stream_heap& donor, const block& gap, std::size_t size) const CUPOOL_LOCKED {
+    const segment& parent = *gap.parent;
+    if (parent.transient || parent.kind != wanted_kind()) return false;
+    if (attempt_.in_capture()) return parent.idle() && parent.size <= largest_adoption_factor * size;
+    if (parent.idle()) {
+      return parent.kind == segment_kind::small ? can_spare(donor, parent) : parent.size == size || parent.export_count != 0;
     }
-    if (!abandoned || attempt_.in_capture()) return nullptr;
-    block* const gap = donor.blocks().best_fit(wanted_.size(), wanted_.alignment);
-    // The gap's own stamp is the likeliest to be pending, and spares the walk of its segment.
-    const bool usable = gap != nullptr && !gap->parent->idle() && donor.has_finished_with(*gap) &&
-                        donor.has_finished_with(*gap->parent);
-    return usable ? move_and_take(donor, *gap) : nullptr;
+    // The donor's frees of the other blocks will all be misses, so its stream should be gone.
+    const bool abandoned = donor.role != heap_role::synchronous && donor.allowance == 0 && !donor.missed_after_donating;
+    return abandoned || has_surplus(cache_);
+  }
+
+  /// Takes over a finished segment of `donor`, in place of a new one of `size`.
+  void* adopt_from(stream_heap& donor, std::size_t size) CUPOOL_LOCKED {
+    if (&donor == &own() || donor.owned_bytes(wanted_kind()) == 0) return nullptr;
+    bool wants_poll = false;
+    if (void* found = adopt_finished(donor, size, wants_poll)) return found;
+    if (!wants_poll) return nullptr;
+    poll_fences(donor);
+    return adopt_finished(donor, size, wants_poll);
+  }
+
+  /// Sets `wants_poll` if a segment might do, but for a fence that was pending at the last poll.
+  void* adopt_finished(stream_heap& donor, std::size_t size, bool& wants_poll) CUPOOL_LOCKED {
+    const heap_lock lock{donor};
+    heap& blocks = donor.blocks();
+    const auto usable = [&](const block* gap) CUPOOL_LOCKED CUPOOL_REQUIRES(donor.lock) {
+      if (gap == nullptr || !may_adopt(donor, *gap, size)) return false;
+      if (blocks.stamp_of(*gap) > donor.fences.fenced()) return false;  // Spares the walk of its segment.
+      const std::uint64_t stamp = donor.newest_stamp_in(*gap->parent);
+      wants_poll = wants_poll || stamp <= donor.fences.fenced();
+      return stamp <= donor.fences.completed();
+    };
+    block* const best = blocks.best_fit(wanted_.size(), wanted_.alignment);
+    if (best == nullptr) return nullptr;
+    if (usable(best)) return move_and_take(donor, *best);
+
+    std::size_t tries = segments_tried_per_donor;
+    for (segment& idle : blocks.idle_segments()) {
+      if (fits(idle.first()) && usable(&idle.first())) return move_and_take(donor, idle.first());
+      if (--tries == 0) break;
+    }
+    // The best fit is often the block that was freed last, which may never be fenced.
+    if (!has_surplus(cache_)) return nullptr;
+    for (tries = std::min(segments_tried_per_donor, donor.segments().size()); tries > 0; --tries) {
+      const segment& next = blocks.next_segment();
+      block* const gap = next.free_bytes >= wanted_.size() ? next.find_block([&](const block& b) { return fits(b); }) : nullptr;
+      if (usable(gap)) return move_and_take(donor, *gap);
+    }
+    return nullptr;
   }
 
   /// Walks every block of `donor` that this request may have.
@@ -127,27 +164,23 @@ class supply {
     return nullptr;
   }
 
-  /// Returns idle segments that are of no use to the request. The source can remap them into the new one.
-  void make_way(const std::vector<stream_heap*>& donors, std::size_t size) CUPOOL_LOCKED {
-    const segment_store& store = cache_.store;
-    // Below the pool's peak, keeping them costs no memory and saves the next miss.
-    if (store.bytes() + size <= store.peak_bytes() && size <= store.room_below_threshold()) return;
-
-    const std::size_t small = own().owned_bytes(segment_kind::small);
-    const std::size_t large = own().owned_bytes(segment_kind::large);
-    const bool any_kind =
-        std::min(small, large) > std::max(kinds_compete_above, (small + large) / kinds_compete_divisor);
-    std::size_t returned = give_back(attempt_.lock, own(), attempt_.eager_heap(),
-                                     [&](segment& idle) { return any_kind || idle.kind == wanted_kind(); });
-
-    for (stream_heap* donor : donors) {
-      if (donor == &own()) continue;
-      give_back(attempt_.lock, *donor, attempt_.eager_heap(), [&](segment& idle) CUPOOL_LOCKED {
-        if (returned >= size || !can_spare(*donor, idle)) return false;
-        returned += idle.size;
-        return true;
-      });
+  /// Returns idle segments that are of no use to the request, so that the source can serve it from them.
+  void make_way(const ledger::selection& donors, std::size_t size) CUPOOL_LOCKED {
+    const std::size_t most = budget(cache_);
+    const bool over_budget = cache_.heaps.books().claims() > most;
+    std::size_t finished = 0;
+    for (account* entry : donors) {
+      auto& donor = static_cast<stream_heap&>(*entry);
+      if (!over_budget || !has_idle_segments(donor)) continue;
+      poll_fences(donor);
+      finished += give_back(attempt_.lock, donor, nullptr, [&](segment& idle) CUPOOL_LOCKED { return can_spare(donor, idle); });
     }
+    // Below the pool's peak, keeping its own costs little memory and saves the next miss.
+    const segment_store& store = cache_.store;
+    if (wanted_kind() == segment_kind::large && (size > most || store.bytes() + size > store.peak_bytes() || size > store.room_below_threshold())) {
+      give_back(attempt_.lock, own(), attempt_.eager_heap(), [&](segment& idle) { return size > most || idle.kind == segment_kind::large; });
+    }
+    if (finished > most / overdraft_divisor) attempt_.await_releases();
   }
 
   void* grow(std::size_t size) CUPOOL_LOCKED {

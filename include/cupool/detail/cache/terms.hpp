@@ -23,7 +23,6 @@ struct cache_settings {
   /// What the source keeps ready from the start.
   std::size_t initial_size = 0;
   bool shareable = false;
-  bool pinned = false;
 };
 
 using out_of_memory_handler = std::function<bool(const out_of_memory&)>;

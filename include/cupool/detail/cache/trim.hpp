@@ -7,13 +7,11 @@
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
-/// Returns the bytes that are left in segments.
-inline std::size_t shrink(cache_state& cache, std::size_t keep) CUPOOL_UNLOCKED {
+inline void shrink(cache_state& cache) CUPOOL_UNLOCKED {
   pool_lock lock{cache};
-  give_back_finished(lock, keep);
+  give_back_finished(lock);
   lock.flush();
   cache.store.reset_peak();
-  return cache.store.bytes();
 }
 
 /// Lets the segments that other threads are returning reach the source.
@@ -23,6 +21,16 @@ inline void await_returns(cache_state& cache) CUPOOL_UNLOCKED {
     lock.unlocked([] { pause_for_gpu(); });
 }
 
+/// Says whether at most `keep` bytes are reserved afterwards.
+inline bool trim_source(cache_state& cache, std::size_t keep) CUPOOL_UNLOCKED {
+  await_returns(cache);
+  cache.source->trim_to(keep);
+  const std::optional<memory_source::reservation> left = cache.source->usage();
+  return left && left->bytes <= keep;
+}
+
+/// A segment keeps more than its size reserved, since the source releases only whole chunks. So once the source's
+/// own free memory is not enough, every idle segment goes.
 inline void trim(cache_state& cache, std::size_t keep) CUPOOL_UNLOCKED {
   const profiler_range range{"trim"};
   const driver_scope scope{cache.source->service};
@@ -30,14 +38,14 @@ inline void trim(cache_state& cache, std::size_t keep) CUPOOL_UNLOCKED {
        run_reclaimers(cache, reclaimer::occasion::exhaustion_or_trim) && pauses < pauses_for_others; ++pauses)
     pause_for_gpu();
 
-  for (int round = 0; round < trim_rounds && (shrink(cache, keep) > keep || keep == 0); ++round) {
-    pending_work work = find_pending_work(cache, wanted_memory::idle_segments);
+  bool reached = keep != 0 && trim_source(cache, keep);
+  for (int round = 0; !reached && round <= trim_rounds; ++round) {
+    pending_work work = round != 0 ? find_pending_work(cache, wanted_memory::idle_segments) : pending_work{};
     if (work.unfenced) wait_for_device(cache);
     while (!work.fenced.empty()) wait_for_progress(cache, work.fenced);
+    shrink(cache);
+    reached = trim_source(cache, keep);
   }
-  shrink(cache, keep);
-  await_returns(cache);
-  cache.source->trim_to(keep);
   cache.reclaim_ended_pools(waiting::allowed);
 }
 
@@ -70,12 +78,12 @@ inline leftovers find_leftovers(cache_state& cache) CUPOOL_UNLOCKED {
 
 inline bool wind_down(cache_state& cache, waiting for_users) CUPOOL_UNLOCKED {
   memory_source& source = *cache.source;
-  shrink(cache, 0);
+  shrink(cache);
   source.begin_to_end();
   give_back_behind_fences(cache);
   if (for_users == waiting::allowed && find_pending_work(cache, wanted_memory::idle_segments).any()) {
     wait_for_device(cache);
-    shrink(cache, 0);
+    shrink(cache);
   }
   if (!source.has_ended(for_users)) return false;
   const leftovers left = find_leftovers(cache);

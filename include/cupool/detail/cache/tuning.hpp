@@ -10,38 +10,29 @@
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
-// The size of a new segment.
+// The budget: all that the heaps together may keep from the source, and from each other. The source follows the
+// program's events and can remap what it has, so it makes better use of free memory than any cache.
 
-/// A heap grows by at least this part of what it has, so that its misses get rarer while its last segment
-/// wastes little.
-inline constexpr std::size_t growth_divisor = 16;
-/// Rounding up to the GPU's page size lets a segment serve again when the next request is a little larger.
-inline constexpr std::size_t segment_step = 2 * mebibyte;
-/// Pinned memory is scarce and slow to get, so a large request is padded by at most this part.
-inline constexpr std::size_t pinned_padding_divisor = 10;
-/// Padding stops at this part of `max_pool_size`, so that several streams fit under it.
-inline constexpr std::size_t segments_in_capacity = 16;
+/// Enough for a few streams to cache blocks of a few mebibytes, whatever the pool's size.
+inline constexpr std::size_t base_budget = 64 * mebibyte;
+/// The budget grows by this part of the pool's peak.
+inline constexpr std::size_t budgets_in_peak = 16;
+/// It is at most this part of `max_pool_size`, since a gap that is made now cannot be closed when the pool is full.
+inline constexpr std::size_t budgets_in_capacity = 32;
 /// The same for `release_threshold`.
-inline constexpr std::size_t segments_in_threshold = 4;
-/// Of a shareable pool. Half of what sharing accepts, since importing several gibibytes can crash the driver.
-inline constexpr std::size_t largest_shared_segment = 2048 * mebibyte;
-/// After a refusal, the source is asked for this part. On a nearly full machine, going straight to the exact
-/// size would make every allocation a miss.
-inline constexpr std::size_t retry_divisor = 4;
-
-// Looking in other heaps.
-
-/// Bounds the cost of a miss. The heaps take turns.
-inline constexpr std::size_t donors_per_miss = 64;
-/// An idle segment is adopted if it is at most this many times what the heap would grow by. A larger one is
-/// more use to the request that it was made for.
-inline constexpr std::size_t largest_adoption_factor = 2;
-/// Small and large segments make way for each other only when each kind has more than the driver reserves at
-/// a time, and more than this part of the heap. Otherwise they would take turns, for little gain.
-inline constexpr std::size_t kinds_compete_above = 32 * mebibyte;
-inline constexpr std::size_t kinds_compete_divisor = 32;
-/// Bounds the host memory, at about 20 KiB a heap. Beyond it, the least recently used heap is retired.
-inline constexpr std::size_t most_stream_heaps = 1024;
+inline constexpr std::size_t budgets_in_threshold = 2;
+/// A heap leaves this part of what the others have not claimed, so that a newcomer finds some.
+inline constexpr std::size_t newcomers_divisor = 8;
+/// Any heap may keep two of the smallest segments.
+inline constexpr std::size_t least_share = 64 * kibibyte;
+/// In a shareable pool, exported segments can fill the budget and still not go back.
+inline constexpr std::size_t least_shareable_share = 5 * mebibyte;
+/// A heap that has too much returns this part more than it must, so that its next frees are hits.
+inline constexpr std::size_t headroom_divisor = 8;
+/// Looking for unused claims disturbs other threads, so only one in so many frees that run short does.
+inline constexpr std::uint64_t shortages_between_squeezes = 16;
+/// Blocks that wait for another stream can add this part to the budget. So can the gaps between live blocks.
+inline constexpr std::size_t overdraft_divisor = 2;
 
 // Allowances. A fence costs more than a whole hit, but memory that was freed without one is out of other
 // streams' reach if the stream is then destroyed.
@@ -52,17 +43,46 @@ inline constexpr std::uint64_t frees_to_earn_allowance = 64;
 inline constexpr std::size_t allowances_per_doubling = 16;
 /// Keeps the number from overflowing.
 inline constexpr std::size_t most_doublings = 32;
-/// Two of the smallest segments can be idle below it. It doubles each time that a free passes it.
-inline constexpr std::size_t first_allowance = 5 * mebibyte;
-/// Five doublings. Work on that much memory takes far longer than a fence.
-inline constexpr std::size_t largest_allowance = 160 * mebibyte;
-/// No allowance doubles beyond this total.
-inline constexpr std::size_t largest_total_allowance = 2048 * mebibyte;
-/// One allowance is at most this part of `max_pool_size`, so that exhaustion seldom has to wait for the
-/// device.
-inline constexpr std::size_t allowances_in_capacity = 8;
+/// An allowance is what the heap was seen to need, and this part more.
+inline constexpr std::size_t allowance_margin_divisor = 4;
+/// This part of the budget is never in allowances, so that dead streams cannot end all caching.
+inline constexpr std::size_t fenced_reserve_divisor = 8;
+
+// The size of a new segment.
+
+/// A stream that needs little takes little, since there may be thousands.
+inline constexpr std::size_t smallest_segment = 32 * kibibyte;
+/// One live block keeps its whole segment from the source, so a segment is at most this large,
+inline constexpr std::size_t largest_small_segment = 2 * mebibyte;
+/// and has room for at most this many of the block that it is made for.
+inline constexpr std::size_t most_blocks_in_segment = 64;
+/// Below those limits, a heap grows by this part of what it has.
+inline constexpr std::size_t growth_divisor = 2;
+/// Padding stops at this part of the room that `max_pool_size` leaves, so that several streams fit in it.
+inline constexpr std::size_t segments_in_room = 16;
 /// The same for `release_threshold`.
-inline constexpr std::size_t allowances_in_threshold = 2;
+inline constexpr std::size_t segments_in_threshold = 4;
+/// A graph cannot return what it has outgrown, so a lane then takes this many quarters of the request: room for a
+/// growing buffer and its next copy.
+inline constexpr std::size_t lane_growth_quarters = 9;
+/// But no more than this many quarters of what it has outgrown.
+inline constexpr std::size_t outgrown_quarters = 3;
+/// Of a shareable pool. Half of what sharing accepts, since importing several gibibytes can crash the driver.
+inline constexpr std::size_t largest_shared_segment = 2048 * mebibyte;
+/// After a refusal, the source is asked for this part. On a nearly full machine, going straight to the exact
+/// size would make every allocation a miss.
+inline constexpr std::size_t retry_divisor = 4;
+
+// Looking in other heaps.
+
+/// Bounds the fences that a miss asks about. The heaps that wait for any take turns.
+inline constexpr std::size_t polls_per_miss = 64;
+/// Bounds the search of one donor.
+inline constexpr std::size_t segments_tried_per_donor = 8;
+/// A graph keeps what it adopts, so that is at most this many times what it would grow by.
+inline constexpr std::size_t largest_adoption_factor = 2;
+/// Bounds the host memory, at about 20 KiB a heap. Beyond it, the least recently used heap is retired.
+inline constexpr std::size_t most_stream_heaps = 1024;
 
 // Waiting. A pause is about 50 microseconds.
 

@@ -26,24 +26,17 @@ inline bool is_too_large_to_cache(const attempt& current) noexcept CUPOOL_LOCKED
 
 /// Null if there is no room.
 inline void* allocate_uncached(attempt& current) CUPOOL_LOCKED {
-  current.flush();  // What is going back makes room.
   // The exact size lets compute-sanitizer see an overrun of a single byte.
   return current.add_segment(segment_kind::whole,
                              padded_size(current.wanted.bytes, current.wanted.alignment));
 }
 
-/// Returns a freed block to the source on the stream of `on`, if it is uncached and waits for nothing else.
-/// The free's own hold then goes with it, and the block must not be touched again.
+/// Returns a block that is freed on its own heap's stream to the source, if it is uncached and waits for nothing
+/// else. The free's own hold then goes with it, and the block must not be touched again.
 inline bool try_deallocate_uncached(pool_lock& lock, block& item, stream_heap& on) noexcept CUPOOL_LOCKED {
   segment& parent = *item.parent;
   if (parent.kind != segment_kind::whole || item.hold_count != 1 || parent.export_count != 0) return false;
   if (!on.stream_takes_returns()) return false;
-  if (stream_heap& owner = owner_of(item); &owner != &on) {
-    if (under_compute_sanitizer()) return false;  // It may not see that the allocation came first.
-    poll_fences(owner);
-    const heap_lock locked{owner};
-    if (!owner.has_finished_with(item)) return false;
-  }
   item.hold_count = 0;
   lock.give_back(parent, &on);
   return true;

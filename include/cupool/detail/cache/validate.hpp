@@ -17,8 +17,8 @@ inline void validate_role(stream_heap& item) CUPOOL_LOCKED CUPOOL_REQUIRES(item.
   const bool has_anything = !item.segments().empty() || !item.holds.empty();
   require_rule(item.role != heap_role::spare || !(has_anything || item.fences.pending()),
                "a spare heap has nothing");
-  require_rule(!has_anything || item.among_active.linked || !(has_stream || item.role == heap_role::retired),
-               "a miss can find every heap that has memory or holds");
+  const bool waits = item.role == heap_role::retired || (has_stream && !item.holds.empty());
+  require_rule(!waits || item.among_waiting.linked, "a miss can find every heap that is retired or has holds");
 }
 
 inline void validate_epochs(stream_heap& item) CUPOOL_LOCKED CUPOOL_REQUIRES(item.lock) {
@@ -52,7 +52,7 @@ inline void validate_holds(cache_state& cache) CUPOOL_LOCKED {
 
 inline void validate(cache_state& cache) CUPOOL_UNLOCKED {
   const pool_guard guard{cache};
-  std::size_t segments = 0, allowances = 0, total_allowance = 0;
+  std::size_t segments = 0, allowances = 0, total_allowance = 0, claims = 0, slack = 0, held = 0;
   for (stream_heap& item : cache.heaps.all()) {
     const hit_lock lock{item};  // Unlike a heap_lock, it leaves the stash alone.
     item.blocks().validate();
@@ -61,7 +61,12 @@ inline void validate(cache_state& cache) CUPOOL_UNLOCKED {
     segments += item.segments().size();
     allowances += item.allowance != 0 ? 1 : 0;
     total_allowance += item.allowance;
+    claims += item.claim;
+    slack += item.slack;
+    for (const stream_heap::hold& hold : item.holds) held += hold.bytes;
   }
+  const ledger& books = cache.heaps.books();
+  require_rule(claims == books.claims() && slack == books.slack() && held == books.held_bytes, "the ledger adds up");
   require_rule(
       allowances == cache.heaps.heaps_with_allowance() && total_allowance == cache.heaps.total_allowance(),
       "the allowances add up");

@@ -40,6 +40,10 @@ inline void make_wait(CUstream stream, CUevent event) CUPOOL_UNLOCKED {
   driver().stream_wait_event.or_throw(stream, event, 0);
 }
 
+inline bool try_make_wait(CUstream stream, CUevent event) noexcept CUPOOL_UNLOCKED {
+  return driver().stream_wait_event(stream, event, 0) == CUDA_SUCCESS;
+}
+
 /// Success, CUDA_ERROR_NOT_READY, or a failure for `throw_query_failure`. Never blocks.
 inline CUresult query_event(CUevent event) noexcept { return driver().event_query(event); }
 

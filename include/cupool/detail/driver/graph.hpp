@@ -1,6 +1,7 @@
 // The nodes and edges of a graph, and its end. None of these calls blocks.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cupool/detail/driver/context.hpp>
 #include <memory>
@@ -49,18 +50,19 @@ void for_each_parent(CUgraphNode node, Visit visit) {
 
 using shared_flag = std::shared_ptr<std::atomic<bool>>;
 
-/// Sets `gone` once the graph, its clones, its executables and all their launches are gone.
-inline void watch_end_of(CUgraph graph, const shared_flag& gone) {
+/// Sets `gone` and then `any_gone` once the graph, its clones, its executables and all their launches are gone.
+inline void watch_end_of(CUgraph graph, const shared_flag& gone, const shared_flag& any_gone) {
+  using flag_pair = std::array<shared_flag, 2>;
   // This runs on a thread of the driver's, where CUDA must not be called.
   const auto on_release = [](void* data) {
-    const std::unique_ptr<shared_flag> flag{static_cast<shared_flag*>(data)};
-    (*flag)->store(true, std::memory_order_release);
+    const std::unique_ptr<flag_pair> flags{static_cast<flag_pair*>(data)};
+    for (const shared_flag& flag : *flags) flag->store(true);
   };
   const relaxed_capture relaxed;
-  auto data = std::make_unique<shared_flag>(gone);
+  auto data = std::make_unique<flag_pair>(flag_pair{gone, any_gone});
   CUuserObject object = nullptr;
   driver().user_object_create.or_throw(&object, data.get(), on_release, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
-  [[maybe_unused]] const shared_flag* const owned_by_object = data.release();
+  [[maybe_unused]] const flag_pair* const owned_by_object = data.release();
   if (const CUresult result =
           driver().graph_retain_user_object(graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE)) {
     driver().user_object_release(object, 1);

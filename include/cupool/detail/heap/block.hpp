@@ -18,8 +18,8 @@ namespace detail {
 
 /// Blocks start at multiples of this, as the driver's own do. Textures refuse anything less.
 inline constexpr std::size_t block_spacing = 512;
-/// Blocks up to this size stay out of large segments, where one of them would keep much memory from going
-/// back.
+/// Blocks up to this size share segments. A larger one has its own, since a live block keeps all of its
+/// segment from going back.
 inline constexpr std::size_t largest_small_block = mebibyte;
 
 /// The size of a free block that has room for `size` bytes at `alignment`, wherever it starts.
@@ -72,9 +72,11 @@ struct segment {
   block edge;  ///< Closes the ring of blocks and is never free, so merging needs no bounds check.
   std::size_t size = 0;
   std::size_t used = 0;          ///< Blocks that are live or withheld.
-  std::uint64_t idle_stamp = 0;  ///< That of its block when it became idle, for `heap::current_idle_bytes`.
+  std::size_t withheld = 0;
+  std::size_t free_bytes = 0;
+  std::uint64_t touched = 0;  ///< The heap's stamp when a block of it was last freed, or it ceased to be idle.
   segment_kind kind = segment_kind::small;
-  // The heap reads neither of these two, nor `id`.
+  // The heap reads neither of these two, nor `id` and `birth`.
   bool transient = false;          ///< Goes back to the source as soon as it can.
   std::uint32_t export_count = 0;  ///< While above zero, another process may have it mapped.
   /// Its live blocks' starts, in granules. Made by the first search that needs it, so that other hits are
@@ -86,8 +88,10 @@ struct segment {
   heap* owner = nullptr;
   std::uintptr_t base = 0;
   std::uint64_t id = 0;
+  std::uint64_t birth = 0;  ///< The stamp that it came from the source with. Zero once it has changed heaps.
 
   [[nodiscard]] bool idle() const noexcept { return used == 0; }
+  [[nodiscard]] bool has_live_blocks() const noexcept { return used != withheld; }
   [[nodiscard]] block& first() const noexcept { return *edge.upper; }
   [[nodiscard]] std::size_t granules_below(std::uintptr_t address) const noexcept {
     return (address - base) / granule;

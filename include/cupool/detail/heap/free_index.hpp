@@ -22,11 +22,16 @@ class free_index {
     std::uint64_t candidates = filled_bins_[word] & (~std::uint64_t{0} << bin % 64);
     if (candidates == 0) {
       const std::uint64_t words = filled_words_ & (~std::uint64_t{1} << word);
-      if (words == 0) return find_in_bin(newest, size);
+      if (words == 0) return find_in_bin(newest, size, SIZE_MAX);
       word = lowest_bit(words);
       candidates = filled_bins_[word];
     }
     return bins_[word * 64 + lowest_bit(candidates)];
+  }
+
+  /// A block of just `size`.
+  [[nodiscard]] CUPOOL_INLINE block* find_exact(std::size_t size) const noexcept {
+    return find_in_bin(bins_[bin_of(size)], size, size);
   }
 
   CUPOOL_INLINE void insert(block& item) noexcept {
@@ -71,9 +76,9 @@ class free_index {
     return (shift << precision) + static_cast<unsigned>(granules >> shift);
   }
 
-  static block* find_in_bin(block* item, std::size_t size) noexcept {
+  static block* find_in_bin(block* item, std::size_t least, std::size_t most) noexcept {
     for (int left = longest_search; item != nullptr && left > 0; item = item->next, --left) {
-      if (item->size >= size) return item;
+      if (item->size >= least && item->size <= most) return item;
     }
     return nullptr;
   }

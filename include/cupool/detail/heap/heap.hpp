@@ -21,13 +21,15 @@ class heap {
 
   explicit heap(record_depot& depot, std::uint64_t first_stamp = 1) : stamp_{first_stamp}, table_{depot} {}
 
-  /// Null if no free block fits. `size` is a multiple of the granule.
+  /// Null if no free block fits. `size` is a multiple of the granule. A large block fits only a request of its
+  /// own size; `best_fit` and `take_from` can split it.
   CUPOOL_INLINE block* take(std::size_t size) {
     CUPOOL_ASSERT(size != 0 && size % granule == 0);
     if (stash_ != nullptr && stash_->live_size() == size) return &hand_out(*std::exchange(stash_, nullptr));
     settle();
-    free_index& index = index_of(kind_for(size));
-    block* const found = index.find(size);
+    const segment_kind kind = kind_for(size);
+    free_index& index = index_of(kind);
+    block* const found = kind == segment_kind::small ? index.find(size) : index.find_exact(size);
     if (CUPOOL_UNLIKELY(found == nullptr)) return nullptr;
     table_.reserve(1);
     index.remove(*found);
@@ -36,7 +38,7 @@ class heap {
 
   CUPOOL_SLOW_PATH block* take(std::size_t size, std::size_t alignment);
 
-  /// The free block that `take` would use, or null.
+  /// The free block that suits the request best, or null.
   [[nodiscard]] CUPOOL_API block* best_fit(std::size_t size, std::size_t alignment) noexcept;
 
   CUPOOL_API block& take_from(block& roomy, std::size_t size, std::size_t alignment);
@@ -56,6 +58,7 @@ class heap {
     CUPOOL_ASSERT(item.parent->kind != segment_kind::whole);
     live_bytes_ -= item.live_size();
     stash_ = &item;
+    touch(*item.parent);
     __builtin_prefetch(item.lower);
     __builtin_prefetch(item.upper);
   }
@@ -71,6 +74,9 @@ class heap {
 
   /// Keeps an idle segment from reuse until `reinstate` of its block, or `remove`.
   CUPOOL_API void withhold(segment& idle) noexcept;
+
+  /// The same for a segment that has withheld blocks but no live ones. They become one, which has no hold.
+  CUPOOL_API void withhold_all(segment& unused) noexcept;
 
   /// Makes a withheld block free, and merges it with its free neighbours.
   CUPOOL_API void reinstate(block& item) noexcept;
@@ -102,11 +108,30 @@ class heap {
 
   void advance_stamp() noexcept {
     ++stamp_;
-    current_idle_bytes_ = 0;
+    kept_bytes_ = idle_bytes_;
+    touched_bytes_ = 0;
   }
 
-  /// The size of the idle segments that have the current stamp.
-  [[nodiscard]] std::size_t current_idle_bytes() const noexcept { return current_idle_bytes_; }
+  /// The free bytes of the segments that are idle, or were touched under the current stamp.
+  [[nodiscard]] std::size_t kept_bytes() const noexcept { return kept_bytes_; }
+
+  /// The size of the segments that were touched under the current stamp, whether or not they are still here.
+  [[nodiscard]] std::size_t touched_bytes() const noexcept { return touched_bytes_; }
+
+  /// What `kept_bytes` would be with a live block freed.
+  [[nodiscard]] CUPOOL_INLINE std::size_t kept_with(const block& item) const noexcept {
+    return kept_bytes_ + item.size + (item.parent->touched == stamp_ ? 0 : item.parent->free_bytes);
+  }
+
+  /// Gives each segment in turn. The heap must have one.
+  segment& next_segment() noexcept {
+    segment& next = segments_.front();
+    segments_.push_back(next);
+    return next;
+  }
+
+  [[nodiscard]] std::size_t free_bytes() const noexcept { return free_bytes_; }
+  [[nodiscard]] std::size_t idle_bytes() const noexcept { return idle_bytes_; }
   [[nodiscard]] std::size_t live_bytes() const noexcept { return live_bytes_; }
   [[nodiscard]] std::uint64_t allocations() const noexcept { return allocations_; }
   [[nodiscard]] std::size_t owned_bytes(segment_kind kind) const noexcept {
@@ -161,8 +186,33 @@ class heap {
     item.state = block::status::live;
     item.hold_count = 0;
     enlist(item);
-    if (item.parent->used++ == 0) leave_idle(*item.parent);
+    count_as_used(item);
     return hand_out(item);
+  }
+
+  CUPOOL_INLINE void touch(segment& parent) noexcept {
+    if (CUPOOL_LIKELY(parent.touched == stamp_)) return;
+    parent.touched = stamp_;
+    kept_bytes_ += parent.free_bytes;
+    touched_bytes_ += parent.size;
+  }
+
+  CUPOOL_INLINE void count_as_used(const block& item) noexcept {
+    segment& parent = *item.parent;
+    if (parent.used++ == 0) leave_idle(parent);
+    parent.free_bytes -= item.size;
+    free_bytes_ -= item.size;
+    kept_bytes_ -= parent.touched == stamp_ ? item.size : 0;
+  }
+
+  CUPOOL_INLINE void count_as_free(const block& item) noexcept {
+    segment& parent = *item.parent;
+    CUPOOL_ASSERT(!parent.idle());
+    touch(parent);
+    kept_bytes_ += item.size;
+    parent.free_bytes += item.size;
+    free_bytes_ += item.size;
+    if (--parent.used == 0) enter_idle(parent);
   }
 
   /// Cuts `item` down to `size` and returns the rest, free but in no bin.
@@ -184,6 +234,7 @@ class heap {
   /// Makes `item` free, and one with its free neighbours.
   CUPOOL_INLINE void merge(block& item) noexcept {
     free_index& index = index_of(item.parent->kind);
+    count_as_free(item);
     block* merged = &item;
     if (item.upper->state == block::status::free) {
       index.remove(*item.upper);
@@ -195,7 +246,7 @@ class heap {
       absorb_upper(*merged);
     }
     index.insert(*merged);
-    make_free(*merged);
+    merged->state = block::status::free;
   }
 
   CUPOOL_INLINE void absorb_upper(block& item) noexcept {
@@ -207,41 +258,45 @@ class heap {
     table_.recycle(upper);
   }
 
-  CUPOOL_INLINE void make_free(block& item) noexcept {
-    CUPOOL_ASSERT(!item.parent->idle());
-    item.state = block::status::free;
-    if (--item.parent->used == 0) enter_idle(item);
-  }
-
-  /// `only` is all of its segment.
-  void enter_idle(const block& only) noexcept {
-    segment& parent = *only.parent;
+  void enter_idle(segment& parent) noexcept {
     idle_.push_back(parent);
-    parent.idle_stamp = stamp_of(only);
-    if (parent.idle_stamp == stamp_) current_idle_bytes_ += parent.size;
+    idle_bytes_ += parent.free_bytes;
   }
 
+  /// Its free bytes stay among the kept ones until the next stamp.
   void leave_idle(segment& parent) noexcept {
     idle_.remove(parent);
-    if (parent.idle_stamp == stamp_) current_idle_bytes_ -= parent.size;
+    idle_bytes_ -= parent.free_bytes;
+    touched_bytes_ += std::exchange(parent.touched, stamp_) != stamp_ ? parent.size : 0;
   }
 
   void own(segment& item) noexcept {
     item.owner = this;
+    item.touched = 0;
     segments_.push_back(item);
     owned_bytes_[static_cast<std::size_t>(item.kind)] += item.size;
+    free_bytes_ += item.free_bytes;
+    if (!item.idle()) return;
+    enter_idle(item);
+    kept_bytes_ += item.free_bytes;
   }
 
   void disown(segment& item) noexcept {
+    if (item.idle()) leave_idle(item);
     segments_.remove(item);
     owned_bytes_[static_cast<std::size_t>(item.kind)] -= item.size;
+    free_bytes_ -= item.free_bytes;
+    kept_bytes_ -= item.touched == stamp_ ? item.free_bytes : 0;
   }
 
   block* stash_ = nullptr;
   std::size_t live_bytes_ = 0;
   std::uint64_t allocations_ = 0;
   std::uint64_t stamp_;
-  std::size_t current_idle_bytes_ = 0;
+  std::size_t kept_bytes_ = 0;
+  std::size_t touched_bytes_ = 0;
+  std::size_t free_bytes_ = 0;
+  std::size_t idle_bytes_ = 0;
   block_table table_;
   idle_list idle_;
   segment_list segments_;

@@ -10,7 +10,10 @@ namespace detail {
 block* heap::take(std::size_t size, std::size_t alignment) {
   if (alignment <= granule) return take(size);
   settle();
-  block* const found = best_fit(size, alignment);
+  const std::size_t padded = padded_size(size, alignment);
+  block* const found = kind_for(padded) == segment_kind::small
+                           ? best_fit(size, alignment)
+                           : index_of(segment_kind::large).find_exact(padded);
   return found != nullptr ? &take_from(*found, size, alignment) : nullptr;
 }
 
@@ -60,6 +63,7 @@ void heap::withhold(block& item) noexcept {
   live_bytes_ -= item.live_size();
   delist(item);
   item.state = block::status::withheld;
+  ++item.parent->withheld;
 }
 
 void heap::withhold(segment& idle) noexcept {
@@ -68,32 +72,41 @@ void heap::withhold(segment& idle) noexcept {
   if (idle.kind != segment_kind::whole) index_of(idle.kind).remove(only);
   only.state = block::status::withheld;
   only.hold_count = 0;
-  idle.used = 1;
-  leave_idle(idle);
+  idle.withheld = 1;
+  count_as_used(only);
+}
+
+void heap::withhold_all(segment& unused) noexcept {
+  CUPOOL_ASSERT(!unused.has_live_blocks());
+  while (block* item = unused.find_block([](const block& b) { return b.state == block::status::withheld; })) {
+    item->hold_count = 0;
+    reinstate(*item);
+  }
+  withhold(unused);
 }
 
 void heap::reinstate(block& item) noexcept {
   CUPOOL_ASSERT(owns(item) && item.state == block::status::withheld && item.hold_count == 0);
-  item.parent->kind == segment_kind::whole ? make_free(item) : merge(item);
+  --item.parent->withheld;
+  if (item.parent->kind != segment_kind::whole) return merge(item);
+  count_as_free(item);
+  item.state = block::status::free;
 }
 
 block& heap::add(segment& fresh, std::uint64_t stamp, std::size_t size, std::size_t alignment) {
   CUPOOL_ASSERT(fresh.owner == nullptr && stamp <= stamp_ && padded_size(size, alignment) <= fresh.size);
-  own(fresh);
+  const bool whole = fresh.kind == segment_kind::whole;
   block& only = table_.new_record() = {};
-  only.address = fresh.base;
-  only.size = fresh.size;
+  only.address = whole ? round_up(fresh.base, alignment) : fresh.base;
+  only.size = fresh.free_bytes = whole ? size : fresh.size;
   only.lower = only.upper = &fresh.edge;
   only.parent = &fresh;
   only.stamp = static_cast<std::uint32_t>(stamp);
   only.state = block::status::free;
   fresh.edge.lower = fresh.edge.upper = &only;
-  enter_idle(only);
-  if (fresh.kind == segment_kind::whole) {
-    only.address = round_up(fresh.base, alignment);
-    only.size = size;
-    return make_live(only, size);
-  }
+  fresh.birth = stamp;
+  own(fresh);
+  if (whole) return make_live(only, size);
   index_of(fresh.kind).insert(only);
   return take_from(only, size, alignment);
 }
@@ -112,8 +125,8 @@ void heap::adopt(segment& moved) {
   moved.for_each_block([&](block&) { ++records; });
   table_.expect(records);
 
-  if (moved.idle()) from.leave_idle(moved);
   from.disown(moved);
+  moved.birth = 0;
   moved.for_each_block([&](block& item) {
     item.stamp = 0;
     if (item.state == block::status::live) {
@@ -128,25 +141,22 @@ void heap::adopt(segment& moved) {
   });
   from.table_.forget(records);
   own(moved);
-  if (moved.idle()) enter_idle(moved.first());
 }
 
 void heap::stamp_every_block() noexcept {
-  current_idle_bytes_ = 0;
   for (segment& owned : segments_) {
     owned.for_each_block([&](block& item) { item.stamp = static_cast<std::uint32_t>(stamp_); });
-    if (owned.idle()) enter_idle(owned.first());
   }
 }
 
 void heap::validate() const {
-  std::size_t records = 0, live = 0, live_bytes = 0, idle = 0;
+  std::size_t records = 0, live = 0, live_bytes = 0, idle = 0, free_bytes = 0, idle_bytes = 0, kept_bytes = 0;
   std::array<std::size_t, 3> owned_bytes{}, free_blocks{};
   for (const segment& owned : segments_) {
     const auto kind = static_cast<std::size_t>(owned.kind);
     const bool whole = owned.kind == segment_kind::whole;
     std::uintptr_t end = whole ? owned.first().address : owned.base;
-    std::size_t used = 0;
+    std::size_t used = 0, withheld = 0, unused_bytes = 0;
     owned.for_each_block([&](const block& item) {
       require_rule(item.parent == &owned && item.upper->lower == &item, "a segment's blocks form a ring");
       require_rule(item.address == end && item.size != 0, "blocks neither overlap nor leave a gap");
@@ -155,9 +165,11 @@ void heap::validate() const {
       if (item.state == block::status::free) {
         require_rule(item.upper->state != block::status::free, "free neighbours are merged");
         ++free_blocks[kind];
+        unused_bytes += item.size;
         return;
       }
       ++used;
+      withheld += item.state == block::status::withheld ? 1 : 0;
       if (item.state != block::status::live) return;
       require_rule(table_.find(item.address) == &item, "a live block is in the table");
       const std::size_t start = owned.granules_below(item.address);
@@ -171,13 +183,14 @@ void heap::validate() const {
     require_rule(whole ? end <= owned.base + owned.size : end == owned.base + owned.size,
                  "blocks fill their segment");
     require_rule(!whole || owned.first().upper == &owned.edge, "a whole segment has one block");
-    require_rule(owned.used == used, "a segment counts its used blocks");
+    require_rule(owned.used == used && owned.withheld == withheld && owned.free_bytes == unused_bytes, "a segment counts its used blocks and its free bytes");
     require_rule(!owned.idle() || owned.among_idle.linked, "an idle segment is listed");
     owned_bytes[kind] += owned.size;
     idle += owned.idle() ? 1 : 0;
+    free_bytes += unused_bytes;
+    idle_bytes += owned.idle() ? unused_bytes : 0;
+    kept_bytes += owned.idle() || owned.touched == stamp_ ? unused_bytes : 0;
   }
-  std::size_t current_idle_bytes = 0;
-  for (const segment& item : idle_) current_idle_bytes += item.idle_stamp == stamp_ ? item.size : 0;
   for (std::size_t kind = 0; kind < indexes_.size(); ++kind) {
     require_rule(indexes_[kind].validate() == free_blocks[kind], "every free block is in a bin");
   }
@@ -185,7 +198,7 @@ void heap::validate() const {
   require_rule(table_.count_live() == live, "only live blocks are in the table");
   require_rule(table_.records_in_use() == records, "no record is lost");
   require_rule(
-      live_bytes_ == live_bytes && owned_bytes_ == owned_bytes && current_idle_bytes_ == current_idle_bytes,
+      live_bytes_ == live_bytes && owned_bytes_ == owned_bytes && free_bytes_ == free_bytes && idle_bytes_ == idle_bytes && kept_bytes_ == kept_bytes,
       "a heap's totals are the sums of its records");
 }
 

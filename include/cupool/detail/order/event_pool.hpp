@@ -1,9 +1,11 @@
 // What a pool keeps in each regular context that it serves: spare events, and a stream for one callback.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cupool/detail/driver/event.hpp>
 #include <cupool/detail/driver/faults.hpp>
+#include <utility>
 #include <vector>
 
 CUPOOL_BEGIN_NAMESPACE
@@ -37,7 +39,7 @@ class event_pool {
   }
 
   [[nodiscard]] const context_ref& context() const noexcept { return context_; }
-  [[nodiscard]] std::size_t spare() const noexcept { return spare_.size(); }
+  [[nodiscard]] std::size_t spare() const noexcept { return spare_.size() - std::min(spare_.size(), lent_.size()); }
 
   /// The context's. Once that is known to be destroyed, its handle is left alone.
   [[nodiscard]] CUresult status() noexcept {
@@ -65,11 +67,18 @@ class event_pool {
   }
 
   CUevent take() noexcept {
-    CUPOOL_ASSERT(!spare_.empty());
-    CUevent event = spare_.back();
+    CUPOOL_ASSERT(spare() != 0);
+    auto chosen = spare_.end() - 1;
+    while (std::count(lent_.begin(), lent_.end(), *chosen) != 0) --chosen;
+    CUevent event = std::exchange(*chosen, spare_.back());
     spare_.pop_back();
     return event;
   }
+
+  /// Until `end_lending`, the event is not recorded again, even if its fence completes. So a stream can be made
+  /// to wait for that fence with the mutex released.
+  void lend(CUevent event) { lent_.push_back(event); }
+  void end_lending(CUevent event) noexcept { lent_.erase(std::find(lent_.begin(), lent_.end(), event)); }
 
   /// Ignores null.
   void give(CUevent event) noexcept {
@@ -83,6 +92,12 @@ class event_pool {
   bool destroyed_ = false;
   unique_stream callback_stream_;
   std::vector<CUevent> spare_;
+  std::vector<CUevent> lent_;
+};
+
+struct pooled_event {
+  event_pool* events = nullptr;
+  CUevent event = nullptr;
 };
 
 }  // namespace detail

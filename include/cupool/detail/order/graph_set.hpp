@@ -50,7 +50,7 @@ class graph_set {
     CUPOOL_ASSERT(stream.capturing());
     const auto [entry, is_new] = graphs_.try_emplace(stream.id);
     try {
-      if (is_new) watch_end_of(stream.graph, entry->second.gone);
+      if (is_new) watch_end_of(stream.graph, entry->second.gone, any_gone_);
     } catch (...) {
       graphs_.erase(entry);
       throw;
@@ -103,9 +103,10 @@ class graph_set {
 
   /// Takes back the memory of the graphs that are gone. All their launches have ended by then.
   void collect() CUPOOL_LOCKED {
+    if (!any_gone_->load() || !any_gone_->exchange(false)) return;
     for (auto entry = graphs_.begin(); entry != graphs_.end();) {
       const graph_memory& graph = entry->second;
-      if (!graph.gone->load(std::memory_order_acquire)) {
+      if (!graph.gone->load()) {
         ++entry;
         continue;
       }
@@ -129,6 +130,8 @@ class graph_set {
   }
 
   heap_set& heaps_;
+  /// Spares each miss a look at every graph.
+  const shared_flag any_gone_ = std::make_shared<std::atomic<bool>>(false);
   std::map<unsigned long long, graph_memory> graphs_ CUPOOL_POOL_GUARDED;  ///< By capture id.
 };
 

@@ -14,17 +14,11 @@ namespace detail {
 /// Needs the pool's mutex, apart from `synchronous`.
 class heap_set {
  public:
-  /// A completed event that the driver has yet to be told of.
-  struct unreported_event {
-    event_pool* events;
-    CUevent event;
-  };
-
   heap_set(heap_directory& directory, std::size_t most_streams)
       : directory_{directory},
         most_streams_{most_streams},
-        synchronous_{all_.emplace_back(depot_, heap_role::synchronous)},
-        orphans_{all_.emplace_back(depot_, heap_role::orphans)} {}
+        synchronous_{all_.emplace_back(depot_, books_, heap_role::synchronous)},
+        orphans_{all_.emplace_back(depot_, books_, heap_role::orphans)} {}
   heap_set(const heap_set&) = delete;
   heap_set& operator=(const heap_set&) = delete;
   ~heap_set() {
@@ -34,9 +28,11 @@ class heap_set {
   [[nodiscard]] stream_heap& synchronous() const noexcept { return synchronous_; }
   [[nodiscard]] stream_heap& orphans() const noexcept { return orphans_; }
   [[nodiscard]] std::deque<stream_heap>& all() noexcept CUPOOL_LOCKED { return all_; }
+  [[nodiscard]] ledger& books() noexcept CUPOOL_LOCKED { return books_; }
   [[nodiscard]] std::size_t records() { return depot_.size(); }
   [[nodiscard]] std::list<event_pool>& event_pools() noexcept CUPOOL_LOCKED { return event_pools_; }
-  [[nodiscard]] std::vector<unreported_event>& unreported() noexcept CUPOOL_LOCKED { return unreported_; }
+  /// The completed events that the driver has yet to be told of.
+  [[nodiscard]] std::vector<pooled_event>& unreported() noexcept CUPOOL_LOCKED { return unreported_; }
 
   /// The heap of an eager stream, or null. A new stream with an old handle is not ordered after the old
   /// stream's work, so it needs a new heap.
@@ -51,6 +47,8 @@ class heap_set {
   /// For a stream of which `find` has just said that it has no heap.
   stream_heap& open(const stream_identity& stream, event_pool& events) CUPOOL_LOCKED {
     const context_ref context = is_default_stream(stream.handle) ? current_context() : context_ref{};
+    // Streams that only free cause no miss, which would otherwise make the retired heaps spare.
+    if (spare_.empty()) catch_up(heaps_tidied_for_a_new_one);
     if (streams_.size() >= most_streams_) retire_least_used();
     stream_heap& item = blank(heap_role::stream, stream.handle);
     item.context_id = context.id;
@@ -98,48 +96,29 @@ class heap_set {
     item.role = heap_role::retired;
     item.graph = nullptr;
     item.next_departure = 0;
-    if (item.allowance != 0) set_allowance(item, 1);  // It counts as having one until it is empty.
-    activate(item);
+    // It counts as having one until it is empty.
+    if (item.allowance != 0) set_allowance(item, std::min(item.allowance, item.blocks().kept_bytes() + 1));
+    waiting_.push_back(item);
   }
 
-  /// Notes that `item` may have segments or holds for a miss to look at.
-  void activate(stream_heap& item) noexcept CUPOOL_LOCKED {
-    const bool listed = item.role == heap_role::stream || item.role == heap_role::retired;
-    if (listed && !item.among_active.linked) active_.push_back(item);
-  }
-
-  /// The heaps that a miss looks at: the two that have no stream, and up to `most` others, taking turns.
-  std::vector<stream_heap*> next_active(std::size_t most) CUPOOL_LOCKED {
-    std::vector<stream_heap*> result{&orphans_, &synchronous_};
-    for (std::size_t left = std::min(most, active_.size()); left > 0; --left) {
-      result.push_back(&active_.front());
-      active_.push_back(active_.front());
+  /// Drops the holds that have ended and empties the retired heaps, in up to `most` heaps, which take turns.
+  void catch_up(std::size_t most) CUPOOL_LOCKED {
+    for (std::size_t left = std::min(most, waiting_.size()); left > 0; --left) {
+      stream_heap& item = waiting_.front();
+      waiting_.push_back(item);
+      poll_fences(item);
+      tidy(item);
     }
-    return result;
   }
 
-  /// Empties a retired heap as far as its fences allow, and stops looking at a heap that has nothing.
-  void tidy(stream_heap& item) CUPOOL_LOCKED {
-    if (item.role == heap_role::retired && item.next_departure <= item.fences.completed())
-      move_to_orphans(item);
-    if (!item.segments().empty() || !item.holds.empty()) return;
-    if (item.role == heap_role::retired) {
-      if (item.has_pending_return() || item.fences.has_promises()) return;
-      note_unreported(item);
-      item.fences.detach();
-      revoke_allowance(item);
-      item.role = heap_role::spare;
-      spare_.push_back(item);
-    }
-    active_.remove(item);
-  }
-
-  /// Keeps a block from reuse until the current epoch of `on` has completed.
-  void hold(stream_heap& on, block& item) CUPOOL_LOCKED {
+  /// Keeps a block from reuse until the current epoch of `on` has completed. Until then, the ledger counts
+  /// `bytes` as held.
+  void hold(stream_heap& on, block& item, std::size_t bytes = 0) CUPOOL_LOCKED {
     CUPOOL_ASSERT(on.role != heap_role::spare && on.role != heap_role::lane);
-    on.holds.push_back({on.epoch(), &item});
+    on.holds.push_back({on.epoch(), &item, bytes});
     add_hold(item);
-    activate(on);
+    books_.held_bytes += bytes;
+    if (on.role != heap_role::orphans && !on.among_waiting.linked) waiting_.push_back(on);
   }
 
   /// Null if more must be made. Before that, it takes back the events of fences that have completed.
@@ -155,7 +134,7 @@ class heap_set {
   /// Telling the driver can block, so it is left to whoever releases the mutex.
   void note_unreported(stream_heap& item) CUPOOL_LOCKED {
     if (!item.fences.has_unreported() || !item.fences.events().surely_alive()) return;
-    unreported_event& entry = unreported_.emplace_back();
+    pooled_event& entry = unreported_.emplace_back();
     entry = {&item.fences.events(), item.fences.take_unreported()};
   }
 
@@ -178,6 +157,25 @@ class heap_set {
   }
 
  private:
+  /// More than one, so that the retired heaps get fewer even while some of them cannot be emptied yet.
+  static constexpr std::size_t heaps_tidied_for_a_new_one = 8;
+
+  /// Empties a retired heap as far as its fences allow, and stops looking at a heap that waits for nothing.
+  void tidy(stream_heap& item) CUPOOL_LOCKED {
+    if (item.role == heap_role::retired && item.next_departure <= item.fences.completed())
+      move_to_orphans(item);
+    if (!item.holds.empty()) return;
+    if (item.role == heap_role::retired) {
+      if (!item.segments().empty() || item.has_pending_return() || item.fences.has_promises()) return;
+      note_unreported(item);
+      item.fences.detach();
+      revoke_allowance(item);
+      item.role = heap_role::spare;
+      spare_.push_back(item);
+    }
+    waiting_.remove(item);
+  }
+
   stream_heap* under_key(std::uintptr_t key) const noexcept {
     return static_cast<stream_heap*>(directory_.find(key));
   }
@@ -210,19 +208,20 @@ class heap_set {
   }
 
   stream_heap& blank(heap_role role, CUstream stream) CUPOOL_LOCKED {
-    stream_heap& item = spare_.empty() ? all_.emplace_back(depot_, role) : spare_.front();
+    stream_heap& item = spare_.empty() ? all_.emplace_back(depot_, books_, role) : spare_.front();
     CUPOOL_ASSERT(item.segments().empty() && item.holds.empty() && item.allowance == 0);
     spare_.remove(item);
     item.role = role;
     item.stream = stream;
     item.thread = std::this_thread::get_id();
-    item.has_donated = item.missed_after_donating = false;
+    item.has_donated = item.missed_after_donating = item.draining = false;
     return item;
   }
 
   heap_directory& directory_;
   const std::size_t most_streams_;
   record_depot depot_;
+  ledger books_;
   std::list<event_pool> event_pools_ CUPOOL_POOL_GUARDED;
   std::deque<stream_heap> all_ CUPOOL_POOL_GUARDED;
   stream_heap& synchronous_;
@@ -230,8 +229,9 @@ class heap_set {
   /// By their last call that was no hit, oldest first.
   list<stream_heap, &stream_heap::among_peers> streams_ CUPOOL_POOL_GUARDED;
   list<stream_heap, &stream_heap::among_peers> spare_ CUPOOL_POOL_GUARDED;
-  list<stream_heap, &stream_heap::among_active> active_ CUPOOL_POOL_GUARDED;
-  std::vector<unreported_event> unreported_ CUPOOL_POOL_GUARDED;
+  /// Those that are retired, or may have holds.
+  list<stream_heap, &stream_heap::among_waiting> waiting_ CUPOOL_POOL_GUARDED;
+  std::vector<pooled_event> unreported_ CUPOOL_POOL_GUARDED;
   std::size_t heaps_with_allowance_ CUPOOL_POOL_GUARDED = 0;
   std::size_t total_allowance_ CUPOOL_POOL_GUARDED = 0;
 };

@@ -18,8 +18,11 @@ struct heap_header {
   spin_lock lock;
   std::atomic<std::uintptr_t> key{0};  ///< In the directory, or zero.
   unsigned long long stream_id CUPOOL_GUARDED_BY(lock) = no_stream;
-  /// Frees skip their fence while the heap's `current_idle_bytes` stay below this. Zero fences them all.
+  /// Frees skip their fence while the heap's `kept_bytes` stay below this. Zero fences them all.
   std::size_t fence_limit CUPOOL_GUARDED_BY(lock) = 0;
+  /// The same for its `touched_bytes`. A live block keeps its stamp, so one that is freed elsewhere after the
+  /// stream's end can put its whole segment out of reach.
+  std::size_t touch_limit CUPOOL_GUARDED_BY(lock) = 0;
 };
 
 /// It is reused but not destroyed before its pool, so a stale pointer can still be locked and checked.

@@ -7,6 +7,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cupool/detail/order/ledger.hpp>
 #include <cupool/detail/order/locked_heap.hpp>
 #include <cupool/detail/order/timeline.hpp>
 #include <deque>
@@ -27,15 +28,16 @@ enum class heap_role {
 };
 
 /// The pool's mutex guards every field that this adds.
-class stream_heap : public locked_heap {
+class stream_heap : public locked_heap, public account {
  public:
   /// Keeps `item`, of any heap, from reuse until an epoch of this one has completed.
   struct hold {
     std::uint64_t epoch;
     block* item;
+    std::size_t bytes;  ///< What it adds to the ledger's `held_bytes`.
   };
 
-  stream_heap(record_depot& depot, heap_role initial) : locked_heap{depot}, role{initial} {}
+  stream_heap(record_depot& depot, ledger& pools, heap_role initial) : locked_heap{depot}, books{pools}, role{initial} {}
 
   /// Can change whenever the pool's mutex is released.
   static stream_heap& owner_of(const segment& owned) noexcept CUPOOL_LOCKED {
@@ -90,6 +92,13 @@ class stream_heap : public locked_heap {
     return last_return > fences.completed();
   }
 
+  /// A lane's memory is its graph's, so it is not in the ledger.
+  void update_account() noexcept CUPOOL_LOCKED CUPOOL_REQUIRES(lock) {
+    if (role != heap_role::lane)
+      books.enter(*this, std::max(allowance, idle_bytes()), std::max(allowance, free_bytes()));
+  }
+
+  ledger& books;
   heap_role role CUPOOL_POOL_GUARDED;
   /// It may be destroyed, so pass it to the driver only during a call that was given it.
   CUstream stream CUPOOL_POOL_GUARDED = nullptr;
@@ -105,11 +114,15 @@ class stream_heap : public locked_heap {
   std::uint64_t next_departure CUPOOL_POOL_GUARDED = 0;
   std::size_t allowance CUPOOL_POOL_GUARDED = 0;       ///< What `fence_limit` goes back to after a fence.
   std::uint64_t fenced_frees CUPOOL_POOL_GUARDED = 0;  ///< They count towards an allowance.
+  /// What its frees have returned to the source since its `allocations` were `run_began_at`.
+  std::size_t returned_in_run CUPOOL_POOL_GUARDED = 0;
+  std::uint64_t run_began_at CUPOOL_POOL_GUARDED = 0;
+  bool draining CUPOOL_POOL_GUARDED = false;  ///< It keeps nothing, and so skips no fence, for the rest of that run.
   bool has_donated CUPOOL_POOL_GUARDED = false;        ///< Another heap took one of its segments.
   /// So its stream is in use, and taking more would only thrash.
   bool missed_after_donating CUPOOL_POOL_GUARDED = false;
   list_link<stream_heap> among_peers;  ///< In the list of stream heaps, or of spare ones.
-  list_link<stream_heap> among_active;
+  list_link<stream_heap> among_waiting;
 };
 
 inline stream_heap& owner_of(const segment& owned) noexcept CUPOOL_LOCKED {
@@ -117,17 +130,19 @@ inline stream_heap& owner_of(const segment& owned) noexcept CUPOOL_LOCKED {
 }
 inline stream_heap& owner_of(const block& item) noexcept CUPOOL_LOCKED { return owner_of(*item.parent); }
 
-/// Locks a heap and settles it. Only the holder of the pool's mutex may, so it can lock two in either order.
+/// Locks a heap and settles it, and at the end updates its account. Only the holder of the pool's mutex may, so
+/// it can lock two in either order.
 class CUPOOL_SCOPED_LOCK heap_lock {
  public:
-  explicit heap_lock(stream_heap& target) noexcept CUPOOL_ACQUIRES(target.lock) : lock_{target} {
+  explicit heap_lock(stream_heap& target) noexcept CUPOOL_ACQUIRES(target.lock) : lock_{target}, target_{target} {
     target.blocks().settle();
   }
   /// On the constructor, CUPOOL_LOCKED would mean that this takes over the pool's mutex.
-  ~heap_lock() CUPOOL_RELEASES() CUPOOL_LOCKED {}
+  ~heap_lock() CUPOOL_RELEASES() CUPOOL_LOCKED CUPOOL_UNANALYSED { target_.update_account(); }
 
  private:
   hit_lock lock_;
+  stream_heap& target_;
 };
 
 inline bool has_idle_segments(stream_heap& item) noexcept CUPOOL_LOCKED {
@@ -161,13 +176,14 @@ inline void request_fence(stream_heap& item) noexcept CUPOOL_LOCKED {
 inline std::uint64_t promise_fence(stream_heap& item) noexcept CUPOOL_LOCKED {
   const heap_lock lock{item};
   const std::uint64_t epoch = item.end_epoch();
-  item.fence_limit = item.allowance;
+  item.fence_limit = item.draining ? 0 : item.allowance;
   item.fences.promise(epoch);
   return epoch;
 }
 
 inline void drop_completed_holds(stream_heap& item) noexcept CUPOOL_LOCKED {
   for (; !item.holds.empty() && item.holds.front().epoch <= item.fences.completed(); item.holds.pop_front()) {
+    item.books.held_bytes -= item.holds.front().bytes;
     drop_hold(*item.holds.front().item);
   }
 }

@@ -2,21 +2,24 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
 #include <cupool/detail/base/require.hpp>
 #include <cupool/detail/order/event_pool.hpp>
 #include <utility>
+#include <vector>
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
 /// The fences of one stream, oldest first. A later fence implies all earlier ones, so a failed record loses
-/// nothing but time, and a few events are enough: beyond that, each new fence replaces the newest.
+/// nothing but time, and a few events are enough: beyond that, each new fence replaces the newest. Only
+/// the fence behind a segment's birth stays as long as that segment.
 ///
 /// A record can block, so a fence is promised under the pool's mutex, recorded without it, and then added.
 class timeline {
  public:
+  enum class purpose { progress, birth };
+
   /// Only at first, or after `detach`.
   void attach(event_pool& events) noexcept {
     CUPOOL_ASSERT(!pending() && !has_promises());
@@ -28,12 +31,12 @@ class timeline {
   [[nodiscard]] std::uint64_t completed() const noexcept { return completed_; }
   /// Epochs after this one end only with a later fence, or with a wait for the whole context.
   [[nodiscard]] std::uint64_t fenced() const noexcept { return std::max(recorded(), promised_); }
-  [[nodiscard]] bool pending() const noexcept { return count_ != 0; }
+  [[nodiscard]] bool pending() const noexcept { return !fences_.empty(); }
   [[nodiscard]] bool has_promises() const noexcept { return promises_ != 0; }
 
   /// True now and then while all events are in use.
   [[nodiscard]] bool wants_poll() const noexcept {
-    return count_ == fences_.size() && (reused_ + 1) % fences_between_polls == 0;
+    return fences_.size() >= most_fences && (beyond_most_ + 1) % fences_between_polls == 0;
   }
 
   void promise(std::uint64_t epoch) noexcept {
@@ -43,16 +46,34 @@ class timeline {
   }
 
   /// Ends a promise. `event` is null if it could not be recorded.
-  void add(CUevent event, std::uint64_t epoch) noexcept {
+  void add(CUevent event, std::uint64_t epoch, purpose why) noexcept {
     CUPOOL_ASSERT(has_promises());
     if (--promises_ == 0) promised_ = 0;
     // Another thread's later fence may have come first.
     if (event == nullptr || epoch <= recorded()) return events_->give(event);
-    if (count_ == fences_.size()) {
-      events_->give(fences_[--count_].event);
-      ++reused_;
+    if (fences_.size() >= most_fences) {
+      ++beyond_most_;
+      if (newest().why == purpose::progress) drop(fences_.end() - 1);
     }
-    fences_[count_++] = {event, epoch};
+    try {
+      fences_.push_back({event, epoch, why});
+    } catch (const std::bad_alloc&) {
+      events_->give(event);
+    }
+  }
+
+  /// The event of the pending fence that was recorded as a segment came from the source in `epoch`, or null.
+  [[nodiscard]] CUevent event_of_birth(std::uint64_t epoch) noexcept {
+    const auto found = find_birth(epoch);
+    return found != fences_.end() && events_->status() == CUDA_SUCCESS ? found->event : nullptr;
+  }
+
+  /// That segment is gone.
+  void forget_birth(std::uint64_t epoch) noexcept {
+    const auto found = find_birth(epoch);
+    if (found == fences_.end()) return;
+    found->why = purpose::progress;
+    if (fences_.size() > most_fences && &*found != &newest()) drop(found);
   }
 
   /// Never waits. A fence that cannot be queried counts as pending.
@@ -66,8 +87,8 @@ class timeline {
     }
     const relaxed_capture relaxed;
     std::size_t done = 0;
-    std::size_t not_done = count_;
-    for (std::size_t probe = count_ - 1; done < not_done; probe = (done + not_done) / 2) {
+    std::size_t not_done = fences_.size();
+    for (std::size_t probe = not_done - 1; done < not_done; probe = (done + not_done) / 2) {
       const CUresult result = query_event(fences_[probe].event);
       if (result == CUDA_SUCCESS) {
         done = probe + 1;
@@ -107,7 +128,7 @@ class timeline {
 
   void validate() const {
     std::uint64_t before = completed_;
-    for (std::size_t i = 0; i < count_; before = fences_[i++].epoch) {
+    for (std::size_t i = 0; i < fences_.size(); before = fences_[i++].epoch) {
       require_rule(fences_[i].event != nullptr && fences_[i].epoch > before,
                    "pending fences have events, and rise in epoch");
     }
@@ -115,11 +136,9 @@ class timeline {
 
   void complete_through(std::uint64_t epoch) noexcept {
     completed_ = std::max(completed_, epoch);
-    std::size_t done = 0;
-    for (; done < count_ && fences_[done].epoch <= epoch; ++done) events_->give(fences_[done].event);
-    if (done == 0) return;
-    std::copy(fences_.begin() + done, fences_.begin() + count_, fences_.begin());
-    count_ -= done;
+    auto done = fences_.begin();
+    for (; done != fences_.end() && done->epoch <= epoch; ++done) events_->give(done->event);
+    fences_.erase(fences_.begin(), done);
   }
 
  private:
@@ -131,20 +150,31 @@ class timeline {
   struct fence {
     CUevent event;
     std::uint64_t epoch;
+    purpose why;
   };
+  using position = std::vector<fence>::iterator;
 
-  [[nodiscard]] const fence& newest() const noexcept { return fences_[count_ - 1]; }
+  position find_birth(std::uint64_t epoch) noexcept {
+    const auto found = std::partition_point(fences_.begin(), fences_.end(), [&](const fence& f) { return f.epoch < epoch; });
+    return found != fences_.end() && found->epoch == epoch && found->why == purpose::birth ? found : fences_.end();
+  }
+
+  void drop(position implied) noexcept {
+    events_->give(implied->event);
+    fences_.erase(implied);
+  }
+
+  [[nodiscard]] const fence& newest() const noexcept { return fences_.back(); }
   [[nodiscard]] std::uint64_t recorded() const noexcept { return pending() ? newest().epoch : completed_; }
 
   event_pool* events_ = nullptr;
   std::uint64_t completed_ = 0;
   std::uint64_t promised_ = 0;
   unsigned promises_ = 0;
-  std::size_t count_ = 0;
-  unsigned reused_ = 0;
+  unsigned beyond_most_ = 0;
   bool driver_listens_ = false;
   CUevent unreported_ = nullptr;
-  std::array<fence, most_fences> fences_{};
+  std::vector<fence> fences_;
 };
 
 }  // namespace detail

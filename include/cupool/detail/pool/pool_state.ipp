@@ -27,7 +27,6 @@ inline cache_settings cache_settings_for(const pool_settings& pool,
   result.threshold = properties.release_threshold;
   result.initial_size = properties.initial_pool_size;
   result.shareable = pool.handle_types != cudaMemHandleTypeNone;
-  result.pinned = pool.kind == memory_kind::pinned;
   return result;
 }
 

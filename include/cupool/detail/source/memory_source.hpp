@@ -36,7 +36,7 @@ class memory_source {
   /// Waits until all that was released with no stream can be acquired again.
   virtual void await_releases() CUPOOL_UNLOCKED = 0;
 
-  /// Gives the machine what has been released, until only `keep` bytes are reserved.
+  /// Gives the machine what has been released, until at most `keep` bytes are reserved.
   virtual void trim_to(std::size_t keep) CUPOOL_UNLOCKED = 0;
 
   /// What it holds of the machine's memory. Empty if the driver does not say.

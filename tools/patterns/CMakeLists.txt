@@ -1,0 +1,4 @@
+add_library(cupool_patterns STATIC EXCLUDE_FROM_ALL patterns.cpp random_pattern.cpp)
+target_include_directories(cupool_patterns PUBLIC ${PROJECT_SOURCE_DIR}/tools)
+target_compile_features(cupool_patterns PUBLIC cxx_std_17)
+target_link_libraries(cupool_patterns PRIVATE cupool_options)
