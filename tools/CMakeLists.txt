@@ -1,4 +1,4 @@
-foreach(part simulator replay)
+foreach(part simulator patterns replay)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${part}/CMakeLists.txt)
     add_subdirectory(${part})
   endif()

@@ -1,5 +1,5 @@
-cupool_add_benchmark(benchmark_allocators SOURCES main.cpp measure.cpp workloads.cpp contenders.cpp kernel.cu
-                     LIBRARIES cupool_trace_reader)
+cupool_add_benchmark(benchmark_allocators SOURCES main.cpp measure.cpp workloads.cpp contenders.cpp stage.cpp kernel.cu
+                     LIBRARIES cupool_trace_reader cupool_patterns)
 target_compile_definitions(benchmark_allocators PRIVATE CUPOOL_TRACES="${PROJECT_SOURCE_DIR}/benchmarks/traces")
 
 # Each peer brings its own CCCL or runtime, so each is a module that the benchmark loads from beside itself.

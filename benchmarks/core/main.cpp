@@ -82,6 +82,14 @@ int main(int argc, char** argv) {
     add_benchmark("streams in turn", who, false,
                   [](allocator& target) { return measure_turns(target, streams_in_turn()); });
   }
+  for (const cupool::patterns::pattern& pattern : cupool::patterns::all_patterns()) {
+    for (const contender& who : contenders) {
+      if (pattern.limit != 0 || who.kind != memory::device || (who.name != "cupool" && who.name != "driver"))
+        continue;
+      add_benchmark(pattern.name, who, true,
+                    [pattern](allocator& target) { return measure_pattern(target, pattern); });
+    }
+  }
   benchmark::RunSpecifiedBenchmarks();
   benchmark::Shutdown();
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <patterns/patterns.hpp>
 
 #include "workloads.hpp"
 
@@ -16,5 +17,8 @@ measurement measure(allocator& target, const workload& load, const std::vector<s
 
 /// Synchronises each stream after its turn.
 measurement measure_turns(allocator& target, const script& turns);
+
+/// Runs it once, with its kernels, until the GPU has caught up.
+measurement measure_pattern(allocator& target, const patterns::pattern& pattern);
 
 }  // namespace cupool::bench

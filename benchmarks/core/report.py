@@ -9,7 +9,8 @@ from pathlib import Path
 # workload -> contender -> figure -> one value for each repetition
 Results = dict[str, dict[str, dict[str, list[float]]]]
 
-FIGURES = ("real_time", "memory_first", "memory_fifth", "cold_ns", "tail_ns", "reserved_gib")
+MEMORY_FIGURES = ("memory_first", "memory_fifth", "reserved_gib", "peak_mib")
+FIGURES = ("real_time", "cold_ns", "tail_ns", "whole_ms", *MEMORY_FIGURES)
 OWN_COLUMNS = ("cupool", "floor", "driver")
 TURNS = "streams in turn"
 
@@ -25,6 +26,11 @@ def load(path: Path) -> tuple[Results, str]:
             if run.get(figure):
                 results[workload][contender][figure].append(run[figure])
     return results, document["context"]["gpu"]
+
+
+def timed_workloads(results: Results) -> list[str]:
+    """Those whose time for a pair is the allocator's alone."""
+    return [name for name, row in results.items() if name != TURNS and "peak_mib" not in row["cupool"]]
 
 
 def with_spread(values: list[float]) -> str:
@@ -56,7 +62,7 @@ def times(results: Results, workload: str, contenders: list[str]) -> list[str]:
 
 def speed_table(results: Results) -> str:
     rows = []
-    for workload in (name for name in results if name != TURNS):
+    for workload in timed_workloads(results):
         median = medians(results, workload)
         own = median.pop("cupool")
         floor = median.pop("floor", None)
@@ -76,7 +82,7 @@ def speed_table(results: Results) -> str:
 
 def peer_table(results: Results) -> str:
     peers = peers_in(results)
-    rows = [[workload, *times(results, workload, peers)] for workload in results if workload != TURNS]
+    rows = [[workload, *times(results, workload, peers)] for workload in timed_workloads(results)]
     return table(["Allocate + free, ns", *peers], [row for row in rows if any(row[1:])])
 
 
@@ -102,7 +108,7 @@ def figure_table(results: Results, title: str, figures: list[str], style: str) -
 def draw(results: Results, gpu: str, path: Path) -> None:
     from matplotlib import pyplot, ticker
 
-    workloads = [name for name in results if name != TURNS][::-1]
+    workloads = timed_workloads(results)[::-1]
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "cupool", "font.size": 10})
     figure, axes = pyplot.subplots(figsize=(9, 1.3 + 0.3 * len(workloads)), layout="constrained")
     styles = {"cupool": ("o", "#1b7837", 60), "driver": ("s", "#222222", 36), "floor": ("|", "#888888", 90)}
@@ -137,6 +143,7 @@ def main() -> None:
         figure_table(
             results, "Reserved ÷ live peak, first / fifth pass", ["memory_first", "memory_fifth"], ".3f"
         ),
+        figure_table(results, "Peak reserved, MiB / time, ms", ["peak_mib", "whole_ms"], ",.0f"),
         figure_table(results, "Reserved, GiB", ["reserved_gib"], ".2f"),
         figure_table(
             results, "Cold pair / 99.9th percentile of a warm call, ns", ["cold_ns", "tail_ns"], ",.0f"

@@ -37,5 +37,6 @@ std::vector<workload> all_workloads(const std::string& trace_folder);
 script streams_in_turn();
 
 void launch_kernel(void* block, cudaStream_t stream);
+void keep_busy(cudaStream_t stream, unsigned microseconds);
 
 }  // namespace cupool::bench

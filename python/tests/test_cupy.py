@@ -163,7 +163,7 @@ def test_exhaustion_raises_cupys_error_with_the_sizes_and_the_program_goes_on():
     cupy = cupy_on_cupool(max_pool_size=256 * MIB)
     cycle = [filled(cupy, 200, 1)]
     cycle.append(cycle)
-    sizes = f"requested {100 * MIB} bytes with {200 * MIB} live"
+    sizes = "requested 100.0 MiB with 200.0 MiB live"
     with pytest.raises(cupy.cuda.memory.OutOfMemoryError, match=sizes) as caught:
         filled(cupy, 100, 2)
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)

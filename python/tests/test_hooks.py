@@ -167,7 +167,7 @@ def test_failures_become_pythons_exceptions():
     with machine():
         _native.set_max_pool_size(SIZE)
         assert _native.library.cupool_allocate(2 * SIZE, 0, None) is None
-        with pytest.raises(MemoryError, match=f"requested {2 * SIZE} bytes with 0 live"):
+        with pytest.raises(MemoryError, match=r"requested 16\.0 MiB with 0 B live"):
             raise _native.last_error()
         assert _native.library.cupool_allocate(SIZE, 5, None) is None
         with pytest.raises(ValueError, match="device 5"):

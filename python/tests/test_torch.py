@@ -136,7 +136,7 @@ def test_idle_memory_is_released_on_request(release):
 def test_exhaustion_raises_pytorchs_error_with_the_sizes_and_the_program_goes_on():
     cupool.torch.install(max_pool_size=256 * MIB)
     held = block(200)
-    sizes = f"requested {100 * MIB} bytes with {200 * MIB} live, .* cached and .* reserved.* {256 * MIB}"
+    sizes = "requested 100.0 MiB with 200.0 MiB live, .* is 256.0 MiB.* raise max_pool_size"
     for _ in range(3):
         with pytest.raises(torch.OutOfMemoryError, match=f"^CUDA out of memory. .*{sizes}"):
             block(100)
@@ -146,7 +146,7 @@ def test_exhaustion_raises_pytorchs_error_with_the_sizes_and_the_program_goes_on
 
 def test_a_request_beyond_any_gpu_raises_the_same_error():
     cupool.torch.install()
-    with pytest.raises(torch.OutOfMemoryError, match=f"requested {2**50} bytes"):
+    with pytest.raises(torch.OutOfMemoryError, match=r"requested 1\.0 PiB"):
         torch.empty(2**50, dtype=torch.uint8, device="cuda")
     assert block(1, 3).max() == 3
 

@@ -12,9 +12,9 @@ endfunction()
 cupool_add_objects(core_subject subject.cpp)
 cupool_add_objects(core_conformance conformance.cpp)
 cupool_add_objects(core_common streams.cpp graphs.cpp exhaustion.cpp pools.cpp contexts.cpp edges.cpp uses.cpp
-                               backlog.cpp driver_behaviour.cpp stress.cpp per_thread_file.cpp)
+                               backlog.cpp driver_behaviour.cpp stress.cpp footprint.cpp budget.cpp per_thread_file.cpp)
 cupool_add_objects(core_simulated_only topology.cpp scale.cpp failures.cpp contention.cpp property.cpp
-                                       validation.cpp)
+                                       validation.cpp footprint_property.cpp)
 cupool_add_objects(core_gpu_only gpu_only.cpp)
 cupool_add_objects(core_scenarios scenarios.cpp)
 cupool_add_objects(core_rig_simulated rig_simulated.cpp)
@@ -22,7 +22,8 @@ cupool_add_objects(core_rig_gpu rig_gpu.cu)
 target_compile_options(core_subject PRIVATE $<$<CONFIG:Release>:-O2>)  # It has the hit.
 set_target_properties(core_subject core_scenarios PROPERTIES DISABLE_PRECOMPILE_HEADERS ON)
 target_link_libraries(core_rig_simulated PUBLIC cupool_simulator)
-target_link_libraries(core_simulated_only PUBLIC cupool_simulator)
+target_link_libraries(core_common PUBLIC cupool_patterns)
+target_link_libraries(core_simulated_only PUBLIC cupool_simulator cupool_patterns)
 set_source_files_properties(per_thread_file.cpp PROPERTIES COMPILE_DEFINITIONS CUDA_API_PER_THREAD_DEFAULT_STREAM
                                                            SKIP_PRECOMPILE_HEADERS ON)
 

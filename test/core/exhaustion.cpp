@@ -137,18 +137,38 @@ TEST_CASE("out-of-memory gives the sizes, and the pool goes on") {
     CHECK(error.live_bytes() == 32 * MiB);
     CHECK(error.cached_bytes() == 0);
     CHECK(error.reserved_bytes() >= 32 * MiB);
-    CHECK_THAT(error.what(), Catch::Matchers::ContainsSubstring("requested 9437184 bytes"));
+    CHECK_THAT(error.what(),
+               Catch::Matchers::ContainsSubstring("requested 9.0 MiB with 32.0 MiB live, 0 B cached"));
+    CHECK_THAT(error.what(), Catch::Matchers::EndsWith("Free some blocks, or raise max_pool_size."));
   }
   pool.free(stream, pool.allocate(stream, 8 * MiB));
   pool.free(stream, p);
   CHECK(pool.drains());
 }
 
+TEST_CASE("out-of-memory names the largest gap, and says that the gaps are to blame") {
+  checked_rig gpu;
+  const subject pool = cached_device_pool(capped_at(4 * MiB));
+  std::vector<void*> blocks(1024);
+  for (void*& block : blocks) block = pool.allocate(cpu, 4 * KiB);
+  for (std::size_t i = 0; i < blocks.size(); i += 2) pool.free(cpu, std::exchange(blocks[i], nullptr));
+  try {
+    (void)pool.allocate(cpu, MiB);
+    FAIL("the cap was passed");
+  } catch (const out_of_memory& error) {
+    CHECK(error.largest_free_bytes() == 4 * KiB);
+    CHECK_THAT(error.what(),
+               Catch::Matchers::ContainsSubstring("largest free block in the cache is 4.0 KiB"));
+    CHECK_THAT(error.what(), Catch::Matchers::EndsWith("a pool of their own."));
+  }
+  for (void* block : blocks) pool.free(cpu, block);
+}
+
 TEST_CASE("more than the device has is out-of-memory") {
   checked_rig gpu;
   const subject pool{{kind::device, GENERATE(true, false)}};
   CUstream stream = gpu.stream();
-  CHECK_THROWS_AS(pool.allocate(stream, std::size_t{1} << 42), out_of_memory);
+  CHECK_THROWS_SAYING(pool.allocate(stream, std::size_t{1} << 42), out_of_memory, "The machine has no more");
   pool.free(stream, pool.allocate(stream, MiB));
 }
 
@@ -242,5 +262,6 @@ TEST_CASE("a finite release threshold bounds the cache") {
   for (void* block : blocks) pool.free(stream, block);
   gpu.synchronize(stream);
   CHECK(pool.statistics().cached_bytes <= threshold);
+  pool.free(stream, pool.allocate(stream, 3 * MiB));
   CHECK((pool.statistics().cached_bytes != 0) == pool.caches());
 }

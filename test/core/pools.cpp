@@ -180,7 +180,7 @@ TEST_CASE("a snapshot shows each block's state and stream, and reports the outst
   CHECK((segment.blocks[0].address == live && segment.blocks[0].state == block_state::live));
   CHECK((segment.blocks[1].address == pending && segment.blocks[1].state == block_state::pending));
   CHECK(segment.blocks[2].state == block_state::free);
-  CHECK_THAT(snapshot.summary(), ContainsSubstring("4.0 KiB live, 8.0 KiB pending, 2.0 MiB free"));
+  CHECK_THAT(snapshot.summary(), ContainsSubstring("4.0 KiB live, 8.0 KiB pending, 20.0 KiB free"));
   CHECK_THAT(snapshot.leak_report(),
              ContainsSubstring(detail::readable_address(live) + ": 4.0 KiB, stream 0x"));
   pool.free(stream, live);

@@ -2,17 +2,10 @@
 // seed.
 #include <catch2/catch_test_macros.hpp>
 #include <core/random_program.hpp>
-#include <cstdlib>
+#include <core/settings.hpp>
 #include <set>
 
-namespace {
-
-std::uint64_t setting(const char* name, std::uint64_t otherwise) {
-  const char* const text = std::getenv(name);
-  return text != nullptr ? std::stoull(text) : otherwise;
-}
-
-}  // namespace
+using cupool::test::setting;
 
 TEST_CASE("random programs get no memory early, touch no dead handle, block under no lock and leak nothing",
           "[property]") {

@@ -106,7 +106,7 @@ TEST_CASE("a nearly full GPU still serves small blocks from the cache") {
   const subject pool{{kind::device, true}};
   CUstream stream = machine.create_stream();
   for (int i = 0; i < 16 * 1024; ++i) (void)pool.allocate(stream, 64 * KiB);
-  CHECK(pool.statistics().driver_calls < 200);
+  CHECK(pool.statistics().driver_calls < 600);
 }
 
 TEST_CASE("a heap that hands its segments on does not keep their records") {

@@ -95,7 +95,8 @@ TEST_CASE("small blocks stay out of large segments, and all blocks out of whole 
   h.first.reinstate(only);
   CHECK(only.parent->idle());
   CHECK(h.first.take(4 * KiB) == nullptr);
-  CHECK(h.first.take(largest_small_block + granule) != nullptr);
+  CHECK(h.first.take(2 * mebibyte) == nullptr);  // Nor is a large one split.
+  CHECK(h.first.take(8 * mebibyte) != nullptr);
 }
 
 TEST_CASE("a stamp belongs to its block, and a merge takes the newer one") {
@@ -121,18 +122,28 @@ TEST_CASE("a stamp belongs to its block, and a merge takes the newer one") {
   CHECK(h.first.stamp_of(*piece.upper) == start + 1);
 }
 
-TEST_CASE("idle bytes count as current until the stamp advances or they are used") {
-  heaps h;
-  const auto stamp_and_free = [&](block& item) { h.first.stamp(item), free_now(item); };
-  stamp_and_free(h.grow(h.first, 8 * KiB, 4 * KiB));
-  CHECK(h.first.current_idle_bytes() == 8 * KiB);
-  block& again = *h.first.take(4 * KiB);
-  CHECK(h.first.current_idle_bytes() == 0);
-  stamp_and_free(again);
+TEST_CASE("idle segments count as kept, and by half the gaps of those touched under the current stamp") {
+  three_blocks h;
   h.first.advance_stamp();
-  CHECK(h.first.current_idle_bytes() == 0);
-  CHECK(h.first.take(4 * KiB) != nullptr);
-  CHECK(h.first.current_idle_bytes() == 0);
+  free_now(h.low);
+  CHECK(h.first.kept_bytes() == 2 * KiB);
+  CHECK(h.first.touched_bytes() == h.parent.size);
+  h.first.advance_stamp();
+  CHECK(h.first.kept_bytes() + h.first.touched_bytes() == 0);
+  CHECK(h.first.kept_with(h.high) == 4 * KiB);
+  free_now(h.high);
+  CHECK(h.first.kept_with(h.middle) == 12 * KiB);
+  free_now(h.middle);
+  h.first.advance_stamp();
+  CHECK(h.first.kept_bytes() == 12 * KiB);
+}
+
+TEST_CASE("a block that goes through the stash alone still touches its segment") {
+  three_blocks h;
+  h.first.advance_stamp();
+  h.first.stash(h.middle);
+  CHECK(h.first.take(4 * KiB) == &h.middle);
+  CHECK(h.first.touched_bytes() == h.parent.size);
 }
 
 TEST_CASE("an adopted segment brings its live, free and withheld blocks, without their stamps") {
@@ -162,9 +173,10 @@ TEST_CASE("validate names the rule that a damaged heap breaks") {
   broken(h.middle.size, 8 * KiB, "neither overlap nor leave a gap");
   broken(h.high.lower, &h.low, "form a ring");
   broken(h.middle.state, block::status::free, "free neighbours are merged");
-  broken(h.high.state, block::status::withheld, "only live blocks are in the table");
+  broken(h.high.state, block::status::withheld, "counts its used blocks");
   broken(h.low.bin, std::uint16_t{1}, "is in its bin");
   broken(h.parent.used, std::size_t{1}, "counts its used blocks");
+  broken(h.parent.touched, std::uint64_t{0}, "totals");
   broken(h.high.padded, true, "totals");
 }
 

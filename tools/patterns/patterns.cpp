@@ -65,7 +65,8 @@ struct pipeline_shape {
   std::size_t stages = 1;
 };
 
-/// Blocks pass along a chain of streams and are freed on the last, which the first then joins. The CPU never waits.
+/// Blocks pass along a chain of streams and are freed on the last, which the first then joins. The CPU never
+/// waits.
 void fork_and_join(program& p, pipeline_shape shape) {
   const std::vector<stream> chain = new_streams(p, 1 + shape.stages);
   std::vector<block> batch;
@@ -193,24 +194,28 @@ std::vector<pattern> all_patterns(std::size_t shrink) {
     return [=](program& p) { function(p, arguments...); };
   };
   return {
-      {"a small block after a huge one", with(small_block_after_a_huge_one, 2048 * unit), 0, 3072 * unit},
-      {"results among temporaries", with(results_among_temporaries, 488 * unit), 0},
-      {"results among temporaries under a limit", with(results_among_temporaries, 488 * unit), 0, 2048 * unit},
-      {"random sizes at 70% of the limit", with(random_sizes_near_the_limit, 1024 * unit), 0, 1024 * unit},
-      {"fork and join with large blocks", with(fork_and_join, pipeline_shape{256 * unit, 60}), 0},
-      {"fork and join with medium blocks", with(fork_and_join, pipeline_shape{6 * MiB, 200}), 0},
-      {"fork and join with many small blocks", with(fork_and_join, pipeline_shape{384 * KiB, 20, 1024 / shrink}), 0},
-      {"a pipeline of six streams", with(fork_and_join, pipeline_shape{40 * unit, 30, 4, 5}), 0},
-      {"a relay of large blocks", with(relay, 24 * MiB, 16 / shrink), 0},
-      {"a relay of small blocks", with(relay, 512 * KiB, 512 / shrink), 0},
-      {"40 streams take turns with large blocks", with(streams_take_turns, 256 * unit), 0},
-      {"40 streams take turns with medium blocks", with(streams_take_turns, 12 * MiB), 0},
-      {"a stream for each request", with(stream_for_each_request, 256 * unit), 0},
-      {"a thread for each request", with(thread_for_each_request, 20 * MiB), 0},
-      {"small blocks outlive their stream", with(small_blocks_outlive_their_stream, 1024 * unit), 0},
-      {"scattered survivors", with(scattered_survivors, 1024 * unit), 0},
-      {"1000 streams with large blocks", with(thousand_streams, 256 * unit), 0},
-      {"1000 streams with small blocks", with(thousand_streams, MiB), 0},
+      {"a small block after a huge one", with(small_block_after_a_huge_one, 2048 * unit), 2080},
+      {"a small block after a huge one under a limit", with(small_block_after_a_huge_one, 2048 * unit), 2080,
+       3072 * unit},
+      {"results among temporaries", with(results_among_temporaries, 488 * unit), 1344},
+      {"results among temporaries under a limit", with(results_among_temporaries, 488 * unit), 1344,
+       2048 * unit},
+      {"random sizes at 70% of the limit", with(random_sizes_near_the_limit, 1024 * unit), 1024, 1024 * unit},
+      {"fork and join with large blocks", with(fork_and_join, pipeline_shape{256 * unit, 60}), 256},
+      {"fork and join with medium blocks", with(fork_and_join, pipeline_shape{6 * MiB, 200}), 32},
+      {"fork and join with many small blocks",
+       with(fork_and_join, pipeline_shape{384 * KiB, 20, 1024 / shrink}), 384},
+      {"a pipeline of six streams", with(fork_and_join, pipeline_shape{40 * unit, 30, 4, 5}), 160},
+      {"a relay of large blocks", with(relay, 24 * MiB, 16 / shrink), 416},
+      {"a relay of small blocks", with(relay, 512 * KiB, 512 / shrink), 288},
+      {"40 streams take turns with large blocks", with(streams_take_turns, 256 * unit), 352},
+      {"40 streams take turns with medium blocks", with(streams_take_turns, 12 * MiB), 96},
+      {"a stream for each request", with(stream_for_each_request, 256 * unit), 256},
+      {"a thread for each request", with(thread_for_each_request, 20 * MiB), 32},
+      {"small blocks outlive their stream", with(small_blocks_outlive_their_stream, 1024 * unit), 1024},
+      {"scattered survivors", with(scattered_survivors, 1024 * unit), 1344},
+      {"1000 streams with large blocks", with(thousand_streams, 256 * unit), 288},
+      {"1000 streams with small blocks", with(thousand_streams, MiB), 32},
   };
 }
 

@@ -1,5 +1,5 @@
-// Small programs that use memory as real ones do: on several streams, with the GPU behind the CPU. The tests and
-// the benchmarks run them on any allocator.
+// Small programs that use memory as real ones do: on several streams, with the GPU behind the CPU. The tests
+// and the benchmarks run them on any allocator.
 #pragma once
 
 #include <cstddef>
@@ -74,7 +74,7 @@ class program {
 struct pattern {
   std::string name;
   std::function<void(program&)> run;
-  /// The peak of the driver's pool at full size, on an H100 with driver 580. Zero if it depends on timing.
+  /// The peak of the driver's pool at full size, on an H100 with driver 580.
   std::size_t driver_mebibytes = 0;
   std::size_t limit = 0;  ///< The pool's `max_pool_size`.
 };

@@ -43,6 +43,7 @@ class stream_set {
 class cupool_allocator {
  public:
   static constexpr const char* name = "cupool";
+  static constexpr bool can_cache = true;
 
   explicit cupool_allocator(const memory_pool_base& pool) : pool_(pool) {}
 
@@ -60,6 +61,7 @@ class cupool_allocator {
 class driver_allocator {
  public:
   static constexpr const char* name = "cudaMallocAsync";
+  static constexpr bool can_cache = false;  ///< So its driver pool has just the limit that was asked for.
 
   explicit driver_allocator(const memory_pool_base& pool)
       : pool_(pool), native_(pool.get()), own_stream_(detail::pool_access{pool}.service().stream()) {

@@ -108,12 +108,12 @@ class pass {
   measurement result_;
 };
 
-std::shared_ptr<memory_pool_base> make_pool(const options& options) {
+std::shared_ptr<memory_pool_base> make_pool(const options& options, bool cache) {
   memory_pool_properties properties;
   properties.initial_pool_size = options.initial_pool_size;
   properties.release_threshold = options.release_threshold;
   properties.max_pool_size = options.max_pool_size;
-  properties.cache = options.cache;
+  properties.cache = cache;
   if (options.shareable) properties.allocation_handle_type = cudaMemHandleTypePosixFileDescriptor;
   if (options.pool == memory_kind::pinned) return std::make_shared<pinned_memory_pool>(properties);
   if (options.pool == memory_kind::managed) return std::make_shared<managed_memory_pool>(properties);
@@ -122,7 +122,7 @@ std::shared_ptr<memory_pool_base> make_pool(const options& options) {
 
 /// A process's first allocation starts up parts of the driver. Neither allocator should pay for that.
 void warm_driver(const options& options) {
-  const auto pool = make_pool(options);
+  const auto pool = make_pool(options, options.cache);
   driver_allocator allocator{*pool};
   allocator.free(nullptr, allocator.allocate(nullptr, 1), 1);
   detail::synchronize_context();
@@ -133,7 +133,7 @@ void warm_driver(const options& options) {
 template <class Allocator, class Watch>
 measurement measure(const trace& trace, const options& options, progress& progress, Watch watch) {
   const stream_set streams{trace};
-  const auto pool = make_pool(options);
+  const auto pool = make_pool(options, Allocator::can_cache && options.cache);
   Allocator allocator{*pool};
   pass first{trace, streams, allocator, progress};
   watch(first);

@@ -38,10 +38,6 @@ class list {
     CUPOOL_ASSERT(!empty());
     return *first_;
   }
-  [[nodiscard]] T& back() const noexcept {
-    CUPOOL_ASSERT(!empty());
-    return *last_;
-  }
   [[nodiscard]] std::size_t size() const noexcept { return size_; }
   [[nodiscard]] bool empty() const noexcept { return size_ == 0; }
 

@@ -35,7 +35,9 @@ class pool_mutex {
  public:
   void lock() {
     CUPOOL_ASSERT(!any_held());
-    mutex_.lock();
+    bool taken = false;
+    for (int left = tries_before_sleep; !taken && left > 0; --left) taken = mutex_.try_lock();
+    if (!taken) mutex_.lock();
     ++held_;
   }
 
@@ -48,6 +50,8 @@ class pool_mutex {
   [[nodiscard]] static bool any_held() noexcept { return held_ != 0; }
 
  private:
+  /// It is held for a fraction of a microsecond, and waking a thread takes many.
+  static constexpr int tries_before_sleep = 200;
   static inline thread_local int held_ = 0;
 
   std::mutex mutex_;

@@ -16,6 +16,7 @@ struct request {
 
   [[nodiscard]] std::size_t size() const noexcept { return round_up(bytes, granule); }
   [[nodiscard]] std::size_t padded() const noexcept { return padded_size(size(), alignment); }
+  [[nodiscard]] segment_kind kind() const noexcept { return kind_for(padded()); }
 };
 
 /// The request's heap can change hands while the mutex is released, so this releases it for its users, and
@@ -52,10 +53,12 @@ class attempt {
   /// room. Flush first, and take `bytes` from what the store says then.
   void* add_segment(segment_kind kind, std::size_t bytes) CUPOOL_LOCKED {
     const profiler_range range{"grow"};
-    segment_store::map::node_type record = segment_store::blank();
+    segment_store::map::node_type record = cache.store.blank();
     segment& fresh = record.mapped();
     fresh.size = round_up(bytes, granule);
     fresh.kind = kind;
+    fresh.one_off =
+        kind == segment_kind::large && eager_heap() != nullptr && !cache.missed_sizes.recurs(fresh.size);
     if (fresh.size > cache.store.room()) return nullptr;
     CUstream stream = eager_heap() != nullptr ? heap_->stream : nullptr;
     const std::uintptr_t base = fresh.base = acquire(bytes, stream);
@@ -67,9 +70,11 @@ class attempt {
       heap_->blocks().prepare_to_add();
       // The source's memory may still be in use by work that is queued on the stream.
       const std::uint64_t stamp = stream != nullptr ? heap_->epoch() : 0;
-      const block& item =
-          heap_->blocks().add(cache.store.insert(std::move(record)), stamp, wanted.size(), wanted.alignment);
-      if (stream != nullptr) lock.fence_birth(*heap_);
+      segment& added = cache.store.insert(std::move(record));
+      const block& item = heap_->blocks().add(added, stamp, wanted.size(), wanted.alignment);
+      if (stream != nullptr && (traffic_needs_fence(cache, *heap_, added.size) || cache.fences_every_birth ||
+                                heap_->fence_limit == 0))
+        lock.fence_birth(added);
       return item.pointer();
     } catch (...) {
       if (base != 0) lock.unlocked([&] { cache.source->release(base, stream); });

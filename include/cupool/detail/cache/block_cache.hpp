@@ -99,8 +99,9 @@ class block_cache {
   CUPOOL_INLINE static block* find_plain_block(heap& from, void* pointer) noexcept {
     from.settle();
     block* const item = from.find_live(reinterpret_cast<std::uintptr_t>(pointer));
-    return CUPOOL_LIKELY(item != nullptr && item->hold_count == 0 && !item->parent->transient) ? item
-                                                                                               : nullptr;
+    const bool plain =
+        item != nullptr && item->hold_count == 0 && !item->parent->transient && !item->parent->one_off;
+    return CUPOOL_LIKELY(plain) ? item : nullptr;
   }
 
   /// The hit, for an eager stream. It records no event: only this heap's stream gets the block.
@@ -119,7 +120,9 @@ class block_cache {
     heap& blocks = to->blocks();
     block* const item = find_plain_block(blocks, pointer);
     if (CUPOOL_UNLIKELY(item == nullptr)) return false;
-    if (CUPOOL_UNLIKELY(blocks.kept_with(*item) >= to->fence_limit || blocks.touched_bytes() >= to->touch_limit)) return false;
+    if (CUPOOL_UNLIKELY(blocks.kept_with(*item) >= to->fence_limit ||
+                        blocks.touched_bytes() >= to->touch_limit))
+      return false;
     blocks.stamp(*item);
     blocks.stash(*item);
     return true;

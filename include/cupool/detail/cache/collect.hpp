@@ -30,14 +30,23 @@ std::size_t give_back(pool_lock& lock, stream_heap& from, stream_heap* via, Choo
   return returned;
 }
 
+/// Returns one segment on the stream of its own heap, if it is idle and can go. Says whether it did.
+inline bool give_back_one(pool_lock& lock, segment& item, stream_heap& on) noexcept CUPOOL_LOCKED {
+  const heap_lock locked{on};
+  if (!item.idle() || item.export_count != 0 || !on.stream_takes_returns()) return false;
+  on.blocks().withhold(item);
+  lock.give_back(item, &on);
+  return true;
+}
+
 inline std::size_t give_back_transient(pool_lock& lock, stream_heap& from) CUPOOL_LOCKED {
   if (!lock.cache.store.has_transient() || !has_idle_segments(from)) return 0;
   poll_fences(from);
   return give_back(lock, from, nullptr, [](segment& idle) { return idle.transient; });
 }
 
-/// What a miss does first: drops the holds whose fences have completed and whose graphs are gone. Gives the heaps
-/// that are worth a look for memory.
+/// What a miss does first: drops the holds whose fences have completed and whose graphs are gone. Gives the
+/// heaps that are worth a look for memory.
 inline ledger::selection collect_some(pool_lock& lock) CUPOOL_LOCKED {
   cache_state& cache = lock.cache;
   cache.graphs.collect();

@@ -3,6 +3,7 @@
 
 #include <cupool/detail/cache/follow.hpp>
 #include <cupool/detail/cache/shed.hpp>
+#include <cupool/detail/cache/shed_foreign.hpp>
 #include <cupool/detail/cache/uncached.hpp>
 
 CUPOOL_BEGIN_NAMESPACE
@@ -27,6 +28,7 @@ class ordered_free {
 
     stream_heap& owner = owner_of(item_);
     const bool transient = item_.parent->transient;
+    if (item_.parent->birth == 0 && owner.unfenced_traffic != 0) cache_.fences_every_birth = true;
     drop_hold(item_);
     if (transient) return_finished(owner);
   }
@@ -36,22 +38,27 @@ class ordered_free {
  private:
   /// The freeing stream is the last that the block has to follow.
   void finish_on(stream_heap& on) CUPOOL_LOCKED {
-    const bool is_own = &on == &owner_of(item_);
-    done_ = is_own ? try_deallocate_uncached(lock_, item_, on) : shed_foreign(on);
-    if (done_) return;
-    follower_.follow_eager(on, item_.size);
-    if (!is_own) return;
-    drop_hold(item_);
-    done_ = true;
-    shed_own(lock_, on);
+    &on == &owner_of(item_) ? finish_on_own(on) : finish_on_other(on);
   }
 
-  bool shed_foreign(stream_heap& on) CUPOOL_LOCKED {
-    const bool uncached = item_.parent->kind == segment_kind::whole;
-    if (!uncached && may_hold(cache_, item_)) return false;
-    if (item_.parent->has_live_blocks()) return false;
-    poll_fences(owner_of(item_));
-    return try_shed_foreign(lock_, item_, on);
+  void finish_on_own(stream_heap& on) noexcept CUPOOL_LOCKED {
+    done_ = true;
+    if (try_deallocate_uncached(lock_, item_, on)) return;
+    segment& parent = *item_.parent;
+    // No allowance covers a block that stays withheld.
+    if (item_.hold_count != 1) lock_.fence(on);
+    {
+      const heap_lock locked{on};
+      on.blocks().stamp(item_);
+      drop_hold(on, item_);
+    }
+    shed_own(lock_, on, parent);
+  }
+
+  void finish_on_other(stream_heap& on) CUPOOL_LOCKED {
+    if (item_.parent->kind == segment_kind::whole || !may_hold(cache_, item_))
+      done_ = try_shed_foreign(lock_, item_, on);
+    if (!done_) follower_.follow_eager(on, item_.size);
   }
 
   /// The source releases what is above its threshold only at a synchronise that covers the return.

@@ -5,7 +5,8 @@
 // calls on graphs and on the stack of contexts.
 #pragma once
 
-#include <cupool/detail/cache/state.hpp>
+#include <cupool/detail/cache/budget.hpp>
+#include <optional>
 #include <type_traits>
 #include <utility>
 
@@ -57,18 +58,19 @@ class CUPOOL_SCOPED_LOCK pool_lock {
   /// Ends the epoch of `item` at the next flush. It must be the latest result of `heap_of`, and a default
   /// stream must still mean the same then.
   void fence(stream_heap& item) noexcept CUPOOL_LOCKED {
-    CUPOOL_ASSERT(fenced_ == nullptr || fenced_ == &item);
-    CUPOOL_ASSERT(item.role == heap_role::stream || item.role == heap_role::retired);
-    fenced_ = &item;
+    use_stream_of(item);
+    fence_ = fence_.value_or(timeline::purpose::progress);
   }
 
-  /// The same, straight after a segment has come from the source on that stream.
-  void fence_birth(stream_heap& item) noexcept CUPOOL_LOCKED {
-    fence(item);
-    purpose_ = timeline::purpose::birth;
+  /// The same for the heap of a segment that has just come from the source on its stream.
+  void fence_birth(segment& fresh) noexcept CUPOOL_LOCKED {
+    use_stream_of(owner_of(fresh));
+    fresh.birth = via_->epoch();
+    fence_ = timeline::purpose::birth;
   }
 
-  /// Makes the stream wait for a pending fence's event before the segments that go back on it at the next flush.
+  /// Makes the stream wait for a pending fence's event before the segments that go back on it at the next
+  /// flush.
   void return_behind(event_pool& events, CUevent event) CUPOOL_LOCKED {
     CUPOOL_ASSERT(awaited_.event == nullptr);
     events.lend(event);
@@ -82,14 +84,17 @@ class CUPOOL_SCOPED_LOCK pool_lock {
     CUPOOL_ASSERT(item.first().state == block::status::withheld && item.first().hold_count == 0);
     cache.store.begin_return(item);
     (via != nullptr ? on_stream_ : finished_).push_back(item);
-    if (via != nullptr) fence_return(*via);
+    if (via == nullptr) return;
+    use_stream_of(*via);
+    via->note_return();
+    if (traffic_needs_fence(cache, *via, item.size)) fence(*via);
   }
 
   /// Says whether it released the mutex.
   bool flush() noexcept CUPOOL_LOCKED {
-    if (fenced_ == nullptr && finished_.empty() && cache.heaps.unreported().empty()) return false;
+    if (via_ == nullptr && finished_.empty() && cache.heaps.unreported().empty()) return false;
     do make_deferred_calls();
-    while (fenced_ != nullptr);
+    while (via_ != nullptr);
     return true;
   }
 
@@ -105,46 +110,56 @@ class CUPOOL_SCOPED_LOCK pool_lock {
     return call();
   }
 
-  /// The fence lets a trim or an exhausted pool tell when the source really has the memory.
-  void fence_return(stream_heap& via) noexcept CUPOOL_LOCKED {
-    via.note_return();
-    fence(via);
+  void use_stream_of(stream_heap& item) noexcept CUPOOL_LOCKED {
+    CUPOOL_ASSERT(via_ == nullptr || via_ == &item);
+    CUPOOL_ASSERT(item.role == heap_role::stream || item.role == heap_role::retired);
+    via_ = &item;
   }
 
   CUPOOL_NOINLINE void make_deferred_calls() noexcept CUPOOL_LOCKED {
     const std::vector<pooled_event> unreported = std::exchange(cache.heaps.unreported(), {});
-    stream_heap* const via = std::exchange(fenced_, nullptr);
+    stream_heap* const via = std::exchange(via_, nullptr);
     const pooled_event awaited = std::exchange(awaited_, {});
-    const timeline::purpose why = std::exchange(purpose_, timeline::purpose::progress);
+    const std::optional<timeline::purpose> why = std::exchange(fence_, std::nullopt);
     // The promise keeps the heap from being reused, so its stream and its events stay the same.
-    const std::uint64_t epoch = via != nullptr ? promise_fence(*via) : 0;
+    const std::uint64_t epoch = why ? promise_fence(*via) : 0;
+    if (via != nullptr && !why) via->fences.promise_nothing();
+    const std::uint64_t epoch_during_calls = via != nullptr ? via->epoch() : 0;
     CUstream stream = via != nullptr ? via->stream : nullptr;
-    CUevent event = via != nullptr ? spare_event(via->fences.events()) : nullptr;
+    CUevent event = why ? spare_event(via->fences.events()) : nullptr;
     segment_list refused_on_stream, refused_finished;
     const bool returns_on_stream = !on_stream_.empty();
+    const bool returns_any = returns_on_stream || !finished_.empty();
     const auto calls = [&] {
       for (const pooled_event& entry : unreported) tell_driver(entry.event);
-      release_all(finished_, nullptr, refused_finished);
       if (returns_on_stream && awaited.event != nullptr && !try_make_wait(stream, awaited.event))
         std::swap(on_stream_, refused_on_stream);
-      release_all(on_stream_, stream, refused_on_stream);
+      if (returns_any) {
+        release_all(finished_, nullptr, refused_finished);
+        release_all(on_stream_, stream, refused_on_stream);
+      }
       return event != nullptr && try_record_event(event, stream);
     };
     const bool recorded = without_mutex(calls);
     for (const pooled_event& entry : unreported) entry.events->give(entry.event);
     if (awaited.event != nullptr) awaited.events->end_lending(awaited.event);
-    forget(finished_);
-    forget(on_stream_);
-    restore(refused_finished, nullptr);
+    if (returns_any) {
+      forget(finished_);
+      forget(on_stream_);
+      restore(refused_finished, nullptr);
+      restore(refused_on_stream, via);
+    }
     if (via == nullptr) return;
 
-    restore(refused_on_stream, via);
     if (!recorded) via->fences.events().give(std::exchange(event, nullptr));
-    via->fences.add(event, epoch, why);
+    via->fences.add(event, epoch, why.value_or(timeline::purpose::progress));
     // Another thread has ended an epoch meanwhile. Its fence may lie ahead of these returns, and still count
     // for them.
-    if (returns_on_stream && via->epoch() != epoch + 1) fence_return(*via);
-    if (via->fences.wants_poll()) poll_fences(*via);
+    if (returns_on_stream && via->epoch() != epoch_during_calls) {
+      via->note_return();
+      fence(*via);
+    }
+    if (why && via->fences.wants_poll()) poll_fences(*via);
   }
 
   /// Null if none can be had.
@@ -195,10 +210,10 @@ class CUPOOL_SCOPED_LOCK pool_lock {
   }
 
   std::unique_lock<pool_mutex> lock_;
-  stream_heap* fenced_ = nullptr;
-  timeline::purpose purpose_ = timeline::purpose::progress;
+  stream_heap* via_ = nullptr;  ///< The heap whose stream the deferred calls use.
+  std::optional<timeline::purpose> fence_;
   pooled_event awaited_;
-  segment_list on_stream_;  ///< To go back on the stream of `fenced_`.
+  segment_list on_stream_;  ///< To go back on the stream of `via_`.
   segment_list finished_;   ///< To go back on no stream.
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cupool/detail/base/require.hpp>
 #include <cupool/detail/cache/terms.hpp>
 #include <cupool/detail/heap/block.hpp>
@@ -15,7 +16,8 @@ class segment_store {
   /// A multimap, so that the records stay sound if a block of a wrapped pool is freed behind cupool's back.
   using map = std::multimap<std::uintptr_t, segment>;
 
-  explicit segment_store(const cache_settings& settings) noexcept : threshold{settings.threshold}, settings_{settings} {}
+  explicit segment_store(const cache_settings& settings) noexcept
+      : threshold{settings.threshold}, settings_{settings} {}
 
   /// The limit on the segments that are not transient.
   std::size_t threshold;
@@ -42,9 +44,14 @@ class segment_store {
   }
 
   /// A record to fill in, made before the source is asked so that nothing can fail after.
-  static map::node_type blank() {
-    map one;
-    return one.extract(one.emplace());
+  map::node_type blank() {
+    if (spare_count_ == 0) {
+      map one;
+      return one.extract(one.emplace());
+    }
+    map::node_type record = std::move(spare_[--spare_count_]);
+    record.mapped() = segment{};
+    return record;
   }
 
   /// Counts `size` against the capacity during a call to the source, which is made with the mutex released.
@@ -83,7 +90,8 @@ class segment_store {
   /// Destroys the record.
   void end_return(segment& item) noexcept {
     end_transit(item.size);
-    extract(returning_, item);
+    map::node_type record = extract(returning_, item);
+    if (spare_count_ < spare_.size()) spare_[spare_count_++] = std::move(record);
   }
 
   /// For a segment that the source has refused.
@@ -127,6 +135,9 @@ class segment_store {
   const cache_settings& settings_;
   map segments_;
   map returning_;
+  /// Records are aligned, which makes them slow to allocate.
+  std::array<map::node_type, 256> spare_;
+  std::size_t spare_count_ = 0;
   std::size_t bytes_ = 0;
   std::size_t peak_bytes_ = 0;
   std::size_t lasting_bytes_ = 0;

@@ -1,12 +1,11 @@
 // Keeping a pool within its budget: what a free returns to the source at once, on the freeing stream.
 //
-// That is the only moment at which the source can be given memory that is still in use. It then lets every stream
-// reuse the memory that the program orders after the free, which the cache cannot see.
+// That is the only moment at which the source can be given memory that is still in use. It then lets every
+// stream reuse the memory that the program orders after the free, which the cache cannot see.
 #pragma once
 
 #include <cupool/detail/cache/budget.hpp>
 #include <cupool/detail/cache/collect.hpp>
-#include <optional>
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
@@ -31,92 +30,78 @@ inline void squeeze_others(pool_lock& lock, const stream_heap& short_one) CUPOOL
 struct stock {
   std::size_t kept;
   std::size_t idle;
-  std::size_t newest_idle;  ///< The size of the segment that became idle last.
 };
 
-inline stock take_stock(const cache_state& cache, stream_heap& item) noexcept CUPOOL_LOCKED {
+inline stock take_stock(stream_heap& item) noexcept CUPOOL_LOCKED {
   const heap_lock lock{item};
-  item.touch_limit = budget(cache);
   const heap& blocks = item.blocks();
-  if (std::exchange(item.run_began_at, blocks.allocations()) != blocks.allocations()) {
+  if (std::exchange(item.run_began_at, blocks.allocations()) != blocks.allocations())
     item.returned_in_run = 0;
-    item.draining = false;
-  }
-  return {blocks.kept_bytes(), blocks.idle_bytes(), blocks.idle_segments().empty() ? 0 : blocks.idle_segments().back().size};
+  return {blocks.kept_bytes(), blocks.idle_bytes()};
 }
 
-/// After a free on the stream of the block's own heap, which is about to be fenced: sets that heap's allowance,
-/// and returns the idle segments that it may not keep.
-inline void shed_own(pool_lock& lock, stream_heap& on) CUPOOL_LOCKED {
+/// Lets the heap's next frees be hits as far as its allowance goes, and says whether they need a fence first.
+inline bool renew_limits(stream_heap& item, std::size_t touch_limit, bool draining) noexcept CUPOOL_LOCKED {
+  const heap_lock lock{item};
+  const heap& blocks = item.blocks();
+  item.touch_limit = draining ? 0 : touch_limit;
+  if (item.fence_limit == 0) return true;
+  item.fence_limit = item.allowance;
+  return blocks.touched_bytes() >= touch_limit ||
+         blocks.kept_bytes() >= item.allowance - item.allowance / headroom_divisor / 2;
+}
+
+/// Returns at least `excess` bytes of the heap's idle segments, if it can. Any segment saves one miss at
+/// most, so those go first that are large and have been idle for long.
+inline std::size_t evict(pool_lock& lock, stream_heap& on, std::size_t excess) CUPOOL_LOCKED {
+  std::size_t count = 0, bar = 0, returned = 0;
+  {
+    const heap_lock locked{on};
+    std::size_t age = count = on.blocks().idle_segments().size();
+    for (const segment& idle : on.blocks().idle_segments()) bar = std::max(bar, idle.size * age--);
+  }
+  for (bar -= bar / 2; returned < excess && bar != 0; bar /= 2) {
+    std::size_t age = count;
+    give_back(lock, on, &on, [&](const segment& idle) {
+      const bool goes = idle.size * age-- >= bar && returned < excess;
+      returned += goes ? idle.size : 0;
+      count -= goes ? 1 : 0;
+      return goes;
+    });
+  }
+  return returned;
+}
+
+/// After a free on the stream of the block's own heap: sets that heap's allowance, returns the idle segments
+/// that it may not keep, and fences the rest if the allowance does not cover it. `freed` is the block's
+/// segment.
+inline void shed_own(pool_lock& lock, stream_heap& on, segment& freed) CUPOOL_LOCKED {
   cache_state& cache = lock.cache;
-  const stock now = take_stock(cache, on);
+  stock now = take_stock(on);
+  const bool unwanted = freed.transient || freed.one_off || freed.size > budget(cache);
   ration most = ration_of(cache, on);
-  if (now.kept > most.unfenced && now.newest_idle <= budget(cache) && cache.shortages++ % shortages_between_squeezes == 0) {
+  if (now.kept > most.unfenced && !unwanted && cache.shortages++ % shortages_between_squeezes == 0) {
     squeeze_others(lock, on);
     most = ration_of(cache, on);
   }
-  const std::size_t too_large = now.newest_idle > most.idle ? now.newest_idle : 0;
-  std::size_t limit = most.idle;
-  if (earns_allowance(cache, on)) {
-    cache.heaps.set_allowance(on, std::min(most.unfenced, std::max(on.allowance, allowance_for(now.kept - too_large))));
-    if (most.unfenced > most.idle / 2) limit = most.unfenced;
+  if ((unwanted || freed.size > most.idle) && give_back_one(lock, freed, on)) {
+    on.returned_in_run += freed.size;
+    now = take_stock(on);
   }
 
+  std::size_t limit = most.idle;
+  if (cache.settings.caching && earns_allowance(cache, on)) {
+    cache.heaps.set_allowance(on, std::min(most.unfenced, std::max(on.allowance, allowance_for(now.kept))));
+    if (most.unfenced > most.idle / 2) limit = most.unfenced;
+  }
   const std::size_t target = limit - limit / headroom_divisor;
-  std::size_t excess = now.kept - too_large > limit ? saturating_minus(now.idle - too_large, target) : 0;
-  on.returned_in_run += too_large + excess;
-  // What stayed behind would cut the source's free memory into pieces, which it cannot join while work is pending.
-  on.draining = on.returned_in_run > budget(cache);
-  if (too_large + excess == 0 && !on.draining && !cache.store.has_transient()) return;
-  give_back(lock, on, &on, [&](const segment& idle) CUPOOL_LOCKED {
-    if (on.draining || idle.transient || idle.size > most.idle) return true;
-    return std::exchange(excess, saturating_minus(excess, idle.size)) != 0;
-  });
-}
-
-using hold_position = std::deque<stream_heap::hold>::iterator;
-
-/// Where the newest `count` holds of `on` on the blocks of `parent` begin. Empty if there are fewer.
-inline std::optional<hold_position> find_holds(stream_heap& on, const segment& parent, std::size_t count) noexcept CUPOOL_LOCKED {
-  auto first = on.holds.end();
-  while (count != 0 && first != on.holds.begin()) count -= (--first)->item->parent == &parent ? 1 : 0;
-  return count == 0 ? std::optional{first} : std::nullopt;
-}
-
-inline void erase_holds(stream_heap& on, const segment& parent, const hold_position& first) noexcept CUPOOL_LOCKED {
-  const auto is_on_parent = [&](const stream_heap::hold& hold) { return hold.item->parent == &parent; };
-  for (auto hold = first; hold != on.holds.end(); ++hold) on.books.held_bytes -= is_on_parent(*hold) ? hold->bytes : 0;
-  on.holds.erase(std::remove_if(first, on.holds.end(), is_on_parent), on.holds.end());
-}
-
-/// Returns the segment of a block that is being freed on another stream than its heap's, if nothing else keeps
-/// it. The free's own hold then goes with it, and the block must not be touched again.
-///
-/// The segment must also follow its heap's work. That has ended, or else it is the work that was queued when the
-/// segment came from the source. A program that used the block on `on` has already ordered that stream after it.
-inline bool try_shed_foreign(pool_lock& lock, block& item, stream_heap& on) CUPOOL_LOCKED {
-  segment& parent = *item.parent;
-  stream_heap& owner = owner_of(parent);
-  // compute-sanitizer may not see that the allocation came first.
-  if (item.hold_count != 1 || parent.export_count != 0 || !on.stream_takes_returns() || under_compute_sanitizer())
-    return false;
-
-  const heap_lock locked{owner};
-  if (parent.has_live_blocks()) return false;
-  const bool finished = owner.has_finished_with(parent);
-  const bool unused_since_birth = owner.newest_stamp_in(parent) == parent.birth;
-  CUevent birth = !finished && unused_since_birth ? owner.fences.event_of_birth(parent.birth) : nullptr;
-  if (!finished && birth == nullptr) return false;
-  std::size_t holds = 0;
-  parent.for_each_block([&](const block& b) { holds += b.state == block::status::withheld ? b.hold_count : 0; });
-  const std::optional<hold_position> first = find_holds(on, parent, holds - 1);
-  if (!first) return false;
-
-  if (birth != nullptr) lock.return_behind(owner.fences.events(), birth);
-  erase_holds(on, parent, *first);
-  owner.blocks().withhold_all(parent);
-  lock.give_back(parent, &on);
-  return true;
+  if (now.kept > limit && now.idle > target) on.returned_in_run += evict(lock, on, now.idle - target);
+  // What stayed behind would cut the source's free memory into pieces, which it cannot join while work is
+  // pending.
+  const bool draining = on.returned_in_run > most.idle;
+  if (draining) give_back(lock, on, &on, [](const segment&) { return true; });
+  // While it drains, no free is a hit.
+  if (renew_limits(on, budget(cache), draining)) lock.fence(on);
 }
 
 }  // namespace detail

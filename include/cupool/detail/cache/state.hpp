@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <cupool/detail/cache/recurrence.hpp>
 #include <cupool/detail/cache/segment_store.hpp>
 #include <cupool/detail/cache/terms.hpp>
 #include <cupool/detail/cache/tuning.hpp>
@@ -45,6 +46,9 @@ struct cache_state {
   /// Each entry has one hold on its block.
   std::unordered_map<block*, std::vector<recorded_stream>> recorded CUPOOL_POOL_GUARDED;
   std::uint64_t shortages CUPOOL_POOL_GUARDED = 0;  ///< Frees that found their heap's share too small.
+  /// Set once a block whose birth has no fence was freed off its stream, and so could not go back at once.
+  bool fences_every_birth CUPOOL_POOL_GUARDED = false;
+  recent_sizes missed_sizes CUPOOL_POOL_GUARDED;
   contested_streams contested CUPOOL_POOL_GUARDED;
   std::vector<std::weak_ptr<reclaimer>> reclaimers CUPOOL_POOL_GUARDED;
   std::shared_ptr<const out_of_memory_handler> handler CUPOOL_POOL_GUARDED;

@@ -10,14 +10,16 @@
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
-// The budget: all that the heaps together may keep from the source, and from each other. The source follows the
-// program's events and can remap what it has, so it makes better use of free memory than any cache.
+// The budget: all that the heaps together may keep from the source, and from each other. The source follows
+// the program's events and can remap what it has, so it makes better use of free memory than any cache.
 
 /// Enough for a few streams to cache blocks of a few mebibytes, whatever the pool's size.
 inline constexpr std::size_t base_budget = 64 * mebibyte;
-/// The budget grows by this part of the pool's peak.
-inline constexpr std::size_t budgets_in_peak = 16;
-/// It is at most this part of `max_pool_size`, since a gap that is made now cannot be closed when the pool is full.
+/// The budget grows by this part of the pool's peak. A cached block also keeps the source from joining the
+/// free memory around it: at twice this budget, a training job reserves a quarter more.
+inline constexpr std::size_t budgets_in_peak = 32;
+/// It is at most this part of `max_pool_size`, since a gap that is made now cannot be closed when the pool is
+/// full.
 inline constexpr std::size_t budgets_in_capacity = 32;
 /// The same for `release_threshold`.
 inline constexpr std::size_t budgets_in_threshold = 2;
@@ -60,13 +62,11 @@ inline constexpr std::size_t most_blocks_in_segment = 64;
 inline constexpr std::size_t growth_divisor = 2;
 /// Padding stops at this part of the room that `max_pool_size` leaves, so that several streams fit in it.
 inline constexpr std::size_t segments_in_room = 16;
-/// The same for `release_threshold`.
-inline constexpr std::size_t segments_in_threshold = 4;
-/// A graph cannot return what it has outgrown, so a lane then takes this many quarters of the request: room for a
-/// growing buffer and its next copy.
-inline constexpr std::size_t lane_growth_quarters = 9;
-/// But no more than this many quarters of what it has outgrown.
-inline constexpr std::size_t outgrown_quarters = 3;
+/// The same for the budget, or a segment would go back whenever it became idle.
+inline constexpr std::size_t segments_in_budget = 2;
+/// A graph cannot return what it has outgrown. So a lane pads a large request to the size of its idle
+/// segments, up to this many halves of the request: room for a growing buffer and its next copy.
+inline constexpr std::size_t lane_growth_halves = 5;
 /// Of a shareable pool. Half of what sharing accepts, since importing several gibibytes can crash the driver.
 inline constexpr std::size_t largest_shared_segment = 2048 * mebibyte;
 /// After a refusal, the source is asked for this part. On a nearly full machine, going straight to the exact

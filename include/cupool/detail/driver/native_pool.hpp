@@ -2,12 +2,27 @@
 #pragma once
 
 #include <algorithm>
+#include <cupool/detail/base/sizes.hpp>
 #include <cupool/detail/driver/faults.hpp>
 #include <cupool/properties.hpp>
 #include <optional>
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
+
+/// The driver reserves this much at a time. It rounds a pool's limit, and a trim's figure, up to that.
+inline constexpr std::size_t driver_chunk = 32 * mebibyte;
+
+/// How many chunks a set of blocks keeps reserved is a matter of chance, and any cache changes the draw. So
+/// that it does not refuse what a plain pool would have served, a cache may reserve a little beyond its
+/// limit.
+inline std::size_t native_limit(const memory_pool_properties& properties) noexcept {
+  constexpr std::size_t margin_divisor = 8, largest_margin = 3 * driver_chunk;
+  const std::size_t limit = properties.max_pool_size;
+  return properties.cache && limit <= largest_request
+             ? limit + std::min(limit / margin_divisor, largest_margin)
+             : limit;
+}
 
 inline CUresult try_create_pool(CUmemoryPool& made, memory_kind kind, location place,
                                 const memory_pool_properties& properties) CUPOOL_UNLOCKED {
@@ -21,7 +36,7 @@ inline CUresult try_create_pool(CUmemoryPool& made, memory_kind kind, location p
     request.allocType = static_cast<CUmemAllocationType>(managed_allocation_type);  // These refuse a maxSize.
   } else {
     request.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
-    request.maxSize = properties.max_pool_size;
+    request.maxSize = native_limit(properties);
   }
   const mutex_lock lock{pool_lifecycle_mutex()};
   return driver().pool_create(&made, &request);

@@ -71,13 +71,15 @@ constexpr segment_kind kind_for(std::size_t size) noexcept {
 struct segment {
   block edge;  ///< Closes the ring of blocks and is never free, so merging needs no bounds check.
   std::size_t size = 0;
-  std::size_t used = 0;          ///< Blocks that are live or withheld.
+  std::size_t used = 0;  ///< Blocks that are live or withheld.
   std::size_t withheld = 0;
   std::size_t free_bytes = 0;
-  std::uint64_t touched = 0;  ///< The heap's stamp when a block of it was last freed, or it ceased to be idle.
+  std::uint64_t touched =
+      0;  ///< The heap's stamp when a block of it was last freed, or it ceased to be idle.
   segment_kind kind = segment_kind::small;
-  // The heap reads neither of these two, nor `id` and `birth`.
+  // The heap reads none of these three, nor `id` and `birth`.
   bool transient = false;          ///< Goes back to the source as soon as it can.
+  bool one_off = false;            ///< Unlikely to be reused, so it goes back if its heap's stream frees it.
   std::uint32_t export_count = 0;  ///< While above zero, another process may have it mapped.
   /// Its live blocks' starts, in granules. Made by the first search that needs it, so that other hits are
   /// spared.
@@ -88,7 +90,8 @@ struct segment {
   heap* owner = nullptr;
   std::uintptr_t base = 0;
   std::uint64_t id = 0;
-  std::uint64_t birth = 0;  ///< The stamp that it came from the source with. Zero once it has changed heaps.
+  std::uint64_t birth =
+      0;  ///< Its first stamp, if a fence followed at once and it has not changed heaps. Or zero.
 
   [[nodiscard]] bool idle() const noexcept { return used == 0; }
   [[nodiscard]] bool has_live_blocks() const noexcept { return used != withheld; }

@@ -21,8 +21,8 @@ class heap {
 
   explicit heap(record_depot& depot, std::uint64_t first_stamp = 1) : stamp_{first_stamp}, table_{depot} {}
 
-  /// Null if no free block fits. `size` is a multiple of the granule. A large block fits only a request of its
-  /// own size; `best_fit` and `take_from` can split it.
+  /// Null if no free block fits. `size` is a multiple of the granule. A large block fits only a request of
+  /// its own size; `best_fit` and `take_from` can split it.
   CUPOOL_INLINE block* take(std::size_t size) {
     CUPOOL_ASSERT(size != 0 && size % granule == 0);
     if (stash_ != nullptr && stash_->live_size() == size) return &hand_out(*std::exchange(stash_, nullptr));
@@ -108,20 +108,24 @@ class heap {
 
   void advance_stamp() noexcept {
     ++stamp_;
-    kept_bytes_ = idle_bytes_;
+    idle_or_touched_bytes_ = idle_bytes_;
     touched_bytes_ = 0;
   }
 
-  /// The free bytes of the segments that are idle, or were touched under the current stamp.
-  [[nodiscard]] std::size_t kept_bytes() const noexcept { return kept_bytes_; }
-
-  /// The size of the segments that were touched under the current stamp, whether or not they are still here.
-  [[nodiscard]] std::size_t touched_bytes() const noexcept { return touched_bytes_; }
+  /// The idle segments, and half of the free bytes in the others that were touched under the current stamp.
+  /// Those gaps would be there anyway, so they weigh less.
+  [[nodiscard]] std::size_t kept_bytes() const noexcept { return (idle_bytes_ + idle_or_touched_bytes_) / 2; }
 
   /// What `kept_bytes` would be with a live block freed.
   [[nodiscard]] CUPOOL_INLINE std::size_t kept_with(const block& item) const noexcept {
-    return kept_bytes_ + item.size + (item.parent->touched == stamp_ ? 0 : item.parent->free_bytes);
+    const segment& parent = *item.parent;
+    const std::size_t added =
+        item.size + (parent.touched == stamp_ ? 0 : parent.free_bytes) + (parent.used == 1 ? parent.size : 0);
+    return (idle_bytes_ + idle_or_touched_bytes_ + added) / 2;
   }
+
+  /// The size of the segments that were touched under the current stamp, whether or not they are still here.
+  [[nodiscard]] std::size_t touched_bytes() const noexcept { return touched_bytes_; }
 
   /// Gives each segment in turn. The heap must have one.
   segment& next_segment() noexcept {
@@ -193,7 +197,7 @@ class heap {
   CUPOOL_INLINE void touch(segment& parent) noexcept {
     if (CUPOOL_LIKELY(parent.touched == stamp_)) return;
     parent.touched = stamp_;
-    kept_bytes_ += parent.free_bytes;
+    idle_or_touched_bytes_ += parent.free_bytes;
     touched_bytes_ += parent.size;
   }
 
@@ -202,14 +206,14 @@ class heap {
     if (parent.used++ == 0) leave_idle(parent);
     parent.free_bytes -= item.size;
     free_bytes_ -= item.size;
-    kept_bytes_ -= parent.touched == stamp_ ? item.size : 0;
+    idle_or_touched_bytes_ -= parent.touched == stamp_ ? item.size : 0;
   }
 
   CUPOOL_INLINE void count_as_free(const block& item) noexcept {
     segment& parent = *item.parent;
     CUPOOL_ASSERT(!parent.idle());
     touch(parent);
-    kept_bytes_ += item.size;
+    idle_or_touched_bytes_ += item.size;
     parent.free_bytes += item.size;
     free_bytes_ += item.size;
     if (--parent.used == 0) enter_idle(parent);
@@ -278,7 +282,7 @@ class heap {
     free_bytes_ += item.free_bytes;
     if (!item.idle()) return;
     enter_idle(item);
-    kept_bytes_ += item.free_bytes;
+    idle_or_touched_bytes_ += item.free_bytes;
   }
 
   void disown(segment& item) noexcept {
@@ -286,14 +290,14 @@ class heap {
     segments_.remove(item);
     owned_bytes_[static_cast<std::size_t>(item.kind)] -= item.size;
     free_bytes_ -= item.free_bytes;
-    kept_bytes_ -= item.touched == stamp_ ? item.free_bytes : 0;
+    idle_or_touched_bytes_ -= item.touched == stamp_ ? item.free_bytes : 0;
   }
 
   block* stash_ = nullptr;
   std::size_t live_bytes_ = 0;
   std::uint64_t allocations_ = 0;
   std::uint64_t stamp_;
-  std::size_t kept_bytes_ = 0;
+  std::size_t idle_or_touched_bytes_ = 0;  ///< The free bytes of such segments.
   std::size_t touched_bytes_ = 0;
   std::size_t free_bytes_ = 0;
   std::size_t idle_bytes_ = 0;

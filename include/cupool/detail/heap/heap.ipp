@@ -104,7 +104,6 @@ block& heap::add(segment& fresh, std::uint64_t stamp, std::size_t size, std::siz
   only.stamp = static_cast<std::uint32_t>(stamp);
   only.state = block::status::free;
   fresh.edge.lower = fresh.edge.upper = &only;
-  fresh.birth = stamp;
   own(fresh);
   if (whole) return make_live(only, size);
   index_of(fresh.kind).insert(only);
@@ -183,7 +182,8 @@ void heap::validate() const {
     require_rule(whole ? end <= owned.base + owned.size : end == owned.base + owned.size,
                  "blocks fill their segment");
     require_rule(!whole || owned.first().upper == &owned.edge, "a whole segment has one block");
-    require_rule(owned.used == used && owned.withheld == withheld && owned.free_bytes == unused_bytes, "a segment counts its used blocks and its free bytes");
+    require_rule(owned.used == used && owned.withheld == withheld && owned.free_bytes == unused_bytes,
+                 "a segment counts its used blocks and its free bytes");
     require_rule(!owned.idle() || owned.among_idle.linked, "an idle segment is listed");
     owned_bytes[kind] += owned.size;
     idle += owned.idle() ? 1 : 0;
@@ -197,9 +197,9 @@ void heap::validate() const {
   require_rule(idle_.size() == idle, "only idle segments are listed");
   require_rule(table_.count_live() == live, "only live blocks are in the table");
   require_rule(table_.records_in_use() == records, "no record is lost");
-  require_rule(
-      live_bytes_ == live_bytes && owned_bytes_ == owned_bytes && free_bytes_ == free_bytes && idle_bytes_ == idle_bytes && kept_bytes_ == kept_bytes,
-      "a heap's totals are the sums of its records");
+  require_rule(live_bytes_ == live_bytes && owned_bytes_ == owned_bytes && free_bytes_ == free_bytes &&
+                   idle_bytes_ == idle_bytes && idle_or_touched_bytes_ == kept_bytes,
+               "a heap's totals are the sums of its records");
 }
 
 }  // namespace detail

@@ -214,7 +214,7 @@ class heap_set {
     item.role = role;
     item.stream = stream;
     item.thread = std::this_thread::get_id();
-    item.has_donated = item.missed_after_donating = item.draining = false;
+    item.has_donated = item.missed_after_donating = false;
     return item;
   }
 

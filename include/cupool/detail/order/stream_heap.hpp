@@ -37,7 +37,8 @@ class stream_heap : public locked_heap, public account {
     std::size_t bytes;  ///< What it adds to the ledger's `held_bytes`.
   };
 
-  stream_heap(record_depot& depot, ledger& pools, heap_role initial) : locked_heap{depot}, books{pools}, role{initial} {}
+  stream_heap(record_depot& depot, ledger& pools, heap_role initial)
+      : locked_heap{depot}, books{pools}, role{initial} {}
 
   /// Can change whenever the pool's mutex is released.
   static stream_heap& owner_of(const segment& owned) noexcept CUPOOL_LOCKED {
@@ -117,8 +118,9 @@ class stream_heap : public locked_heap, public account {
   /// What its frees have returned to the source since its `allocations` were `run_began_at`.
   std::size_t returned_in_run CUPOOL_POOL_GUARDED = 0;
   std::uint64_t run_began_at CUPOOL_POOL_GUARDED = 0;
-  bool draining CUPOOL_POOL_GUARDED = false;  ///< It keeps nothing, and so skips no fence, for the rest of that run.
-  bool has_donated CUPOOL_POOL_GUARDED = false;        ///< Another heap took one of its segments.
+  /// What has come from the source on its stream, or gone back there, since its last fence.
+  std::size_t unfenced_traffic CUPOOL_POOL_GUARDED = 0;
+  bool has_donated CUPOOL_POOL_GUARDED = false;  ///< Another heap took one of its segments.
   /// So its stream is in use, and taking more would only thrash.
   bool missed_after_donating CUPOOL_POOL_GUARDED = false;
   list_link<stream_heap> among_peers;  ///< In the list of stream heaps, or of spare ones.
@@ -130,11 +132,12 @@ inline stream_heap& owner_of(const segment& owned) noexcept CUPOOL_LOCKED {
 }
 inline stream_heap& owner_of(const block& item) noexcept CUPOOL_LOCKED { return owner_of(*item.parent); }
 
-/// Locks a heap and settles it, and at the end updates its account. Only the holder of the pool's mutex may, so
-/// it can lock two in either order.
+/// Locks a heap and settles it, and at the end updates its account. Only the holder of the pool's mutex may,
+/// so it can lock two in either order.
 class CUPOOL_SCOPED_LOCK heap_lock {
  public:
-  explicit heap_lock(stream_heap& target) noexcept CUPOOL_ACQUIRES(target.lock) : lock_{target}, target_{target} {
+  explicit heap_lock(stream_heap& target) noexcept CUPOOL_ACQUIRES(target.lock)
+      : lock_{target}, target_{target} {
     target.blocks().settle();
   }
   /// On the constructor, CUPOOL_LOCKED would mean that this takes over the pool's mutex.
@@ -158,11 +161,20 @@ inline void add_hold(block& item) noexcept CUPOOL_LOCKED {
 }
 
 /// If the block has been freed and this was its last hold, it becomes free, and its record may be gone.
+inline void drop_hold(stream_heap& owner, block& item) noexcept CUPOOL_LOCKED CUPOOL_REQUIRES(owner.lock) {
+  CUPOOL_ASSERT(&owner == &owner_of(item) && item.state != block::status::free && item.hold_count != 0);
+  if (--item.hold_count == 0 && item.state == block::status::withheld) owner.blocks().reinstate(item);
+}
+
+/// The same, without its heap's lock.
 inline void drop_hold(block& item) noexcept CUPOOL_LOCKED {
+  if (item.state == block::status::withheld && item.hold_count > 1) {  // No hit looks at this count.
+    --item.hold_count;
+    return;
+  }
   stream_heap& owner = owner_of(item);
   const heap_lock lock{owner};
-  CUPOOL_ASSERT(item.state != block::status::free && item.hold_count != 0);
-  if (--item.hold_count == 0 && item.state == block::status::withheld) owner.blocks().reinstate(item);
+  drop_hold(owner, item);
 }
 
 /// Makes the next free on the heap's stream record a fence.
@@ -176,15 +188,23 @@ inline void request_fence(stream_heap& item) noexcept CUPOOL_LOCKED {
 inline std::uint64_t promise_fence(stream_heap& item) noexcept CUPOOL_LOCKED {
   const heap_lock lock{item};
   const std::uint64_t epoch = item.end_epoch();
-  item.fence_limit = item.draining ? 0 : item.allowance;
+  item.fence_limit = item.allowance;
+  item.unfenced_traffic = 0;
   item.fences.promise(epoch);
   return epoch;
 }
 
 inline void drop_completed_holds(stream_heap& item) noexcept CUPOOL_LOCKED {
-  for (; !item.holds.empty() && item.holds.front().epoch <= item.fences.completed(); item.holds.pop_front()) {
-    item.books.held_bytes -= item.holds.front().bytes;
-    drop_hold(*item.holds.front().item);
+  std::deque<stream_heap::hold>& holds = item.holds;
+  const std::uint64_t completed = item.fences.completed();
+  const auto front_has_ended = [&] { return !holds.empty() && holds.front().epoch <= completed; };
+  while (front_has_ended()) {
+    stream_heap& owner = owner_of(*holds.front().item);
+    const heap_lock lock{owner};
+    for (; front_has_ended() && &owner_of(*holds.front().item) == &owner; holds.pop_front()) {
+      item.books.held_bytes -= holds.front().bytes;
+      drop_hold(owner, *holds.front().item);
+    }
   }
 }
 

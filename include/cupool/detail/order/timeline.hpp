@@ -45,7 +45,10 @@ class timeline {
     ++promises_;
   }
 
-  /// Ends a promise. `event` is null if it could not be recorded.
+  /// Promises no fence, but like a promise keeps the heap from being reused.
+  void promise_nothing() noexcept { ++promises_; }
+
+  /// Ends a promise. `event` is null if none was recorded.
   void add(CUevent event, std::uint64_t epoch, purpose why) noexcept {
     CUPOOL_ASSERT(has_promises());
     if (--promises_ == 0) promised_ = 0;
@@ -155,8 +158,10 @@ class timeline {
   using position = std::vector<fence>::iterator;
 
   position find_birth(std::uint64_t epoch) noexcept {
-    const auto found = std::partition_point(fences_.begin(), fences_.end(), [&](const fence& f) { return f.epoch < epoch; });
-    return found != fences_.end() && found->epoch == epoch && found->why == purpose::birth ? found : fences_.end();
+    const auto found =
+        std::partition_point(fences_.begin(), fences_.end(), [&](const fence& f) { return f.epoch < epoch; });
+    return found != fences_.end() && found->epoch == epoch && found->why == purpose::birth ? found
+                                                                                           : fences_.end();
   }
 
   void drop(position implied) noexcept {

@@ -1,7 +1,6 @@
 // The driver's memory pool as a source: one that cupool makes, or one of the user's.
 #pragma once
 
-#include <cupool/detail/base/sizes.hpp>
 #include <cupool/detail/driver/event.hpp>
 #include <cupool/detail/source/memory_source.hpp>
 #include <cupool/detail/source/native_creation.hpp>
@@ -9,9 +8,6 @@
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
-
-/// The driver reserves this much at a time, and rounds a trim's figure up to it.
-inline constexpr std::size_t driver_chunk = 32 * mebibyte;
 
 /// Allocations with no stream use the service stream.
 class driver_pool_source : public memory_source {

@@ -1,0 +1,58 @@
+// The allocator's half of a stage for the memory patterns: cupool, or the plain driver pool that it is held
+// to.
+#pragma once
+
+#include <core/subject.hpp>
+#include <cupool/detail/driver/native_pool.hpp>
+#include <patterns/patterns.hpp>
+
+namespace cupool::test {
+
+enum class allocator { cupool, driver };
+
+struct footprint {
+  std::size_t peak_mebibytes;
+  std::size_t refusals;
+
+  /// The promise about memory.
+  [[nodiscard]] bool is_within_reach_of(const footprint& driver) const {
+    return peak_mebibytes <= driver.peak_mebibytes + driver.peak_mebibytes / 10 + 128 &&
+           (refusals == 0 || driver.refusals != 0);
+  }
+};
+
+class pool_stage : public patterns::stage {
+ public:
+  pool_stage(allocator which, kind memory, std::size_t limit)
+      : which_{which}, pool_{{memory, which == allocator::cupool}, capped_at(limit)} {
+    // The driver's default.
+    if (which == allocator::driver)
+      pool_.pool().set_attribute(attributes::reuse_allow_internal_dependencies, true);
+  }
+
+  void* allocate(CUstream on, std::size_t bytes) override try {
+    if (which_ == allocator::cupool) return pool_.allocate(on, bytes);
+    return reinterpret_cast<void*>(detail::allocate_from_pool(pool_.pool().get(), bytes, on));
+  } catch (const out_of_memory&) {
+    return nullptr;
+  }
+
+  void deallocate(CUstream on, void* pointer, std::size_t /*bytes*/) override {
+    if (which_ == allocator::cupool) return pool_.free(on, pointer);
+    detail::free_to_pool(reinterpret_cast<CUdeviceptr>(pointer), on);
+  }
+
+  footprint run(const patterns::pattern& pattern) {
+    patterns::program program{*this};
+    pattern.run(program);
+    return {pool_.statistics().peak_reserved_bytes / MiB, program.refusals};
+  }
+
+  [[nodiscard]] const subject& pool() const { return pool_; }
+
+ private:
+  allocator which_;
+  subject pool_;
+};
+
+}  // namespace cupool::test
