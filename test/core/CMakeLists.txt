@@ -14,7 +14,7 @@ cupool_add_objects(core_conformance conformance.cpp)
 cupool_add_objects(core_common streams.cpp graphs.cpp exhaustion.cpp pools.cpp contexts.cpp edges.cpp uses.cpp
                                backlog.cpp driver_behaviour.cpp stress.cpp footprint.cpp budget.cpp per_thread_file.cpp)
 cupool_add_objects(core_simulated_only topology.cpp scale.cpp failures.cpp contention.cpp property.cpp
-                                       validation.cpp footprint_property.cpp)
+                                       returns.cpp validation.cpp footprint_property.cpp)
 cupool_add_objects(core_gpu_only gpu_only.cpp)
 cupool_add_objects(core_scenarios scenarios.cpp)
 cupool_add_objects(core_rig_simulated rig_simulated.cpp)

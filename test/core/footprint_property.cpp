@@ -53,7 +53,7 @@ footprint weigh(std::uint64_t seed, allocator which) {
 
 }  // namespace
 
-TEST_CASE("random programs take little more than on the driver's pool", "[property][footprint]") {
+TEST_CASE("a random program takes little more than on the driver's pool", "[property][footprint]") {
   const std::uint64_t first = setting("CUPOOL_PROPERTY_SEED", 1);
   const std::uint64_t programs = setting("CUPOOL_FOOTPRINT_PROGRAMS", 200);
   std::vector<std::uint64_t> unlucky;
