@@ -33,14 +33,19 @@ class CUPOOL_EXPORTED out_of_memory : public std::bad_alloc {
   /// `limit` is the pool's `max_pool_size`, or zero.
   out_of_memory(std::size_t requested, std::size_t live, std::size_t cached, std::size_t reserved,
                 std::size_t limit = 0, std::size_t largest_free = 0) noexcept
-      : requested_{requested}, live_{live}, cached_{cached}, reserved_{reserved}, largest_free_{largest_free} {
+      : requested_{requested},
+        live_{live},
+        cached_{cached},
+        reserved_{reserved},
+        largest_free_{largest_free} {
     using detail::size_text;
-    std::snprintf(message_.data(), message_.size(),
-                  "cupool: out of memory: requested %s with %s live, %s cached and %s reserved%s%s; the largest free "
-                  "block in the cache is %s. %s",
-                  size_text(requested).data(), size_text(live).data(), size_text(cached).data(), size_text(reserved).data(),
-                  limit != 0 ? "; max_pool_size is " : "", limit != 0 ? size_text(limit).data() : "",
-                  size_text(largest_free).data(), advice(limit));
+    std::snprintf(
+        message_.data(), message_.size(),
+        "cupool: out of memory: requested %s with %s live, %s cached and %s reserved%s%s; the largest free "
+        "block in the cache is %s. %s",
+        size_text(requested).data(), size_text(live).data(), size_text(cached).data(),
+        size_text(reserved).data(), limit != 0 ? "; max_pool_size is " : "",
+        limit != 0 ? size_text(limit).data() : "", size_text(largest_free).data(), advice(limit));
   }
 
   [[nodiscard]] const char* what() const noexcept override { return message_.data(); }
@@ -56,11 +61,13 @@ class CUPOOL_EXPORTED out_of_memory : public std::bad_alloc {
     if (limit != 0 && (requested_ > limit || live_ > limit - requested_))
       return "Free some blocks, or raise max_pool_size.";
     if (cached_ >= requested_) {
-      return "The cached memory lies between live blocks, or a graph or another process holds it: destroy unused "
+      return "The cached memory lies between live blocks, or a graph or another process holds it: destroy "
+             "unused "
              "graphs, or give long-lived blocks a pool of their own.";
     }
     if (limit != 0 && (reserved_ > limit - requested_))
-      return "Live blocks cut the rest into pieces: raise max_pool_size, or give long-lived blocks a pool of their own.";
+      return "Live blocks cut the rest into pieces: raise max_pool_size, or give long-lived blocks a pool of "
+             "their own.";
     return "The machine has no more: free some blocks, or trim the other pools and allocators that share it.";
   }
 

@@ -154,6 +154,39 @@ TEST_CASE("a segment whose neighbours wait for other streams does not go back wi
   check_new_owner(gpu, pool, last, KiB);
 }
 
+TEST_CASE("a block that fits the budget is freed on another stream without any wait") {
+  checked_rig gpu;
+  FOR_EVERY_POOL();
+  if (detail::under_compute_sanitizer()) SKIP("the tool runs one kernel at a time");
+  const subject pool{which};
+  CUstream first = gpu.stream();
+  CUstream second = gpu.stream();
+  gpu.block(first);
+  pool.free(second, pool.allocate(first, 16 * MiB));
+  gpu.synchronize(second);
+  CHECK(gpu.is_busy(first));
+}
+
+TEST_CASE("memory passes between the synchronous calls and a stream, whatever the sizes") {
+  checked_rig gpu;
+  const subject pool = cached_device_pool();
+  constexpr std::size_t total = 1024 * MiB;
+  const auto fill_and_free = [&](CUstream on, std::size_t bytes) {
+    std::vector<void*> blocks(total / bytes);
+    for (void*& block : blocks) block = pool.allocate(on, bytes);
+    for (void* block : blocks) pool.free(on, block);
+    if (on != cpu) gpu.synchronize(on);
+  };
+  CUstream stream = gpu.stream();
+  const std::size_t first = GENERATE(512 * KiB, 16 * MiB, 256 * MiB);
+  const std::size_t second = GENERATE(256 * KiB, 16 * MiB, 128 * MiB);
+  fill_and_free(cpu, first);
+  fill_and_free(GENERATE(true, false) ? stream : cpu, second);
+  fill_and_free(cpu, first);
+  CAPTURE(first, second);
+  CHECK(pool.statistics().peak_reserved_bytes <= total + total / 10 + 128 * MiB);
+}
+
 TEST_CASE("a large size is cached once it recurs, and never split") {
   checked_rig gpu;
   const subject pool = cached_device_pool();

@@ -1,5 +1,5 @@
-// A segment that goes back on another stream than the one that got it, while the driver fails or another thread
-// intervenes.
+// A segment that goes back on another stream than the one that got it, while the driver fails or another
+// thread intervenes.
 #include <core/probe.hpp>
 #include <core/simulated.hpp>
 #include <thread>
@@ -81,4 +81,20 @@ TEST_CASE("a cached block that was used again does not go back behind its segmen
   void* const next = pool.allocate(freeing, bytes);
   machine.expect_unused(freeing, next, bytes);
   pool.free(freeing, next);
+}
+
+TEST_CASE("a free that returns another stream's segment records the fence that its own stream owes") {
+  checked_machine machine;
+  const subject pool{{kind::device, true}};
+  CUstream owner = machine.create_stream();
+  CUstream freeing = machine.create_stream();
+  for (int i = 0; i < 200; ++i) pool.free(freeing, pool.allocate(freeing, 40 * MiB));
+  void* const p = pool.allocate(owner, 36 * MiB);
+  inside(pool, [](auto& cache) CUPOOL_LOCKED {
+    for (detail::stream_heap& item : cache.heaps.all()) detail::request_fence(item);
+  });
+  const std::uint64_t frees = machine.calls("cuMemFreeAsync"), records = machine.calls("cuEventRecord");
+  pool.free(freeing, p);
+  CHECK(machine.calls("cuMemFreeAsync") == frees + 1);
+  CHECK(machine.calls("cuEventRecord") == records + 1);
 }

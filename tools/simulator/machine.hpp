@@ -37,7 +37,8 @@ struct machine_description {
   bool check_order = true;
   /// Off, pinned and managed addresses cannot be dereferenced either, and such pools can pass 4 GiB.
   bool host_pages = true;
-  /// How far the GPU can fall behind: `keep_busy` then lets time pass until its stream has only this many steps left.
+  /// How far the GPU can fall behind: `keep_busy` then lets time pass until its stream has only this many
+  /// steps left.
   std::uint64_t longest_lag = UINT64_MAX;
 };
 

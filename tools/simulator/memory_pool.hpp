@@ -1,8 +1,9 @@
 // The driver's stream-ordered pool: best fit over addresses, backed by chunks of 32 MiB that it can remap.
 //
-// Freed memory stays its stream's until a synchronise covers the free, or the pool runs short and finds it ended.
-// Until then it merges only with that stream's other frees, and its chunks cannot be remapped. Another stream can
-// have it if it follows the free through events. test/core/footprint.cpp holds this model to the real driver.
+// Freed memory stays its stream's until a synchronise covers the free, or the pool runs short and finds it
+// ended. Until then it merges only with that stream's other frees, and its chunks cannot be remapped. Another
+// stream can have it if it follows the free through events. test/core/footprint.cpp holds this model to the
+// real driver.
 #pragma once
 
 #include <cuda.h>
@@ -13,9 +14,9 @@
 #include <map>
 #include <new>
 #include <set>
-#include <variant>
 #include <simulator/fit_index.hpp>
 #include <simulator/order.hpp>
+#include <variant>
 #include <vector>
 
 namespace cupool::simulator {
@@ -57,13 +58,15 @@ class memory_pool {
   [[nodiscard]] std::size_t reserved() const { return attributes[CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT]; }
 
   /// Zero if the pool would have to reserve more than `limit`. As a last resort, it may make `stream` wait.
-  std::uintptr_t allocate(std::size_t bytes, const queue& own, clock& stream, std::uint64_t now, std::size_t limit) {
+  std::uintptr_t allocate(std::size_t bytes, const queue& own, clock& stream, std::uint64_t now,
+                          std::size_t limit) {
     if (properties.maxSize != 0) limit = std::min(limit, whole_chunks(properties.maxSize));
     const std::size_t size = spaced(bytes);
     std::uintptr_t address = take_own(size, own);
     if (address == 0) address = take_hole(size, reserved());
     if (address == 0 && attributes[CU_MEMPOOL_ATTR_REUSE_FOLLOW_EVENT_DEPENDENCIES] != 0)
-      address = take_pending(size, stream, [&](const pending_free& free) { return stream.follows(free.freed); });
+      address =
+          take_pending(size, stream, [&](const pending_free& free) { return stream.follows(free.freed); });
     if (address == 0 && attributes[CU_MEMPOOL_ATTR_REUSE_ALLOW_OPPORTUNISTIC] != 0)
       release_frees([&](const pending_free& free) { return free.ends_at <= now; });
     if (address == 0) address = take_hole(size, limit);
@@ -170,7 +173,7 @@ class memory_pool {
   range space_{};
   fit_index<std::monostate> holes_;
   std::map<std::uint64_t, stream_frees> pending_;  ///< By the id of their queue.
-  std::vector<std::size_t> bytes_in_use_;          ///< Of each chunk: allocated, or freed but still its stream's.
+  std::vector<std::size_t> bytes_in_use_;  ///< Of each chunk: allocated, or freed but still its stream's.
   std::size_t chunks_in_use_ = 0;
 };
 

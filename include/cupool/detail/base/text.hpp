@@ -25,7 +25,9 @@ inline std::array<char, 16> size_text(std::uint64_t bytes, int decimals = 1) noe
   return text;
 }
 
-inline std::string readable_size(std::uint64_t bytes, int decimals = 1) { return size_text(bytes, decimals).data(); }
+inline std::string readable_size(std::uint64_t bytes, int decimals = 1) {
+  return size_text(bytes, decimals).data();
+}
 
 inline std::string readable_address(const void* address) {
   std::array<char, 24> text{};

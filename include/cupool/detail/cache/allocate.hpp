@@ -140,8 +140,12 @@ inline void* allocate_or_throw(cache_state& cache, CUstream stream, std::size_t 
     if (void* found = allocate_or_null(cache, stream, bytes, alignment)) return found;
     const pool_statistics now = read_statistics(cache);
     const std::size_t capacity = cache.settings.capacity;
-    const out_of_memory error{bytes, now.live_bytes, now.cached_bytes, now.reserved_bytes,
-                              capacity == SIZE_MAX ? 0 : capacity, largest_free_block(cache)};
+    const out_of_memory error{bytes,
+                              now.live_bytes,
+                              now.cached_bytes,
+                              now.reserved_bytes,
+                              capacity == SIZE_MAX ? 0 : capacity,
+                              largest_free_block(cache)};
     if (!ask_for_room(cache, error)) throw out_of_memory{error};
   }
 }

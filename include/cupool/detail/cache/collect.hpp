@@ -51,7 +51,7 @@ inline ledger::selection collect_some(pool_lock& lock) CUPOOL_LOCKED {
   cache_state& cache = lock.cache;
   cache.graphs.collect();
   cache.heaps.catch_up(polls_per_miss);
-  const ledger::selection donors = cache.heaps.books().select();
+  const ledger::selection donors = cache.heaps.donors();
   for (account* entry : donors) give_back_transient(lock, static_cast<stream_heap&>(*entry));
   return donors;
 }

@@ -56,9 +56,12 @@ class ordered_free {
   }
 
   void finish_on_other(stream_heap& on) CUPOOL_LOCKED {
-    if (item_.parent->kind == segment_kind::whole || !may_hold(cache_, item_))
-      done_ = try_shed_foreign(lock_, item_, on);
-    if (!done_) follower_.follow_eager(on, item_.size);
+    const bool must_go = !may_hold(cache_, item_);
+    if (must_go || item_.parent->kind == segment_kind::whole)
+      done_ = try_shed_foreign(lock_, item_, on, must_go ? waiting::allowed : waiting::forbidden);
+    if (!done_) return follower_.follow_eager(on, item_.size);
+    const heap_lock locked{on};
+    if (on.fence_limit == 0) lock_.fence(on);
   }
 
   /// The source releases what is above its threshold only at a synchronise that covers the return.

@@ -13,7 +13,7 @@ namespace detail {
 /// Takes from a few other heaps what they have not used since their last fence.
 inline void squeeze_others(pool_lock& lock, const stream_heap& short_one) CUPOOL_LOCKED {
   heap_set& heaps = lock.cache.heaps;
-  for (account* entry : heaps.books().select()) {
+  for (account* entry : heaps.donors()) {
     auto& other = static_cast<stream_heap&>(*entry);
     if (&other == &short_one || (other.allowance != 0 && other.claim <= short_one.claim)) continue;
     if (has_idle_segments(other)) poll_fences(other);

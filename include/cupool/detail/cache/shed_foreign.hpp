@@ -40,7 +40,7 @@ inline bool has_live_blocks(const segment& item) noexcept CUPOOL_LOCKED {
 /// The segment must also follow its heap's work. That has ended, or else it is the work that was queued when
 /// the segment came from the source. A program that used the block on `on` has already ordered that stream
 /// after it.
-inline bool try_shed_foreign(pool_lock& lock, block& item, stream_heap& on) CUPOOL_LOCKED {
+inline bool try_shed_foreign(pool_lock& lock, block& item, stream_heap& on, waiting for_birth) CUPOOL_LOCKED {
   segment& parent = *item.parent;
   stream_heap& owner = owner_of(parent);
   // compute-sanitizer may not see that the allocation came first.
@@ -53,6 +53,7 @@ inline bool try_shed_foreign(pool_lock& lock, block& item, stream_heap& on) CUPO
   const heap_lock locked{owner};
   if (parent.has_live_blocks()) return false;  // A hit may have taken a gap meanwhile.
   const bool finished = owner.has_finished_with(parent);
+  if (!finished && for_birth != waiting::allowed) return false;
   const bool unused_since_birth = owner.newest_stamp_in(parent) == parent.birth;
   CUevent birth = !finished && unused_since_birth ? owner.fences.event_of_birth(parent.birth) : nullptr;
   if (!finished && birth == nullptr) return false;

@@ -29,8 +29,8 @@ inline bool trim_source(cache_state& cache, std::size_t keep) CUPOOL_UNLOCKED {
   return left && left->bytes <= keep;
 }
 
-/// A segment keeps more than its size reserved, since the source releases only whole chunks. So once the source's
-/// own free memory is not enough, every idle segment goes.
+/// A segment keeps more than its size reserved, since the source releases only whole chunks. So once the
+/// source's own free memory is not enough, every idle segment goes.
 inline void trim(cache_state& cache, std::size_t keep) CUPOOL_UNLOCKED {
   const profiler_range range{"trim"};
   const driver_scope scope{cache.source->service};

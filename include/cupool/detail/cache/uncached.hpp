@@ -31,8 +31,8 @@ inline void* allocate_uncached(attempt& current) CUPOOL_LOCKED {
                              padded_size(current.wanted.bytes, current.wanted.alignment));
 }
 
-/// Returns a block that is freed on its own heap's stream to the source, if it is uncached and waits for nothing
-/// else. The free's own hold then goes with it, and the block must not be touched again.
+/// Returns a block that is freed on its own heap's stream to the source, if it is uncached and waits for
+/// nothing else. The free's own hold then goes with it, and the block must not be touched again.
 inline bool try_deallocate_uncached(pool_lock& lock, block& item, stream_heap& on) noexcept CUPOOL_LOCKED {
   segment& parent = *item.parent;
   if (parent.kind != segment_kind::whole || item.hold_count != 1 || parent.export_count != 0) return false;

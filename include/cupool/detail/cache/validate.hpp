@@ -18,7 +18,8 @@ inline void validate_role(stream_heap& item) CUPOOL_LOCKED CUPOOL_REQUIRES(item.
   require_rule(item.role != heap_role::spare || !(has_anything || item.fences.pending()),
                "a spare heap has nothing");
   const bool waits = item.role == heap_role::retired || (has_stream && !item.holds.empty());
-  require_rule(!waits || item.among_waiting.linked, "a miss can find every heap that is retired or has holds");
+  require_rule(!waits || item.among_waiting.linked,
+               "a miss can find every heap that is retired or has holds");
 }
 
 inline void validate_epochs(stream_heap& item) CUPOOL_LOCKED CUPOOL_REQUIRES(item.lock) {
@@ -66,7 +67,8 @@ inline void validate(cache_state& cache) CUPOOL_UNLOCKED {
     for (const stream_heap::hold& hold : item.holds) held += hold.bytes;
   }
   const ledger& books = cache.heaps.books();
-  require_rule(claims == books.claims() && slack == books.slack() && held == books.held_bytes, "the ledger adds up");
+  require_rule(claims == books.claims() && slack == books.slack() && held == books.held_bytes,
+               "the ledger adds up");
   require_rule(
       allowances == cache.heaps.heaps_with_allowance() && total_allowance == cache.heaps.total_allowance(),
       "the allowances add up");

@@ -50,7 +50,8 @@ void for_each_parent(CUgraphNode node, Visit visit) {
 
 using shared_flag = std::shared_ptr<std::atomic<bool>>;
 
-/// Sets `gone` and then `any_gone` once the graph, its clones, its executables and all their launches are gone.
+/// Sets `gone` and then `any_gone` once the graph, its clones, its executables and all their launches are
+/// gone.
 inline void watch_end_of(CUgraph graph, const shared_flag& gone, const shared_flag& any_gone) {
   using flag_pair = std::array<shared_flag, 2>;
   // This runs on a thread of the driver's, where CUDA must not be called.

@@ -39,7 +39,9 @@ class event_pool {
   }
 
   [[nodiscard]] const context_ref& context() const noexcept { return context_; }
-  [[nodiscard]] std::size_t spare() const noexcept { return spare_.size() - std::min(spare_.size(), lent_.size()); }
+  [[nodiscard]] std::size_t spare() const noexcept {
+    return spare_.size() - std::min(spare_.size(), lent_.size());
+  }
 
   /// The context's. Once that is known to be destroyed, its handle is left alone.
   [[nodiscard]] CUresult status() noexcept {
@@ -75,8 +77,8 @@ class event_pool {
     return event;
   }
 
-  /// Until `end_lending`, the event is not recorded again, even if its fence completes. So a stream can be made
-  /// to wait for that fence with the mutex released.
+  /// Until `end_lending`, the event is not recorded again, even if its fence completes. So a stream can be
+  /// made to wait for that fence with the mutex released.
   void lend(CUevent event) { lent_.push_back(event); }
   void end_lending(CUevent event) noexcept { lent_.erase(std::find(lent_.begin(), lent_.end(), event)); }
 

@@ -103,7 +103,8 @@ class graph_set {
 
   /// Takes back the memory of the graphs that are gone. All their launches have ended by then.
   void collect() CUPOOL_LOCKED {
-    if (!any_gone_->load() || !any_gone_->exchange(false)) return;
+    // Under compute-sanitizer the walk can throw, and must then be made again.
+    if (!any_gone_->load() || (!under_compute_sanitizer() && !any_gone_->exchange(false))) return;
     for (auto entry = graphs_.begin(); entry != graphs_.end();) {
       const graph_memory& graph = entry->second;
       if (!graph.gone->load()) {

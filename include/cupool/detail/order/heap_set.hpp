@@ -101,6 +101,13 @@ class heap_set {
     waiting_.push_back(item);
   }
 
+  /// A few heaps that have memory to spare.
+  ledger::selection donors() noexcept CUPOOL_LOCKED {
+    // Synchronous frees are hits without limit, so that heap's account can be far behind.
+    if (!synchronous_.segments().empty()) const heap_lock updates_account{synchronous_};
+    return books_.select();
+  }
+
   /// Drops the holds that have ended and empties the retired heaps, in up to `most` heaps, which take turns.
   void catch_up(std::size_t most) CUPOOL_LOCKED {
     for (std::size_t left = std::min(most, waiting_.size()); left > 0; --left) {

@@ -11,7 +11,7 @@ CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
 /// A heap's entry. It is as old as the last time that the heap was locked under the pool's mutex. Hits may
-/// have freed more since, but only within the allowance, which both figures include.
+/// have freed more since: on a stream, only within the allowance, which both figures include.
 struct account {
   std::size_t claim = 0;  ///< Its idle segments, or its allowance if that is more.
   std::size_t slack = 0;  ///< The same, with the gaps in its other segments.
