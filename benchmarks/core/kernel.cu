@@ -1,13 +1,14 @@
+#include <cuda/std/chrono>
+
 #include "workloads.hpp"
 
 namespace {
 __global__ void touch(int* block) { *block = 1; }
 
 __global__ void spin(unsigned microseconds) {
-  std::uint64_t start = 0, now = 0;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
-  do asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-  while (now - start < microseconds * 1000ULL);
+  using clock = cuda::std::chrono::system_clock;
+  const auto end = clock::now() + cuda::std::chrono::microseconds{microseconds};
+  while (clock::now() < end) continue;
 }
 }  // namespace
 

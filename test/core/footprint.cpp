@@ -32,6 +32,8 @@ class rig_stage final : public pool_stage {
 };
 
 footprint weigh(const patterns::pattern& pattern, allocator which, kind memory) {
+  if (detail::under_compute_sanitizer())
+    SKIP("the tool switches the cache off, and runs one kernel at a time");
   checked_rig gpu;
   rig_stage stage{gpu, which, if_supported({memory, true}).memory, pattern.limit};
   const footprint result = stage.run(pattern);

@@ -63,7 +63,9 @@ TEST_CASE("a random program takes little more than on the driver's pool", "[prop
     if (own.is_within_reach_of(driver)) continue;
     unlucky.push_back(seed);
     CAPTURE(seed, own.peak_mebibytes, driver.peak_mebibytes);
-    CHECK(own.peak_mebibytes <= driver.peak_mebibytes * 3 / 2 + 128);
+    CHECK(own.peak_mebibytes <= driver.peak_mebibytes * 2);
+    // The excess is the driver's gaps, and not memory that cupool holds.
+    CHECK(own.taken_mebibytes <= reach_of(driver.taken_mebibytes));
   }
   // Where the driver's own peak is several times the live one, it swings with the place of a single block.
   CAPTURE(unlucky);

@@ -10,14 +10,16 @@ namespace cupool::test {
 
 enum class allocator { cupool, driver };
 
+inline std::size_t reach_of(std::size_t mebibytes) { return mebibytes + mebibytes / 10 + 128; }
+
 struct footprint {
   std::size_t peak_mebibytes;
   std::size_t refusals;
+  std::size_t taken_mebibytes;  ///< The most that was ever allocated from the driver's pool.
 
   /// The promise about memory.
   [[nodiscard]] bool is_within_reach_of(const footprint& driver) const {
-    return peak_mebibytes <= driver.peak_mebibytes + driver.peak_mebibytes / 10 + 128 &&
-           (refusals == 0 || driver.refusals != 0);
+    return peak_mebibytes <= reach_of(driver.peak_mebibytes) && (refusals == 0 || driver.refusals != 0);
   }
 };
 
@@ -45,7 +47,8 @@ class pool_stage : public patterns::stage {
   footprint run(const patterns::pattern& pattern) {
     patterns::program program{*this};
     pattern.run(program);
-    return {pool_.statistics().peak_reserved_bytes / MiB, program.refusals};
+    return {pool_.statistics().peak_reserved_bytes / MiB, program.refusals,
+            pool_.pool().attribute(attributes::used_mem_high) / MiB};
   }
 
   [[nodiscard]] const subject& pool() const { return pool_; }

@@ -59,6 +59,9 @@ build/consumer
 extra=$(find build -name '*.o' -path '*.dir/*' ! -path '*/consumer.dir/*')
 [[ -z $extra ]] || fail "cupool::cupool added to the consumer's build: $extra"
 
+# From here on, a fetched copy is a subdirectory like any other.
+[[ $way != fetch ]] || exit 0
+
 "$cmake" --build build --target compiled_consumer
 build/compiled_consumer
 symbols=$(nm --demangle "$(find build -name compiled.cpp.o)")

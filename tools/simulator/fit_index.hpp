@@ -44,7 +44,7 @@ class fit_index {
 
   /// Takes `size` bytes from the start of one of the pieces.
   range take(const piece& from, std::size_t size) {
-    const piece whole = from;
+    const piece whole = from;  // NOLINT(performance-unnecessary-copy-initialization): `from` is erased.
     erase(pieces_.find(whole.where.begin));
     const range taken{whole.where.begin, whole.where.begin + size};
     if (taken.end != whole.where.end) add({taken.end, whole.where.end}, whole.value);

@@ -4,6 +4,7 @@
 #include <cupool/detail/base/abi.hpp>
 #include <cupool/detail/base/annotations.hpp>
 #include <cupool/detail/base/assert.hpp>
+#include <cupool/detail/base/compiler.hpp>
 #include <mutex>
 
 CUPOOL_BEGIN_NAMESPACE
@@ -35,9 +36,7 @@ class pool_mutex {
  public:
   void lock() {
     CUPOOL_ASSERT(!any_held());
-    bool taken = false;
-    for (int left = tries_before_sleep; !taken && left > 0; --left) taken = mutex_.try_lock();
-    if (!taken) mutex_.lock();
+    if (!mutex_.try_lock()) lock_contended();
     ++held_;
   }
 
@@ -50,6 +49,13 @@ class pool_mutex {
   [[nodiscard]] static bool any_held() noexcept { return held_ != 0; }
 
  private:
+  CUPOOL_NOINLINE void lock_contended() {
+    for (int left = tries_before_sleep; left > 0; --left) {
+      if (mutex_.try_lock()) return;
+    }
+    mutex_.lock();
+  }
+
   /// It is held for a fraction of a microsecond, and waking a thread takes many.
   static constexpr int tries_before_sleep = 200;
   static inline thread_local int held_ = 0;

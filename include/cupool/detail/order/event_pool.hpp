@@ -71,7 +71,7 @@ class event_pool {
   CUevent take() noexcept {
     CUPOOL_ASSERT(spare() != 0);
     auto chosen = spare_.end() - 1;
-    while (std::count(lent_.begin(), lent_.end(), *chosen) != 0) --chosen;
+    while (!lent_.empty() && std::count(lent_.begin(), lent_.end(), *chosen) != 0) --chosen;
     CUevent event = std::exchange(*chosen, spare_.back());
     spare_.pop_back();
     return event;

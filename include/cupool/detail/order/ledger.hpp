@@ -48,6 +48,7 @@ class ledger {
 
   void enter(account& item, std::size_t claim, std::size_t slack) noexcept {
     claims_ += claim - std::exchange(item.claim, claim);
+    if (slack == item.slack) return;
     const std::size_t before = std::exchange(item.slack, slack);
     slack_ += slack - before;
     if (rank_of(before) != rank_of(slack)) move(item, rank_of(before), rank_of(slack));

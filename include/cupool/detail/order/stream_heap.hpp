@@ -197,7 +197,9 @@ inline std::uint64_t promise_fence(stream_heap& item) noexcept CUPOOL_LOCKED {
 inline void drop_completed_holds(stream_heap& item) noexcept CUPOOL_LOCKED {
   std::deque<stream_heap::hold>& holds = item.holds;
   const std::uint64_t completed = item.fences.completed();
-  const auto front_has_ended = [&] { return !holds.empty() && holds.front().epoch <= completed; };
+  const auto front_has_ended = [&]() CUPOOL_LOCKED {
+    return !holds.empty() && holds.front().epoch <= completed;
+  };
   while (front_has_ended()) {
     stream_heap& owner = owner_of(*holds.front().item);
     const heap_lock lock{owner};
