@@ -94,9 +94,12 @@ TEST_CASE("memory above the release threshold goes back with no later call") {
 TEST_CASE("a synchronous free above the release threshold goes back at once") {
   checked_rig gpu;
   FOR_EVERY_POOL();
-  const subject pool{which, keeping_at_most(0)};
-  pool.free(cpu, pool.allocate(cpu, 40 * MiB));
-  CHECK(reserved_now(pool) == 0);
+  const std::size_t threshold = GENERATE(0U, 32 * MiB);
+  const subject pool{which, keeping_at_most(threshold)};
+  std::vector<void*> blocks(20);
+  for (void*& block : blocks) block = pool.allocate(cpu, 8 * MiB);
+  for (void* block : blocks) pool.free(cpu, block);
+  CHECK(reserved_now(pool) <= threshold);
 }
 
 TEST_CASE("a large block that is freed unused on an unordered stream still waits for its earlier owner") {

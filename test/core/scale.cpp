@@ -53,7 +53,7 @@ TEST_CASE("streams that earn unfenced frees and then die strand a bounded amount
     pool.earn_allowance(stream);
     machine.destroy_stream(stream);
   }
-  CHECK(pool.statistics().cached_bytes <= 40 * MiB);
+  CHECK(pool.statistics().cached_bytes <= 2 * MiB);
   CHECK(pool.drains());
 }
 
