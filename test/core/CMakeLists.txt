@@ -61,6 +61,13 @@ if(TARGET CUDA::nvtx3)
     PASS_REGULAR_EXPRESSION "grow.*reclaim.*wait for streams.*trim.*wait for the device")
 endif()
 
+# A pool knows the tool by its variables, and takes other paths under it.
+add_test(NAME "core_simulated: as under compute-sanitizer"
+         COMMAND core_simulated --filenames-as-tags
+                 "[#streams],[#graphs],[#exhaustion],[#pools],[#uses],[#stress],[#budget]")
+set_tests_properties("core_simulated: as under compute-sanitizer" PROPERTIES
+                     LABELS host ENVIRONMENT NV_SANITIZER_INJECTION_SIMULATED=1)
+
 add_test(NAME "core_gpu: compute-sanitizer reports misuse and nothing else"
          COMMAND ${PROJECT_SOURCE_DIR}/test/support/run-on-gpu.sh ${CMAKE_CURRENT_SOURCE_DIR}/sanitizer.sh
                  $<TARGET_FILE:scenario_gpu> $<TARGET_FILE:conformance_gpu> $<TARGET_FILE:core_gpu>

@@ -88,7 +88,12 @@ TEST_CASE("memory above the release threshold goes back with no later call") {
   gpu.wait(freeing, stream);
   for (void* block : blocks) pool.free(freeing, block);
   gpu.synchronize(freeing);
-  CHECK(reserved_now(pool) <= threshold + (threshold != 0 ? 32 * MiB : 0));
+  if (detail::under_compute_sanitizer() && freeing != stream) {
+    // The tool's exception: such blocks are held until a later call.
+    CHECK(pool.statistics().cached_bytes <= threshold);
+  } else {
+    CHECK(reserved_now(pool) <= threshold + (threshold != 0 ? 32 * MiB : 0));
+  }
 }
 
 TEST_CASE("a synchronous free above the release threshold goes back at once") {
@@ -115,7 +120,8 @@ TEST_CASE("a large block that is freed unused on an unordered stream still waits
   pool.free(second, pool.allocate(first, bytes));
 
   void* const next = pool.allocate(second, bytes);
-  CHECK(next == used);
+  // Under the tool, the block is held until the work of both streams has ended.
+  if (!detail::under_compute_sanitizer()) CHECK(next == used);
   gpu.write(second, next, size, 7);
   CHECK(gpu.faults() == nothing);
   gpu.expect(second, next, size, 7);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cupool/detail/base/mutex.hpp>
+#include <cupool/detail/base/process.hpp>
 #include <cupool/detail/driver/table.hpp>
 #include <set>
 #include <simulator/world.hpp>
@@ -93,6 +94,8 @@ struct conduct {
 /// Needs the world's mutex, which it may release.
 inline void enter_blocking_call(world& w, const char* symbol, conduct how) {
   if (detail::pool_mutex::any_held()) {
+    // That is how a poll tells the tool of an event that has completed.
+    if (detail::under_compute_sanitizer() && std::string_view{symbol} == "cuEventSynchronize") return;
     w.violate(std::string{symbol} + ", which can block, was called under a pool's mutex");
   } else if (const std::function<void()> step = w.before_blocking_call) {
     w.mutex.unlock();
