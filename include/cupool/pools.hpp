@@ -28,7 +28,13 @@ struct foreign_pool {
 /// Every method is thread-safe.
 class memory_pool_base {
  public:
+  /// With `backing::pages`, few blocks or none come from this pool, and its settings do not reach the rest.
   [[nodiscard]] cudaMemPool_t get() const noexcept { return state_->handle(); }
+
+  /// The one in effect, which is never `automatic`.
+  [[nodiscard]] cupool::backing backing() const noexcept {
+    return state_->revision >= 2 ? state_->backing_in_effect() : cupool::backing::driver_pool;
+  }
 
   /// Releases idle memory until at most `bytes` are reserved, or nothing idle is left. Waits for the work
   /// that still uses freed memory, if need be on the whole device, and so can invalidate an open capture.
@@ -77,8 +83,9 @@ class memory_pool_base {
   friend bool operator!=(const memory_pool_base& a, const memory_pool_base& b) noexcept { return !(a == b); }
 
  protected:
-  memory_pool_base(detail::memory_kind kind, location place, const memory_pool_properties& properties)
-      : state_{detail::make_pool(kind, place, properties)} {}
+  memory_pool_base(detail::memory_kind kind, location place, const memory_pool_properties& properties,
+                   cupool::backing usual = cupool::backing::driver_pool)
+      : state_{detail::make_pool(kind, place, properties, usual)} {}
   memory_pool_base(detail::memory_kind kind, detail::foreign_pool native)
       : state_{detail::wrap_pool(kind, native.handle)} {}
 

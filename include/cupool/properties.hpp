@@ -12,6 +12,13 @@ CUPOOL_BEGIN_NAMESPACE
 /// Every block is aligned to at least this, and its size is counted as a multiple of it.
 inline constexpr std::size_t default_alignment = 256;
 
+/// Where a pool's memory comes from.
+enum class backing {
+  automatic,    ///< What `CUPOOL_BACKING` names, if that can serve the pool. Otherwise `driver_pool`.
+  driver_pool,  ///< The driver's pool, which `get()` returns.
+  pages,        ///< Pages that cupool maps and moves itself. For device pools that cache and are not shareable.
+};
+
 struct memory_pool_properties {
   /// Reserved when the pool is created.
   std::size_t initial_pool_size = 0;
@@ -23,6 +30,8 @@ struct memory_pool_properties {
   std::size_t max_pool_size = 0;
   /// If false, every block is its own driver allocation.
   bool cache = true;
+  /// One that is named here and cannot serve the pool is refused.
+  cupool::backing backing = cupool::backing::automatic;
 };
 
 struct numa_node {
@@ -49,11 +58,11 @@ struct location {
 
 struct pool_statistics {
   std::size_t live_bytes = 0;           ///< Allocated and not freed.
-  std::size_t cached_bytes = 0;         ///< Taken from the driver pool but not live.
-  std::size_t reserved_bytes = 0;       ///< What the driver pool holds of the machine's memory.
+  std::size_t cached_bytes = 0;         ///< Taken from the driver but not live.
+  std::size_t reserved_bytes = 0;       ///< What the pool holds of the machine's memory.
   std::size_t peak_reserved_bytes = 0;  ///< Reset by setting `attributes::reserved_mem_high` to 0.
   std::uint64_t allocations = 0;        ///< Since the pool was created.
-  std::uint64_t driver_calls = 0;       ///< Allocations and frees that reached the driver pool.
+  std::uint64_t driver_calls = 0;       ///< Allocations and frees that reached the driver pool, and pages mapped or unmapped.
 };
 
 namespace detail {
@@ -65,7 +74,7 @@ struct pool_attribute {
 
 }  // namespace detail
 
-/// The driver pool's attributes. To the driver, cached bytes are in use.
+/// The driver pool's attributes, with any pages added to its sizes. Cached bytes count as used.
 namespace attributes {
 
 inline constexpr detail::pool_attribute<cudaMemPoolReuseFollowEventDependencies, bool, true>

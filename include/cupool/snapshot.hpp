@@ -27,7 +27,7 @@ struct block_info {
   cudaStream_t stream;  ///< Its segment's.
 };
 
-/// One allocation from the driver pool.
+/// One allocation from the driver pool, or one stretch of mapped pages.
 struct segment_info {
   void* address;
   std::size_t size;

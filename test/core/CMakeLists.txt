@@ -36,10 +36,18 @@ cupool_add_test(core_gpu GPU LIBRARIES core_subject core_common core_gpu_only co
 foreach(rig simulated gpu)
   cupool_add_executable(scenario_${rig} LIBRARIES core_subject core_scenarios core_rig_${rig} CUPOOL cupool_asserting)
   foreach(scenario globals fork reset sticky-error first-call-in-capture thread-exit)
-    add_test(NAME "scenario_${rig}: ${scenario}" COMMAND scenario_${rig} ${scenario})
-    set_tests_properties("scenario_${rig}: ${scenario}" PROPERTIES
+    set(name "scenario_${rig}: ${scenario}")
+    add_test(NAME "${name}" COMMAND scenario_${rig} ${scenario})
+    add_test(NAME "${name}, on pages" COMMAND scenario_${rig} ${scenario})
+    set_tests_properties("${name}, on pages" PROPERTIES ENVIRONMENT CUPOOL_BACKING=pages)
+    set_tests_properties("${name}" "${name}, on pages" PROPERTIES
                          LABELS $<IF:$<STREQUAL:${rig},gpu>,gpu,host-sanitize> SKIP_RETURN_CODE 4 TIMEOUT 60)
   endforeach()
+
+  set(name "core_${rig}: the hazards, with large blocks")
+  add_test(NAME "${name}" COMMAND core_${rig} --filenames-as-tags "[#streams],[#graphs],[#contexts],[#edges],[#uses]")
+  set_tests_properties("${name}" PROPERTIES LABELS $<IF:$<STREQUAL:${rig},gpu>,gpu,host> SKIP_RETURN_CODE 4
+                       ENVIRONMENT CUPOOL_TEST_BLOCK_KIB=3072 TIMEOUT 300)
 endforeach()
 add_dependencies(cupool_sanitized_tests scenario_simulated)
 

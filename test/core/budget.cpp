@@ -43,7 +43,7 @@ TEST_CASE("trim_to leaves at most its figure") {
 
 TEST_CASE("trim_to gives up the idle segments that keep a chunk each") {
   checked_rig gpu;
-  const subject pool = cached_device_pool();
+  const subject pool = cached_pool_on(backing::driver_pool);
   std::vector<void*> small, large;
   for (int i = 0; i < 16; ++i) {
     small.push_back(pool.allocate(cpu, MiB));
@@ -88,6 +88,7 @@ TEST_CASE("memory above the release threshold goes back with no later call") {
   gpu.wait(freeing, stream);
   for (void* block : blocks) pool.free(freeing, block);
   gpu.synchronize(freeing);
+  CAPTURE(at_creation, freeing == stream);
   if (detail::under_compute_sanitizer() && freeing != stream) {
     // The tool's exception: such blocks are held until a later call.
     CHECK(pool.statistics().cached_bytes <= threshold);
@@ -120,8 +121,8 @@ TEST_CASE("a large block that is freed unused on an unordered stream still waits
   pool.free(second, pool.allocate(first, bytes));
 
   void* const next = pool.allocate(second, bytes);
-  // Under the tool, the block is held until the work of both streams has ended.
-  if (!detail::under_compute_sanitizer()) CHECK(next == used);
+  // Under the tool and on pages, the block is held until the work of both streams has ended.
+  if (!detail::under_compute_sanitizer() && !pool.has_pages()) CHECK(next == used);
   gpu.write(second, next, size, 7);
   CHECK(gpu.faults() == nothing);
   gpu.expect(second, next, size, 7);
@@ -144,7 +145,7 @@ TEST_CASE("a free on another stream does not put it behind work that came after 
   for (void* block : blocks) pool.free(second, block);
   gpu.synchronize(second);
   CHECK(gpu.is_busy(first));
-  CHECK(pool.statistics().cached_bytes <= 48 * MiB);
+  if (!pool.has_pages()) CHECK(pool.statistics().cached_bytes <= 48 * MiB);
 }
 
 TEST_CASE("a segment whose neighbours wait for other streams does not go back with the last free") {
@@ -198,7 +199,7 @@ TEST_CASE("memory passes between the synchronous calls and a stream, whatever th
 
 TEST_CASE("a large size is cached once it recurs, and never split") {
   checked_rig gpu;
-  const subject pool = cached_device_pool();
+  const subject pool = cached_pool_on(backing::driver_pool);
   CUstream stream = gpu.stream();
   pool.free(stream, pool.allocate(stream, 16 * MiB));
   CHECK(pool.statistics().cached_bytes == 0);

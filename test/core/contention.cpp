@@ -72,10 +72,11 @@ TEST_CASE("a stream that keeps freeing one block does not keep its whole segment
 TEST_CASE("a full pool waits for the segment that another thread is getting") {
   checked_machine machine;
   const subject pool{{kind::device, true}, capped_at(64 * MiB)};
-  inside(pool, [](auto& cache) CUPOOL_LOCKED { cache.store.begin_transit(60 * MiB); });
+  std::optional<detail::segment_store::transit> in_transit;
+  inside(pool, [&](auto& cache) CUPOOL_LOCKED { in_transit.emplace(cache.store, 60 * MiB); });
   int pauses = 0;
   const meanwhile other{[&] {
-    if (++pauses == 5) inside(pool, [](auto& cache) CUPOOL_LOCKED { cache.store.end_transit(60 * MiB); });
+    if (++pauses == 5) inside(pool, [&](auto&) CUPOOL_LOCKED { in_transit.reset(); });
   }};
   check_allocation(machine, pool, 8 * MiB);
 }

@@ -9,8 +9,9 @@ TEST_CASE("a driver failure is thrown with the call's name, and the pool goes on
   FOR_EVERY_POOL();
   const subject pool{which};
   CUstream stream = machine.create_stream();
-  machine.fail("cuMemAllocFromPoolAsync", CUDA_ERROR_UNKNOWN);
-  CHECK_THROWS_SAYING(pool.allocate(stream, MiB), cuda_error, "cuMemAllocFromPoolAsync failed");
+  const std::string call = pool.has_pages() ? "cuMemCreate" : "cuMemAllocFromPoolAsync";
+  machine.fail(call, CUDA_ERROR_UNKNOWN);
+  CHECK_THROWS_SAYING(pool.allocate(stream, MiB), cuda_error, call + " failed");
   pool.free(stream, pool.allocate(stream, MiB));
   CHECK(pool.drains());
 }

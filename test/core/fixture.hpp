@@ -50,18 +50,29 @@ inline variant if_supported(variant which) {
   return which;
 }
 
-inline subject cached_device_pool(const memory_pool_properties& properties = {}) {
-  subject made{{kind::device, true}, properties};
+inline subject cached_pool_on(backing which, const memory_pool_properties& properties = {}) {
+  subject made{{kind::device, true, which}, properties};
   if (!made.caches()) SKIP("the cache is switched off");
   return made;
 }
 
+/// Runs the rest of the test case on both backings.
+inline subject cached_device_pool(const memory_pool_properties& properties = {}) {
+  return cached_pool_on(GENERATE(backing::driver_pool, backing::pages), properties);
+}
+
+inline variant every_variant() {
+  constexpr backing usual = backing::driver_pool;
+  return if_supported(GENERATE(variant{kind::device, true, usual}, variant{kind::device, false, usual}, on_pages,
+                               variant{kind::pinned, true}, variant{kind::pinned, false},
+                               variant{kind::managed, true}, variant{kind::managed, false}));
+}
+
 }  // namespace cupool::test
 
-/// Runs the rest of the test case for each kind of pool, with the cache on and off, as `which`.
-#define FOR_EVERY_POOL()                                                                          \
-  const variant which =                                                                           \
-      if_supported({GENERATE(kind::device, kind::pinned, kind::managed), GENERATE(true, false)}); \
+/// Runs the rest of the test case for each kind of pool, with the cache on and off, and on pages, as `which`.
+#define FOR_EVERY_POOL() \
+  const variant which = every_variant(); \
   INFO(which.name())
 
 #define CHECK_THROWS_SAYING(expression, type, text) \

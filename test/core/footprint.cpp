@@ -45,9 +45,12 @@ footprint weigh(const patterns::pattern& pattern, allocator which, kind memory) 
 /// Gives the driver's peak.
 std::size_t check_promise(const patterns::pattern& pattern, kind memory) {
   const footprint driver = weigh(pattern, allocator::driver, memory);
-  const footprint own = weigh(pattern, allocator::cupool, memory);
-  CAPTURE(pattern.name, own.peak_mebibytes, driver.peak_mebibytes, own.refusals, driver.refusals);
-  CHECK(own.is_within_reach_of(driver));
+  for (const allocator which : {allocator::cupool, allocator::pages}) {
+    if (which == allocator::pages && memory != kind::device) continue;
+    const footprint own = weigh(pattern, which, memory);
+    CAPTURE(pattern.name, which, own.peak_mebibytes, driver.peak_mebibytes, own.refusals, driver.refusals);
+    CHECK(own.is_within_reach_of(driver));
+  }
   return driver.peak_mebibytes;
 }
 

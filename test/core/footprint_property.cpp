@@ -42,7 +42,7 @@ class machine_stage final : public pool_stage {
 footprint weigh(std::uint64_t seed, allocator which) {
   simulator::machine_description description;
   description.longest_lag = std::array<std::uint64_t, 3>{UINT64_MAX, 40, 4}[seed % 3];
-  description.gpus[0].memory = SIZE_MAX / 2;
+  description.gpus[0].memory = std::size_t{1} << 42;
   checked_machine machine{description};
   machine_stage stage{machine, which};
   const footprint result = stage.run(patterns::random_pattern(seed));
@@ -56,9 +56,11 @@ footprint weigh(std::uint64_t seed, allocator which) {
 TEST_CASE("a random program takes little more than on the driver's pool", "[property][footprint]") {
   const std::uint64_t first = setting("CUPOOL_PROPERTY_SEED", 1);
   const std::uint64_t programs = setting("CUPOOL_FOOTPRINT_PROGRAMS", 200);
+  const allocator which = GENERATE(allocator::cupool, allocator::pages);
+  CAPTURE(which);
   std::vector<std::uint64_t> unlucky;
   for (std::uint64_t seed = first; seed < first + programs; ++seed) {
-    const footprint own = weigh(seed, allocator::cupool);
+    const footprint own = weigh(seed, which);
     const footprint driver = weigh(seed, allocator::driver);
     if (own.is_within_reach_of(driver)) continue;
     unlucky.push_back(seed);

@@ -1,4 +1,4 @@
-// The allocator's half of a stage for the memory patterns: cupool, or the plain driver pool that it is held
+// The allocator's half of a stage for the memory patterns: cupool on either backing, or the plain driver pool that it is held
 // to.
 #pragma once
 
@@ -8,7 +8,7 @@
 
 namespace cupool::test {
 
-enum class allocator { cupool, driver };
+enum class allocator { cupool, pages, driver };
 
 inline std::size_t reach_of(std::size_t mebibytes) { return mebibytes + mebibytes / 10 + 128; }
 
@@ -26,21 +26,21 @@ struct footprint {
 class pool_stage : public patterns::stage {
  public:
   pool_stage(allocator which, kind memory, std::size_t limit)
-      : which_{which}, pool_{{memory, which == allocator::cupool}, capped_at(limit)} {
+      : which_{which}, pool_{{memory, which != allocator::driver, which == allocator::pages ? backing::pages : backing::driver_pool}, capped_at(limit)} {
     // The driver's default.
     if (which == allocator::driver)
       pool_.pool().set_attribute(attributes::reuse_allow_internal_dependencies, true);
   }
 
   void* allocate(CUstream on, std::size_t bytes) override try {
-    if (which_ == allocator::cupool) return pool_.allocate(on, bytes);
+    if (which_ != allocator::driver) return pool_.allocate(on, bytes);
     return reinterpret_cast<void*>(detail::allocate_from_pool(pool_.pool().get(), bytes, on));
   } catch (const out_of_memory&) {
     return nullptr;
   }
 
   void deallocate(CUstream on, void* pointer, std::size_t /*bytes*/) override {
-    if (which_ == allocator::cupool) return pool_.free(on, pointer);
+    if (which_ != allocator::driver) return pool_.free(on, pointer);
     detail::free_to_pool(reinterpret_cast<CUdeviceptr>(pointer), on);
   }
 

@@ -173,14 +173,15 @@ TEST_CASE("a snapshot shows each block's state and stream, and reports the outst
   pool.free(blocked, pending);
 
   const pool_snapshot snapshot = pool.pool().snapshot();
-  REQUIRE(snapshot.segments.size() == 1);
+  REQUIRE(snapshot.segments.size() == (pool.has_pages() ? 2 : 1));  // The rest of the page.
   const segment_info& segment = snapshot.segments[0];
   CHECK(segment.stream == stream);
   REQUIRE(segment.blocks.size() == 3);
   CHECK((segment.blocks[0].address == live && segment.blocks[0].state == block_state::live));
   CHECK((segment.blocks[1].address == pending && segment.blocks[1].state == block_state::pending));
   CHECK(segment.blocks[2].state == block_state::free);
-  CHECK_THAT(snapshot.summary(), ContainsSubstring("4.0 KiB live, 8.0 KiB pending, 20.0 KiB free"));
+  const std::string free = pool.has_pages() ? "2.0 MiB" : "20.0 KiB";
+  CHECK_THAT(snapshot.summary(), ContainsSubstring("4.0 KiB live, 8.0 KiB pending, " + free + " free"));
   CHECK_THAT(snapshot.leak_report(),
              ContainsSubstring(detail::readable_address(live) + ": 4.0 KiB, stream 0x"));
   pool.free(stream, live);

@@ -5,26 +5,41 @@
 #include <core/settings.hpp>
 #include <set>
 
+using cupool::backing;
 using cupool::test::setting;
 
-TEST_CASE("random programs get no memory early, touch no dead handle, block under no lock and leak nothing",
-          "[property]") {
+namespace {
+
+/// Each of `symbols` must have been made to fail in some program, unless there were few.
+void run_programs(backing source, std::uint64_t usual_length, std::initializer_list<const char*> symbols) {
   constexpr std::uint64_t each = 4000;
   const std::uint64_t first = setting("CUPOOL_PROPERTY_SEED", 1);
-  const std::uint64_t programs = (setting("CUPOOL_PROPERTY_OPERATIONS", 600'000) + each - 1) / each;
+  const std::uint64_t programs = (setting("CUPOOL_PROPERTY_OPERATIONS", usual_length) + each - 1) / each;
   std::set<std::string> failed;
   for (std::uint64_t seed = first; seed < first + programs; ++seed) {
     INFO("CUPOOL_PROPERTY_SEED=" << seed);
-    cupool::test::random_program program{seed};
+    cupool::test::random_program program{seed, source};
     REQUIRE_NOTHROW(program.run(each));
     for (const std::string& symbol : program.machine().failed_symbols()) failed.insert(symbol);
   }
-  if (programs < 150) return;
-  for (const char* symbol :
-       {"cuMemAllocFromPoolAsync", "cuMemFreeAsync", "cuEventCreate", "cuEventRecord", "cuEventQuery",
-        "cuStreamGetId", "cuStreamIsCapturing", "cuStreamSynchronize", "cuCtxSynchronize", "cuCtxGetId",
-        "cuUserObjectCreate", "cuGraphRetainUserObject", "cuGraphNodeGetDependencies_v2"}) {
+  if (programs * each < usual_length) return;
+  for (const char* symbol : symbols) {
     CAPTURE(symbol);
     CHECK(failed.count(symbol) == 1);
   }
+}
+
+}  // namespace
+
+TEST_CASE("random programs get no memory early, touch no dead handle, block under no lock and leak nothing",
+          "[property]") {
+  run_programs(backing::driver_pool, 600'000,
+       {"cuMemAllocFromPoolAsync", "cuMemFreeAsync", "cuEventCreate", "cuEventRecord", "cuEventQuery",
+        "cuStreamGetId", "cuStreamIsCapturing", "cuStreamSynchronize", "cuCtxSynchronize", "cuCtxGetId",
+        "cuUserObjectCreate", "cuGraphRetainUserObject", "cuGraphNodeGetDependencies_v2"});
+}
+
+TEST_CASE("random programs on pages get no page early, use no unmapped address and leak nothing", "[property]") {
+  run_programs(backing::pages, 400'000,
+               {"cuMemCreate", "cuMemMap", "cuMemSetAccess", "cuMemUnmap", "cuEventRecord", "cuEventQuery"});
 }

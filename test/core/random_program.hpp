@@ -14,14 +14,14 @@ namespace cupool::test {
 
 class random_program {
  public:
-  explicit random_program(std::uint64_t seed) : random_{seed}, machine_{describe_machine()} {
+  random_program(std::uint64_t seed, backing source) : random_{seed}, machine_{describe_machine()} {
     memory_pool_properties properties;
     if (one_in(3)) properties.max_pool_size = (8 + below(120)) * MiB;
     if (one_in(6)) properties.release_threshold = below(32) * MiB;
     cap_ = properties.max_pool_size;
-    pool_.emplace(variant{std::array{kind::device, kind::pinned, kind::managed}[below(3)], !one_in(6)},
-                  properties);
-    largest_shift_ = 10 + below(7);
+    const variant other{std::array{kind::device, kind::pinned, kind::managed}[below(3)], !one_in(6), source};
+    pool_.emplace(source == backing::pages ? on_pages : other, properties);
+    largest_shift_ = (source == backing::pages ? 13 : 10) + below(7);
     most_blocks_ = std::size_t{4} << below(6);
     streams_ = {{CU_STREAM_LEGACY}, {CU_STREAM_PER_THREAD}};
     for (std::size_t count = 1 + below(5); count > 0; --count) streams_.push_back(new_stream());
@@ -97,6 +97,7 @@ class random_program {
     simulator::machine_description description;
     description.gpus.resize(2);
     description.recycle_stream_handles = !one_in(4);
+    if (one_in(4)) description.largest_range = 512 * MiB;
     return description;
   }
 
@@ -382,7 +383,7 @@ class random_program {
     machine_.end_pools();
     check_violations();
     const simulator::census left = machine_.count();
-    require(left.allocations + left.pools == 0, "memory leaked");
+    require(left.allocations + left.pools + left.ranges + left.pages + left.mappings == 0, "memory leaked");
     require(left.events + left.user_objects == 0, "an event or a user object leaked");
     require(left.streams == streams_.size() - 1, "a stream leaked");
   }

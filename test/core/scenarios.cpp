@@ -5,6 +5,7 @@
 #include <core/rig.hpp>
 #include <core/subject.hpp>
 #include <cstdio>
+#include <cstdlib>
 #include <map>
 #include <optional>
 #include <thread>
@@ -41,10 +42,12 @@ rig& gpu() {
 
 void round_trip(const subject& pool, CUstream stream) {
   for (CUstream from : {stream, CUstream{}}) {
-    void* const p = pool.allocate(from, MiB);
-    gpu().write(stream, p, MiB, 5);
-    gpu().expect(stream, p, MiB, 5);
+    for (const std::size_t bytes : {MiB, 5 * MiB}) {
+    void* const p = pool.allocate(from, bytes);
+    gpu().write(stream, p, bytes, 5);
+    gpu().expect(stream, p, bytes, 5);
     pool.free(stream, p);
+    }
   }
 }
 
@@ -273,5 +276,8 @@ int main(int argc, char** argv) {
     gpu();
   }
   run();
+  // The scenarios' pools leave their backing to the environment.
+  if (std::getenv("CUPOOL_BACKING") != nullptr && run != sticky_error && !detail::under_compute_sanitizer())
+    REQUIRE(device_memory_pool{}.backing() == backing::pages);
   return 0;
 }

@@ -16,6 +16,7 @@ struct checked_machine : simulator::machine {
     for (const std::string& violation : take_violations()) FAIL_CHECK(violation);
     const simulator::census left = count();
     CHECK(left.events + left.pools + left.allocations + left.user_objects == 0);
+    CHECK(left.ranges + left.pages + left.mappings == 0);
   }
 };
 

@@ -2,11 +2,13 @@
 #pragma once
 
 #include <core/fixture.hpp>
+#include <core/settings.hpp>
 #include <vector>
 
 namespace cupool::test {
 
-inline constexpr std::size_t size = 256 * KiB;
+/// Small and large blocks take different paths, so CTest runs these tests with one size of each.
+inline const std::size_t size = setting("CUPOOL_TEST_BLOCK_KIB", 256) * KiB;
 
 /// Queues a slow kernel and then a write, which would spoil the data of an early next owner.
 inline void write_late(rig& gpu, CUstream stream, void* pointer, std::size_t bytes = size) {

@@ -8,6 +8,7 @@ namespace {
 detail::sliced_resource make_resource(variant which, memory_pool_properties properties) {
   using detail::sliced_resource;
   properties.cache = which.cache;
+  properties.backing = which.backing;
   if (which.memory == kind::device)
     return sliced_resource{device_memory_resource{device_memory_pool{properties}}};
   if (which.memory == kind::pinned)
@@ -18,7 +19,7 @@ detail::sliced_resource make_resource(variant which, memory_pool_properties prop
 }  // namespace
 
 std::string variant::name() const {
-  return std::string{name_of(memory)} + (cache ? ", cached" : ", uncached");
+  return std::string{name_of(memory)} + (cache ? ", cached" : ", uncached") + (backing == backing::pages ? ", on pages" : "");
 }
 
 subject::subject(variant which, memory_pool_properties properties)

@@ -15,9 +15,12 @@ using kind = detail::memory_kind;
 struct variant {
   kind memory;
   bool cache;
+  cupool::backing backing = cupool::backing::automatic;
 
   [[nodiscard]] std::string name() const;
 };
+
+inline constexpr variant on_pages{kind::device, true, backing::pages};
 
 class subject {
  public:
@@ -43,6 +46,7 @@ class subject {
 
   /// False under compute-sanitizer, whatever the variant.
   [[nodiscard]] bool caches() const { return access().settings().caching; }
+  [[nodiscard]] bool has_pages() const { return pool().backing() == backing::pages; }
   [[nodiscard]] const memory_pool_base& pool() const { return resource_.pool(); }
   [[nodiscard]] detail::pool_access access() const { return detail::pool_access{pool()}; }
   [[nodiscard]] const detail::sliced_resource& resource() const { return resource_; }

@@ -27,6 +27,8 @@ CUresult device_attribute(world& w, int* value, CUdevice_attribute attribute, CU
       return answer(value, described.numa_memory_pools);
     case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED:
       return answer(value, described.fabric_handles);
+    case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
+      return answer(value, described.virtual_memory);
     case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED:
       return answer(value, described.memory_pools);
     case CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS:
@@ -230,7 +232,7 @@ void define_graphs(const detail::driver_api& api) {
 void install_driver() {
   detail::driver_api& api = detail::the_driver().api;
   for (const auto part :
-       {define_devices, define_contexts, define_streams, define_events, define_graphs, define_pools}) {
+       {define_devices, define_contexts, define_streams, define_events, define_graphs, define_pools, define_pages}) {
     part(api);
   }
   api.resolve = [](const char* symbol) {
@@ -241,6 +243,10 @@ void install_driver() {
     std::this_thread::yield();
     const std::lock_guard lock{the_world->mutex};
     the_world->pass_time_to(the_world->now + 1);
+  };
+  api.clock = []() -> std::chrono::nanoseconds {
+    const std::lock_guard lock{the_world->mutex};
+    return std::chrono::microseconds{200} * the_world->now;
   };
   api.online_nodes = [] { return the_world->description.numa_nodes; };
   api.bind();

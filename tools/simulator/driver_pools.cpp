@@ -62,15 +62,8 @@ CUresult pool_set_access(world& w, CUmemoryPool handle, const CUmemAccessDesc* w
 CUresult pool_allocate(world& w, CUdeviceptr* address, std::size_t bytes, CUmemoryPool handle, CUstream on) {
   return on_pool(w, handle, [&](memory_pool& pool) {
     return queue_on(w, on, [&](stream& target) {
-      std::size_t limit = SIZE_MAX;
-      if (pool.on_device()) {
-        limit = w.gpus[pool.properties.location.id].description.memory;
-        for (const auto& [unused, other] : w.pools) {
-          const bool competes =
-              other->on_device() && other->properties.location.id == pool.properties.location.id;
-          if (competes && other.get() != &pool) limit -= other->reserved();
-        }
-      }
+      const std::size_t limit =
+          pool.on_device() ? w.free_memory(pool.properties.location.id) + pool.reserved() : SIZE_MAX;
       *address = pool.allocate(bytes, *target.own, target.before, w.now, limit);
       if (*address == 0) return CUDA_ERROR_OUT_OF_MEMORY;
       w.allocations[*address] = {*address + bytes, w.pools[handle]};

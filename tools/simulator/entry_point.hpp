@@ -114,7 +114,9 @@ inline CUresult injected_failure(world& w, symbol_state& symbol, fails how) {
   CUresult error = ok;
   if (how == fails::never) return error;
   if (w.sticky_error && how == fails::with_the_gpu) return CUDA_ERROR_ILLEGAL_ADDRESS;
-  if (symbol.failures_left > 0) {
+  if (symbol.spared > 0) {
+    --symbol.spared;
+  } else if (symbol.failures_left > 0) {
     --symbol.failures_left;
     error = symbol.error;
   } else if (w.fail_one_in != 0 && w.calls - w.last_failure > w.fail_spacing &&
@@ -155,6 +157,7 @@ void define(const detail::entry_point<Args...>& entry, fails how, Body body) {
 template <auto Function>
 constexpr auto calling = [](world& w, auto... args) { return Function(w, args...); };
 
+void define_pages(const detail::driver_api& api);
 void define_pools(const detail::driver_api& api);
 
 }  // namespace cupool::simulator

@@ -72,36 +72,66 @@ CUgraphNode add_node(stream& on, const std::optional<access>& what) {
   return added;
 }
 
-void check_allocated(world& w, range where) {
+/// The physical addresses behind `where`. A pool's memory has the same ones as the program sees.
+std::vector<range> translate(world& w, range where) {
+  if (w.pages.is_reserved(where.begin)) {
+    const std::optional<std::vector<range>> found = w.pages.translate(where);
+    if (!found) w.violate("an address was used that is not mapped, or has no access");
+    return found.value_or(std::vector<range>{});
+  }
   const auto found = w.allocations.upper_bound(where.begin);
   if (found == w.allocations.begin() || std::prev(found)->second.end < where.end) {
     w.violate("memory was used that the driver had not allocated");
   }
+  return {where};
 }
 
-/// `on` is null for the CPU.
-void perform(world& w, stream* on, const access& what) {
-  check_allocated(w, what.where);
-  if (!w.is_ordered(what.where, on != nullptr ? on->before : clock{}, what.is_write)) {
-    w.violate("two accesses raced");
-  }
-  const work done = on != nullptr ? w.enqueue(*on) : work{};
-  if (what.is_write) return w.memory.assign(what.where, {done, {}, what.value});
-  w.memory.update(what.where, [&](history& past) {
-    if (past.value != what.value) w.violate("a read found other data");
-    const auto replaced = [&](const work& read) { return read.on == done.on || read.observed(); };
+void read(world& w, range physical, const work& done, std::uint32_t value) {
+  w.memory.update(physical, [&](history& past) {
+    if (past.value != value) w.violate("a read found other data");
+    const auto replaced = [&](const work& earlier) { return earlier.on == done.on || earlier.observed(); };
     past.reads.erase(std::remove_if(past.reads.begin(), past.reads.end(), replaced), past.reads.end());
     past.reads.push_back(done);
   });
 }
 
+/// `on` is null for the CPU.
+void perform(world& w, stream* on, const access& what) {
+  const std::vector<range> pieces = translate(w, what.where);
+  for (const range piece : pieces) {
+    if (!w.is_ordered(piece, on != nullptr ? on->before : clock{}, what.is_write)) w.violate("two accesses raced");
+  }
+  const work done = on != nullptr ? w.enqueue(*on) : work{};
+  if (on != nullptr) w.pages.note_use(what.where, done);
+  for (const range piece : pieces)
+    what.is_write ? w.memory.assign(piece, {done, {}, what.value}) : read(w, piece, done, what.value);
+}
+
 void capture(world& w, stream& on, const access& what) {
   CUgraphNode added = add_node(on, what);
-  w.graph_memory.update(what.where, [&](std::vector<graph_use>& uses) {
+  const auto note = [&](std::vector<graph_use>& uses) {
     uses.erase(
         std::remove_if(uses.begin(), uses.end(), [](const graph_use& use) { return use.by.expired(); }),
         uses.end());
     uses.push_back({on.capture, added});
+  };
+  for (const range piece : translate(w, what.where)) w.graph_memory.update(piece, note);
+}
+
+void check_unused(world& w, const stream* on, range physical) {
+  // A graph can be launched on any stream, so to a capture only what the host has seen end is over.
+  const clock host;
+  if (!w.is_ordered(physical, on != nullptr && !on->capture ? on->before : host)) {
+    w.violate("memory was handed out while earlier work on it was unordered");
+  }
+  w.graph_memory.inspect(physical, [&](const std::vector<graph_use>& uses) {
+    for (const graph_use& use : uses) {
+      const std::shared_ptr<graph> by = use.by.lock();
+      if (by && !by->invalidated &&
+          (on == nullptr || on->capture != by || !ends_before(use.at, on->frontier))) {
+        w.violate("memory was handed out while a graph could still use it");
+      }
+    }
   });
 }
 
@@ -268,29 +298,20 @@ void machine::expect(CUstream stream, const void* pointer, std::size_t bytes, st
 void machine::expect_unused(CUstream stream, const void* pointer, std::size_t bytes) {
   world& w = *world_;
   const std::lock_guard lock{w.mutex};
-  const range where = range::of(pointer, bytes);
   const auto* const on = stream != nullptr ? &stream_of(w, stream) : nullptr;
-  check_allocated(w, where);
-  // A graph can be launched on any stream, so to a capture only what the host has seen end is over.
-  const clock host;
-  if (!w.is_ordered(where, on != nullptr && !on->capture ? on->before : host)) {
-    w.violate("memory was handed out while earlier work on it was unordered");
-  }
-  w.graph_memory.inspect(where, [&](const std::vector<graph_use>& uses) {
-    for (const graph_use& use : uses) {
-      const std::shared_ptr<graph> by = use.by.lock();
-      if (by && !by->invalidated &&
-          (on == nullptr || on->capture != by || !ends_before(use.at, on->frontier))) {
-        w.violate("memory was handed out while a graph could still use it");
-      }
-    }
-  });
+  for (const range piece : translate(w, range::of(pointer, bytes))) check_unused(w, on, piece);
+}
+
+bool machine::can_reach(int device, const void* pointer) {
+  const std::lock_guard lock{world_->mutex};
+  return world_->pages.can_reach(device, reinterpret_cast<std::uintptr_t>(pointer));
 }
 
 bool machine::is_managed(const void* pointer) {
   const std::lock_guard lock{world_->mutex};
-  const auto after = world_->allocations.upper_bound(reinterpret_cast<std::uintptr_t>(pointer));
-  return after != world_->allocations.begin() &&
+  const auto address = reinterpret_cast<std::uintptr_t>(pointer);
+  const auto after = world_->allocations.upper_bound(address);
+  return !world_->pages.is_reserved(address) && after != world_->allocations.begin() &&
          std::prev(after)->second.pool->properties.allocType != CU_MEM_ALLOCATION_TYPE_PINNED;
 }
 
@@ -356,10 +377,11 @@ void machine::destroy_graph(CUgraph graph) {
   world_->pass_time_to(0);
 }
 
-void machine::fail(const std::string& symbol, CUresult error, int count) {
+void machine::fail(const std::string& symbol, CUresult error, int count, int spared) {
   const std::lock_guard lock{world_->mutex};
   world_->symbols.at(symbol).error = error;
   world_->symbols.at(symbol).failures_left = count;
+  world_->symbols.at(symbol).spared = spared;
 }
 
 void machine::fail_randomly(std::uint64_t seed, unsigned one_in, unsigned spacing) {
@@ -401,7 +423,8 @@ std::vector<std::string> machine::failed_symbols() {
 census machine::count() {
   const world& w = *world_;
   const std::lock_guard lock{world_->mutex};
-  return {w.streams.size(), w.events.size(), w.pools.size(), w.allocations.size(), w.user_objects.size()};
+  return {w.streams.size(), w.events.size(), w.pools.size(), w.allocations.size(), w.user_objects.size(),
+ w.pages.ranges.size(), w.pages.handles.size(), w.pages.mappings.size(), w.pages.bytes_on(0)};
 }
 
 std::vector<std::string> machine::take_violations() {

@@ -24,6 +24,7 @@ struct gpu_description {
   bool numa_memory_pools = true;
   bool host_memory_pools = true;
   bool fabric_handles = false;
+  bool virtual_memory = true;
 };
 
 struct machine_description {
@@ -32,6 +33,8 @@ struct machine_description {
   std::vector<int> refused_nodes{};
   int driver_version = 13000;
   std::size_t most_pools = 400;  ///< Before address space runs out.
+  std::size_t address_space = std::size_t{1} << 46;  ///< For pages, in all.
+  std::size_t largest_range = SIZE_MAX;              ///< Of that, in one reservation.
   bool recycle_stream_handles = true;
   /// Off, only streams and the pools' sizes are simulated, which is quicker.
   bool check_order = true;
@@ -44,6 +47,7 @@ struct machine_description {
 
 struct census {
   std::size_t streams = 0, events = 0, pools = 0, allocations = 0, user_objects = 0;
+  std::size_t ranges = 0, pages = 0, mappings = 0, page_bytes = 0;
 };
 
 /// What a graph's edge waits for. Only a plain one waits for its node to end.
@@ -94,12 +98,15 @@ class machine {
   [[nodiscard]] bool is_busy(CUstream stream);
   void advance(std::uint64_t steps);
 
-  /// Kernels, or with a null stream the CPU. A race, a wrong value or unallocated memory is a violation.
+  /// Kernels, or with a null stream the CPU. A race, a wrong value, or memory that is not allocated or mapped is
+  /// a violation. Two addresses of one page are the same memory.
   void write(CUstream stream, void* pointer, std::size_t bytes, std::uint32_t value);
   void expect(CUstream stream, const void* pointer, std::size_t bytes, std::uint32_t value);
   /// A violation unless a new owner on `stream`, or on any stream if it is null, could use the memory now.
   void expect_unused(CUstream stream, const void* pointer, std::size_t bytes);
 
+  /// For an address on a page.
+  [[nodiscard]] bool can_reach(int device, const void* pointer);
   [[nodiscard]] bool is_managed(const void* pointer);
 
   /// Captures in global mode.
@@ -117,8 +124,8 @@ class machine {
   void retain_graph(CUgraph graph);
   void destroy_graph(CUgraph graph);
 
-  /// The next `count` calls of `symbol` fail.
-  void fail(const std::string& symbol, CUresult error, int count = 1);
+  /// `count` calls of `symbol` fail, after the next `spared` ones.
+  void fail(const std::string& symbol, CUresult error, int count = 1, int spared = 0);
   /// About one call in `one_in` fails, and more of the rare ones, but never two within `spacing` calls. Zero
   /// stops it.
   void fail_randomly(std::uint64_t seed, unsigned one_in, unsigned spacing);

@@ -12,6 +12,7 @@
 #include <simulator/edges.hpp>
 #include <simulator/machine.hpp>
 #include <simulator/memory_pool.hpp>
+#include <simulator/virtual_memory.hpp>
 #include <unordered_map>
 
 namespace cupool::simulator {
@@ -100,6 +101,7 @@ struct allocation {
 struct symbol_state {
   std::uint64_t calls = 0;
   int failures_left = 0;
+  int spared = 0;
   CUresult error = CUDA_SUCCESS;
   bool has_failed = false;
 };
@@ -122,6 +124,8 @@ struct world {
   std::map<CUmemoryPool, std::shared_ptr<memory_pool>> pools;
   std::vector<std::pair<CUmemoryPool, std::set<int>>> dead_pools;  ///< With the peers that they leave behind.
   std::map<std::uintptr_t, allocation> allocations;
+  virtual_memory pages;
+  // These two go by physical address.
   range_map<history> memory;
   range_map<std::vector<graph_use>> graph_memory;
   std::vector<std::string> violations;
@@ -298,6 +302,14 @@ struct world {
       if (item->capturing) any = item->invalidated = true;
     }
     return any;
+  }
+
+  /// What the pools and pages leave of a GPU's memory.
+  [[nodiscard]] std::size_t free_memory(int device) const {
+    std::size_t used = pages.bytes_on(device);
+    for (const auto& [handle, pool] : pools)
+      used += pool->on_device() && pool->properties.location.id == device ? pool->reserved() : 0;
+    return gpus[device].description.memory - used;
   }
 
   /// Whether all earlier work on `where` comes before `point`; with `reads` off, only the writes must.

@@ -12,6 +12,7 @@
 #include <cupool/detail/heap/block_table.ipp>
 #include <cupool/detail/heap/free_index.ipp>
 #include <cupool/detail/heap/heap.ipp>
+#include <cupool/detail/heap/runs.ipp>
 #include <cupool/detail/heap/start_index.ipp>
 #include <cupool/detail/pool/access.ipp>
 #include <cupool/detail/pool/creation.ipp>

@@ -41,12 +41,20 @@ class attempt {
   }
 
   void flush() CUPOOL_LOCKED {
-    if (lock.flush()) heap_ = &find_heap();
+    if (lock.flush()) find_heap_again();
+  }
+
+  /// For whoever has released the mutex through `lock`.
+  void find_heap_again() CUPOOL_LOCKED { heap_ = &find_heap(); }
+
+  template <class Call>
+  void unlocked(Call call) CUPOOL_LOCKED {
+    lock.unlocked(call);
+    find_heap_again();
   }
 
   void await_releases() CUPOOL_LOCKED {
-    lock.unlocked([&] { cache.source->await_releases(); });
-    heap_ = &find_heap();
+    unlocked([&] { cache.source->await_releases(); });
   }
 
   /// Serves the request from a new segment, for which the source is asked for `bytes`. Null if there is no
@@ -58,13 +66,14 @@ class attempt {
     fresh.size = round_up(bytes, granule);
     fresh.kind = kind;
     fresh.one_off =
-        kind == segment_kind::large && eager_heap() != nullptr && !cache.missed_sizes.recurs(fresh.size);
+        kind == segment_kind::large && eager_heap() != nullptr &&
+        (cache.pages != nullptr || !cache.missed_sizes.recurs(fresh.size));
     if (fresh.size > cache.store.room()) return nullptr;
     CUstream stream = eager_heap() != nullptr ? heap_->stream : nullptr;
     const std::uintptr_t base = fresh.base = acquire(bytes, stream);
 
     try {
-      heap_ = &find_heap();
+      find_heap_again();
       if (base == 0) return nullptr;
       const heap_lock locked{*heap_};
       heap_->blocks().prepare_to_add();
@@ -91,16 +100,9 @@ class attempt {
 
   /// With the mutex released: a gibibyte of pinned memory takes a quarter of a second.
   std::uintptr_t acquire(std::size_t bytes, CUstream stream) CUPOOL_LOCKED {
-    const std::size_t counted = round_up(bytes, granule);
-    cache.store.begin_transit(counted);
-    try {
-      const std::uintptr_t base = lock.unlocked([&] { return cache.source->acquire(bytes, stream); });
-      cache.store.end_transit(counted);
-      return base;
-    } catch (...) {
-      cache.store.end_transit(counted);
-      throw;
-    }
+    const segment_store::transit counted{cache.store, round_up(bytes, granule)};
+    ++cache.store.source_calls;
+    return lock.unlocked([&] { return cache.source->acquire(bytes, stream); });
   }
 
   stream_heap* heap_;

@@ -81,6 +81,7 @@ bool block_cache::spans(const void* pointer) const {
 void block_cache::set_threshold(std::size_t bytes) {
   pool_lock lock{*state_};
   apply_threshold(lock, bytes);
+  shrink_to_threshold(lock);
 }
 
 void block_cache::set_handler(out_of_memory_handler handler) {

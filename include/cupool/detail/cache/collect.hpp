@@ -3,9 +3,17 @@
 #pragma once
 
 #include <cupool/detail/cache/pool_lock.hpp>
+#include <cupool/detail/cache/runs.hpp>
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
+
+inline void send_back(pool_lock& lock, stream_heap& owner, segment& idle, stream_heap* via) noexcept CUPOOL_LOCKED
+    CUPOOL_REQUIRES(owner.lock) {
+  if (idle.on_pages()) return dissolve(lock.cache, owner, idle);
+  owner.blocks().withhold(idle);
+  lock.give_back(idle, via);
+}
 
 /// Returns those idle segments of `from` that `choose` accepts, and gives their size. They go on the stream
 /// of `via`, which may then include its own unfinished ones, or else on no stream.
@@ -23,19 +31,18 @@ std::size_t give_back(pool_lock& lock, stream_heap& from, stream_heap* via, Choo
   for (segment& idle : from.blocks().idle_segments()) {
     const bool finished = from.has_finished_with(idle.first());
     if (idle.export_count != 0 || (&from != via && !finished) || !choose(idle)) continue;
-    from.blocks().withhold(idle);
-    lock.give_back(idle, limited && finished ? nullptr : via);
     returned += idle.size;
+    send_back(lock, from, idle, limited && finished ? nullptr : via);
   }
   return returned;
 }
 
-/// Returns one segment on the stream of its own heap, if it is idle and can go. Says whether it did.
+/// Returns one segment on the stream of its own heap, if it is idle and can go. Says whether it did, and
+/// so whether its record may be gone.
 inline bool give_back_one(pool_lock& lock, segment& item, stream_heap& on) noexcept CUPOOL_LOCKED {
   const heap_lock locked{on};
-  if (!item.idle() || item.export_count != 0 || !on.stream_takes_returns()) return false;
-  on.blocks().withhold(item);
-  lock.give_back(item, &on);
+  if (item.is_run || !item.idle() || item.export_count != 0 || !on.stream_takes_returns()) return false;
+  send_back(lock, on, item, &on);
   return true;
 }
 
@@ -84,7 +91,7 @@ inline void apply_threshold(pool_lock& lock, std::size_t threshold) CUPOOL_LOCKE
       if (!cache.store.over_threshold()) break;
       stream_heap& owner = owner_of(item);
       const heap_lock locked{owner};
-      if (only_idle && !item.idle()) continue;
+      if (item.on_pages() || (only_idle && !item.idle())) continue;
       cache.store.make_transient(item);
       owner.fence_limit = 0;
     }

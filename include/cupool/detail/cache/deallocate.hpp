@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cupool/detail/cache/follow.hpp>
+#include <cupool/detail/cache/page_wait.hpp>
 #include <cupool/detail/cache/shed.hpp>
 #include <cupool/detail/cache/shed_foreign.hpp>
 #include <cupool/detail/cache/uncached.hpp>
@@ -148,6 +149,10 @@ inline std::optional<complaint> free_block_at(cache_state& cache, given_stream s
   }
   ordered_free free{lock, *item};
   free.run(stream);
+  try {
+    if (cache.shrinks_pages && !free.in_host_function()) await_pages_over_threshold(lock);
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): a later call releases them.
+  }
   if (!free.in_host_function()) return std::nullopt;
   return complaint{"delayed",
                    "a host function cannot call CUDA, so the block comes back only at a trim or exhaustion: "

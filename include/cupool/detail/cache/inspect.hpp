@@ -1,7 +1,7 @@
 // Statistics and snapshots.
 #pragma once
 
-#include <cupool/detail/cache/collect.hpp>
+#include <cupool/detail/cache/page_release.hpp>
 #include <cupool/properties.hpp>
 #include <cupool/snapshot.hpp>
 
@@ -14,6 +14,7 @@ inline void try_collect(cache_state& cache) CUPOOL_UNLOCKED {
     const driver_scope scope{cache.source->service};
     pool_lock lock{cache};
     collect(lock);
+    shrink_to_threshold(lock);
   } catch (const cuda_error&) {  // NOLINT(bugprone-empty-catch)
   }
 }
@@ -28,7 +29,7 @@ inline pool_statistics count_blocks(cache_state& cache) CUPOOL_UNLOCKED {
     result.allocations += item.blocks().allocations();
   }
   result.cached_bytes = cache.store.bytes() - result.live_bytes;
-  result.driver_calls = cache.store.source_calls;
+  result.driver_calls = cache.store.source_calls + (cache.pages != nullptr ? cache.pages->calls() : 0);
   result.reserved_bytes = cache.store.bytes();
   result.peak_reserved_bytes = cache.store.peak_bytes();
   return result;

@@ -82,6 +82,7 @@ class CUPOOL_SCOPED_LOCK pool_lock {
   /// ended.
   void give_back(segment& item, stream_heap* via) noexcept CUPOOL_LOCKED {
     CUPOOL_ASSERT(item.first().state == block::status::withheld && item.first().hold_count == 0);
+    CUPOOL_ASSERT(!item.on_pages() || via == nullptr);  // Unmapping follows no stream.
     cache.store.begin_return(item);
     (via != nullptr ? on_stream_ : finished_).push_back(item);
     if (via == nullptr) return;
@@ -175,7 +176,8 @@ class CUPOOL_SCOPED_LOCK pool_lock {
   void release_all(segment_list& segments, CUstream stream,
                    segment_list& refused) const noexcept CUPOOL_UNLOCKED {
     for (segment& item : segments) {
-      if (cache.source->release(item.base, stream)) continue;
+      if (item.on_pages()) cache.pages->unmap(item.span());
+      if (item.on_pages() || cache.source->release(item.base, stream)) continue;
       segments.remove(item);
       refused.push_back(item);
     }

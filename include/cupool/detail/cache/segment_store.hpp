@@ -16,6 +16,21 @@ class segment_store {
   /// A multimap, so that the records stay sound if a block of a wrapped pool is freed behind cupool's back.
   using map = std::multimap<std::uintptr_t, segment>;
 
+  /// Counts bytes against the capacity during a call to the source, which is made with the mutex released.
+  class transit {
+   public:
+    transit(segment_store& store, std::size_t size) noexcept : store_{store}, size_{size} {
+      store.begin_transit(size);
+    }
+    transit(const transit&) = delete;
+    transit& operator=(const transit&) = delete;
+    ~transit() { store_.end_transit(size_); }
+
+   private:
+    segment_store& store_;
+    const std::size_t size_;
+  };
+
   explicit segment_store(const cache_settings& settings) noexcept
       : threshold{settings.threshold}, settings_{settings} {}
 
@@ -28,6 +43,8 @@ class segment_store {
   [[nodiscard]] std::size_t peak_bytes() const noexcept { return peak_bytes_; }
   [[nodiscard]] bool has_transient() const noexcept { return lasting_bytes_ != bytes_; }
   [[nodiscard]] std::size_t returning() const noexcept { return returning_.size(); }
+  [[nodiscard]] std::size_t hidden() const noexcept { return returning_.size() + aside_.size(); }
+  [[nodiscard]] std::size_t aside_bytes() const noexcept { return aside_bytes_; }
   /// Whether a segment is on its way from the source, or back to it.
   [[nodiscard]] bool has_transit() const noexcept { return transit_bytes_ != 0; }
   [[nodiscard]] std::size_t room() const noexcept { return settings_.capacity - bytes_ - transit_bytes_; }
@@ -35,6 +52,7 @@ class segment_store {
     return settings_.caching ? saturating_minus(threshold, lasting_bytes_) : 0;
   }
   [[nodiscard]] bool over_threshold() const noexcept { return lasting_bytes_ > threshold; }
+  [[nodiscard]] std::size_t bytes_over_threshold() const noexcept { return saturating_minus(lasting_bytes_, threshold); }
 
   [[nodiscard]] segment* containing(std::uintptr_t address) noexcept {
     auto found = segments_.upper_bound(address);
@@ -54,28 +72,22 @@ class segment_store {
     return record;
   }
 
-  /// Counts `size` against the capacity during a call to the source, which is made with the mutex released.
-  void begin_transit(std::size_t size) noexcept {
-    CUPOOL_ASSERT(size <= room());
-    transit_bytes_ += size;
-    ++source_calls;
-  }
-
-  void end_transit(std::size_t size) noexcept {
-    CUPOOL_ASSERT(size <= transit_bytes_);
-    transit_bytes_ -= size;
-  }
-
   segment& insert(map::node_type record) noexcept {
     segment& item = record.mapped();
-    record.key() = item.base;
-    item.id = ++last_id_;
-    item.transient = item.kind == segment_kind::whole || item.size > room_below_threshold();
+    item.transient = !item.on_pages() && (item.kind == segment_kind::whole || item.size > room_below_threshold());
     bytes_ += item.size;
     peak_bytes_ = std::max(peak_bytes_, bytes_);
     if (!item.transient) lasting_bytes_ += item.size;
+    return insert_part(std::move(record));
+  }
+
+  // For a run that was cut from another, and one that was joined to another. The totals stay the same.
+  segment& insert_part(map::node_type record) noexcept {
+    record.key() = record.mapped().base;
+    record.mapped().id = ++last_id_;
     return segments_.insert(std::move(record))->second;
   }
+  void erase_part(const segment& joined) noexcept { recycle(extract(segments_, joined)); }
 
   /// Hides a segment before the source is given it, since the source can hand its address to another thread
   /// at once.
@@ -84,21 +96,40 @@ class segment_store {
     make_transient(item);
     bytes_ -= item.size;
     begin_transit(item.size);
+    source_calls += item.on_pages() ? 0 : 1;
     returning_.insert(extract(segments_, item));
   }
 
   /// Destroys the record.
-  void end_return(segment& item) noexcept {
+  void end_return(segment& item) noexcept { recycle(recall(item)); }
+
+  /// Ends a return, and gives the record. A run that was hidden while its pages moved is then inserted again.
+  map::node_type recall(segment& item) noexcept {
     end_transit(item.size);
-    map::node_type record = extract(returning_, item);
-    if (spare_count_ < spare_.size()) spare_[spare_count_++] = std::move(record);
+    return extract(returning_, item);
+  }
+
+  /// Hides a withheld run, which then no longer counts against the capacity.
+  void set_aside(segment& item) noexcept {
+    make_transient(item);
+    bytes_ -= item.size;
+    aside_bytes_ += item.size;
+    aside_.insert(extract(segments_, item));
+  }
+
+  /// The record of such a run for which there is room again, if any.
+  map::node_type take_back() noexcept {
+    const auto fits = [&](const auto& entry) { return entry.second.size <= room(); };
+    const auto found = std::find_if(aside_.begin(), aside_.end(), fits);
+    if (found == aside_.end()) return {};
+    aside_bytes_ -= found->second.size;
+    return aside_.extract(found);
   }
 
   /// For a segment that the source has refused.
   void cancel_return(segment& item) noexcept {
-    end_transit(item.size);
     bytes_ += item.size;
-    segments_.insert(extract(returning_, item));
+    segments_.insert(recall(item));
   }
 
   /// After a trim, the source no longer has the memory of the old peak.
@@ -126,6 +157,20 @@ class segment_store {
   }
 
  private:
+  void begin_transit(std::size_t size) noexcept {
+    CUPOOL_ASSERT(size <= room());
+    transit_bytes_ += size;
+  }
+
+  void end_transit(std::size_t size) noexcept {
+    CUPOOL_ASSERT(size <= transit_bytes_);
+    transit_bytes_ -= size;
+  }
+
+  void recycle(map::node_type record) noexcept {
+    if (spare_count_ < spare_.size()) spare_[spare_count_++] = std::move(record);
+  }
+
   static map::node_type extract(map& from, const segment& item) noexcept {
     auto entry = from.lower_bound(item.base);
     while (&entry->second != &item) ++entry;
@@ -135,6 +180,7 @@ class segment_store {
   const cache_settings& settings_;
   map segments_;
   map returning_;
+  map aside_;
   /// Records are aligned, which makes them slow to allocate.
   std::array<map::node_type, 256> spare_;
   std::size_t spare_count_ = 0;
@@ -142,6 +188,7 @@ class segment_store {
   std::size_t peak_bytes_ = 0;
   std::size_t lasting_bytes_ = 0;
   std::size_t transit_bytes_ = 0;
+  std::size_t aside_bytes_ = 0;
   std::uint64_t last_id_ = 0;
 };
 

@@ -78,14 +78,15 @@ inline std::size_t evict(pool_lock& lock, stream_heap& on, std::size_t excess) C
 inline void shed_own(pool_lock& lock, stream_heap& on, segment& freed) CUPOOL_LOCKED {
   cache_state& cache = lock.cache;
   stock now = take_stock(on);
-  const bool unwanted = freed.transient || freed.one_off || freed.size > budget(cache);
+  const std::size_t size = freed.size;
+  const bool unwanted = !freed.is_run && (freed.transient || freed.one_off || size > budget(cache));
   ration most = ration_of(cache, on);
   if (now.kept > most.unfenced && !unwanted && cache.shortages++ % shortages_between_squeezes == 0) {
     squeeze_others(lock, on);
     most = ration_of(cache, on);
   }
-  if ((unwanted || freed.size > most.idle) && give_back_one(lock, freed, on)) {
-    on.returned_in_run += freed.size;
+  if ((unwanted || size > most.idle) && give_back_one(lock, freed, on)) {
+    on.returned_in_run += size;
     now = take_stock(on);
   }
 

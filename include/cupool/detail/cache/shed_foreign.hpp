@@ -44,7 +44,7 @@ inline bool try_shed_foreign(pool_lock& lock, block& item, stream_heap& on, wait
   segment& parent = *item.parent;
   stream_heap& owner = owner_of(parent);
   // compute-sanitizer may not see that the allocation came first.
-  if (item.hold_count != 1 || parent.export_count != 0 || !on.stream_takes_returns() ||
+  if (item.hold_count != 1 || parent.export_count != 0 || parent.on_pages() || !on.stream_takes_returns() ||
       under_compute_sanitizer())
     return false;
 

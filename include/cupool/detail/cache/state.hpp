@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <cupool/detail/cache/page_policy.hpp>
 #include <cupool/detail/cache/recurrence.hpp>
 #include <cupool/detail/cache/segment_store.hpp>
 #include <cupool/detail/cache/terms.hpp>
@@ -9,6 +10,8 @@
 #include <cupool/detail/order/contest.hpp>
 #include <cupool/detail/order/graph_set.hpp>
 #include <cupool/detail/source/memory_source.hpp>
+#include <cupool/detail/source/page_map.hpp>
+#include <list>
 #include <memory>
 #include <thread>
 #include <unordered_map>
@@ -23,6 +26,13 @@ struct recorded_stream {
   context_ref context;
 };
 
+/// The old address of pages that have moved. It stays mapped until an epoch of `user` has completed.
+struct page_alias {
+  extent span;
+  stream_heap* user = nullptr;
+  std::uint64_t epoch = 0;
+};
+
 struct cache_state {
   cache_state(std::unique_ptr<memory_source> from, const cache_settings& wanted, heap_directory& directory,
               void (*last_resort)(waiting) noexcept)
@@ -33,6 +43,7 @@ struct cache_state {
         heaps{directory, most_stream_heaps} {}
 
   const std::unique_ptr<memory_source> source;
+  page_map* const pages = source->pages();  ///< Null unless the pool is on pages.
   const cache_settings settings;
   void (*const reclaim_ended_pools)(waiting) noexcept;
   std::atomic<bool> has_reclaimers{false};
@@ -49,6 +60,10 @@ struct cache_state {
   /// Set once a block whose birth has no fence was freed off its stream, and so could not go back at once.
   bool fences_every_birth CUPOOL_POOL_GUARDED = false;
   recent_sizes missed_sizes CUPOOL_POOL_GUARDED;
+  page_policy policy CUPOOL_POOL_GUARDED;
+  std::list<page_alias> aliases CUPOOL_POOL_GUARDED;
+  /// Its pages exceed a threshold that was lowered. Their segments are then all `one_off`.
+  bool shrinks_pages CUPOOL_POOL_GUARDED = false;
   contested_streams contested CUPOOL_POOL_GUARDED;
   std::vector<std::weak_ptr<reclaimer>> reclaimers CUPOOL_POOL_GUARDED;
   std::shared_ptr<const out_of_memory_handler> handler CUPOOL_POOL_GUARDED;

@@ -1,6 +1,7 @@
 // Finding memory in the request's heap, in other heaps or at the source, without waiting for anybody's work.
 #pragma once
 
+#include <cupool/detail/cache/page_supply.hpp>
 #include <cupool/detail/cache/search.hpp>
 #include <cupool/detail/cache/uncached.hpp>
 
@@ -24,9 +25,12 @@ class supply {
     if (void* found = is_cramped() ? nullptr : take()) return found;
 
     const std::size_t size = next_segment_size(cache_, own(), wanted_.padded());
-    for (account* donor : donors) {
-      if (void* found = search_.adopt_from(static_cast<stream_heap&>(*donor), size)) return found;
+    if (cache_.pages == nullptr || wanted_.kind() == segment_kind::small) {
+      for (account* donor : donors) {
+        if (void* found = search_.adopt_from(static_cast<stream_heap&>(*donor), size)) return found;
+      }
     }
+    if (void* found = from_pages(size, page_supply::pressure::none)) return found;
     make_way(donors, size);
     for (std::size_t asked = size;;
          asked = std::max(wanted_.padded(), round_up(asked / retry_divisor, granule))) {
@@ -44,6 +48,7 @@ class supply {
       request_fence(item);
     }
     collect(attempt_.lock);
+    if (void* found = from_pages(wanted_.padded(), page_supply::pressure::exhaustion)) return found;
     if (void* found = search_.scavenge(own())) return found;
     for (stream_heap& donor : cache_.heaps.all()) {
       if (&donor == &own() || donor.role == heap_role::lane) continue;
@@ -52,12 +57,18 @@ class supply {
 
     give_back_finished(attempt_.lock);
     give_back(attempt_.lock, own(), attempt_.eager_heap(), [](segment&) { return true; });
+    release_pages(attempt_.lock, SIZE_MAX);
     attempt_.await_releases();
+    set_scraps_aside(cache_, wanted_.padded());
     return grow(wanted_.padded());
   }
 
  private:
   [[nodiscard]] stream_heap& own() const noexcept { return attempt_.own_heap(); }
+
+  void* from_pages(std::size_t size, page_supply::pressure how) CUPOOL_LOCKED {
+    return cache_.pages != nullptr ? page_supply{attempt_, size, how}.serve() : nullptr;
+  }
 
   /// Whether a producer has so little that it would keep asking its consumer's fences for the same few
   /// blocks.
@@ -77,7 +88,7 @@ class supply {
     heap& blocks = from.blocks();
     if (const block* found = blocks.take(wanted_.size(), wanted_.alignment)) return found->pointer();
     block* const gap = blocks.best_fit(wanted_.size(), wanted_.alignment);
-    if (gap == nullptr || (gap->parent->idle() && can_return(from, *gap->parent))) return nullptr;
+    if (gap == nullptr || (gap->parent->idle() && !gap->parent->is_run && can_return(from, *gap->parent))) return nullptr;
     return blocks.take_from(*gap, wanted_.size(), wanted_.alignment).pointer();
   }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cupool/detail/cache/borrow.hpp>
+#include <cupool/detail/cache/page_release.hpp>
 #include <cupool/detail/cache/wait.hpp>
 
 CUPOOL_BEGIN_NAMESPACE
@@ -23,6 +24,12 @@ inline void await_returns(cache_state& cache) CUPOOL_UNLOCKED {
 
 /// Says whether at most `keep` bytes are reserved afterwards.
 inline bool trim_source(cache_state& cache, std::size_t keep) CUPOOL_UNLOCKED {
+  if (cache.pages != nullptr) {
+    pool_lock lock{cache};
+    release_pages(lock, saturating_minus(cache.store.bytes() + cache.store.aside_bytes(), keep));
+    cache.policy.forget_peak();
+    cache.store.reset_peak();
+  }
   await_returns(cache);
   cache.source->trim_to(keep);
   const std::optional<memory_source::reservation> left = cache.source->usage();
@@ -53,9 +60,10 @@ inline void trim(cache_state& cache, std::size_t keep) CUPOOL_UNLOCKED {
 /// for the source, so the pool must never allocate again.
 inline void give_back_behind_fences(cache_state& cache) CUPOOL_UNLOCKED {
   pool_lock lock{cache};
-  // The pool has ended, so nobody else changes its heaps while the mutex is released.
+  // Pages must really have finished. The pool has ended, so nobody else changes its heaps while the mutex is
+  // released.
   for (stream_heap& item : cache.heaps.all()) {
-    CUevent newest = item.fences.newest_event();
+    CUevent newest = cache.pages == nullptr ? item.fences.newest_event() : nullptr;
     if (newest != nullptr && lock.unlocked([&] { return cache.source->delay_releases_until(newest); })) {
       complete_through(item, item.fences.fenced());
     }
@@ -71,8 +79,10 @@ inline leftovers find_leftovers(cache_state& cache) CUPOOL_UNLOCKED {
   for (stream_heap& item : cache.heaps.all()) {
     if (!item.holds.empty() || has_idle_segments(item) || item.has_pending_return())
       return leftovers::may_still_go_back;
+    // The orphans have been given all free pages that had finished.
+    if (&item != &cache.heaps.orphans() && poll_if_roomy(item, 1)) return leftovers::may_still_go_back;
   }
-  if (!cache.graphs.empty()) return leftovers::may_still_go_back;
+  if (!cache.graphs.empty() || !cache.aliases.empty()) return leftovers::may_still_go_back;
   return cache.store.bytes() != 0 ? leftovers::never_freed : leftovers::none;
 }
 
@@ -84,6 +94,10 @@ inline bool wind_down(cache_state& cache, waiting for_users) CUPOOL_UNLOCKED {
   if (for_users == waiting::allowed && find_pending_work(cache, wanted_memory::idle_segments).any()) {
     wait_for_device(cache);
     shrink(cache);
+  }
+  {
+    pool_lock lock{cache};
+    release_pages(lock, SIZE_MAX);
   }
   if (!source.has_ended(for_users)) return false;
   const leftovers left = find_leftovers(cache);

@@ -3,6 +3,7 @@
 // A number that only sizes one data structure stands beside that structure.
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <cupool/detail/base/sizes.hpp>
@@ -84,6 +85,36 @@ inline constexpr std::size_t largest_adoption_factor = 2;
 /// Bounds the host memory, at about 20 KiB a heap. Beyond it, the least recently used heap is retired.
 inline constexpr std::size_t most_stream_heaps = 1024;
 
+// Pages. The driver's cost goes by their number, and a page that is partly live cannot move.
+
+/// A page is about this part of the pool's live peak,
+inline constexpr std::size_t pages_in_peak = 384;
+/// at most this part of `max_pool_size`,
+inline constexpr std::size_t pages_in_capacity = 1024;
+/// and at most as large as the driver's own chunks.
+inline constexpr std::size_t largest_page = 32 * mebibyte;
+/// The slack is what a pool may have beyond its live peak before it moves pages, in these parts of that peak.
+inline constexpr std::size_t slack_scale = 1000;
+inline constexpr std::size_t usual_slack = 12;
+/// Small segments may add this much, rather than lie among the large blocks.
+inline constexpr std::size_t slack_for_small_segments = 10;
+/// Sizes that are drawn at random need about this much to get by without moves.
+inline constexpr std::size_t most_slack = 180;
+/// A smaller pool has few blocks, and so needs relatively more. What it gains is measured as for this size.
+inline constexpr std::size_t least_size_for_slack = 256 * mebibyte;
+/// The slack doubles when a pool has moved this many pages more than it has earned, and again after half as many.
+inline constexpr std::size_t credit_of_moves = 256;
+/// A pool earns a move with the allocations that cost four times as much,
+inline constexpr std::uint64_t allocations_between_moves = 1600;
+/// and with a hundred times the time that one takes.
+inline constexpr std::chrono::milliseconds time_between_moves{5};
+/// A smaller heap maps its pages behind another's. A larger one keeps to its own addresses, where blocks merge.
+inline constexpr std::size_t least_heap_apart = 32 * mebibyte;
+/// A full pool may keep this much in the free parts of live pages beyond its limit, as the driver may in a chunk.
+inline constexpr std::size_t most_scraps_aside = 32 * mebibyte;
+/// Another thread on the same stream can take what a miss has mapped, or the hole that it had chosen.
+inline constexpr int most_mappings_in_a_miss = 4;
+
 // Waiting. A pause is about 50 microseconds.
 
 /// Other threads go on allocating and freeing, so exhaustion may never find a moment with nothing pending.
@@ -102,6 +133,9 @@ inline constexpr int pauses_for_graphs = 100;
 inline constexpr int pauses_between_searches = 16;
 /// A wait for fences breaks off this often, since another thread may have freed memory.
 inline constexpr int pauses_without_progress = 64;
+
+/// A tenth of a second, for the GPU to finish with pages that would otherwise have to be created.
+inline constexpr int pauses_for_pages = 1000;
 
 /// A free tries each step this often, so that one passing failure does not cost a wait for the device later.
 inline constexpr int tries_in_a_free = 2;

@@ -14,6 +14,7 @@ inline void validate_role(stream_heap& item) CUPOOL_LOCKED CUPOOL_REQUIRES(item.
   require_rule((item.role == heap_role::lane) == (item.graph != nullptr), "only a lane has a graph");
   require_rule(!has_stream || item.fence_limit <= item.allowance,
                "a heap skips fences only within its allowance");
+  require_rule(item.role != heap_role::lane || item.runs() == 0, "no page of a graph can move");
   const bool has_anything = !item.segments().empty() || !item.holds.empty();
   require_rule(item.role != heap_role::spare || !(has_anything || item.fences.pending()),
                "a spare heap has nothing");
@@ -73,7 +74,7 @@ inline void validate(cache_state& cache) CUPOOL_UNLOCKED {
       allowances == cache.heaps.heaps_with_allowance() && total_allowance == cache.heaps.total_allowance(),
       "the allowances add up");
   cache.store.validate();
-  require_rule(segments == cache.store.all().size() + cache.store.returning(),
+  require_rule(segments == cache.store.all().size() + cache.store.hidden(),
                "the heaps have the store's segments");
   validate_holds(cache);
 }

@@ -32,7 +32,9 @@ inline std::uint64_t awaited_epoch(stream_heap& item, wanted_memory wanted) CUPO
   const heap_lock lock{item};
   for (segment& owned : item.segments()) {
     const auto is_free = [](block& b) { return b.state == block::status::free; };
-    if (wanted == wanted_memory::idle_segments ? owned.idle() : owned.find_block(is_free) != nullptr) {
+    // A run can give up its free pages, whatever else is in it.
+    const bool must_be_idle = wanted == wanted_memory::idle_segments && !owned.is_run;
+    if (must_be_idle ? owned.idle() : owned.find_block(is_free) != nullptr) {
       epoch = std::max(epoch, item.newest_stamp_in(owned));
     }
   }

@@ -27,6 +27,8 @@ inline bool driver_started() noexcept { return the_driver().ready; }
 /// Lets the GPU get on between two polls. Waits are counted in these pauses.
 inline void pause_for_gpu() CUPOOL_UNLOCKED { driver().pause(); }
 
+inline std::chrono::nanoseconds read_clock() noexcept { return driver().clock(); }
+
 /// For what the driver or the machine cannot do. `action` completes "cannot ...".
 [[noreturn]] inline void unsupported(const std::string& action, const std::string& reason) {
   throw cuda_error{cudaErrorNotSupported, "cupool: cannot " + action + ": " + reason};

@@ -75,10 +75,13 @@ inline CUmemLocation device_location(int device) noexcept {
 
 enum class permission { denied, granted };
 
+inline CUmemAccessDesc access_request(int device, permission wanted) noexcept {
+  return {device_location(device),
+          wanted == permission::granted ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : CU_MEM_ACCESS_FLAGS_PROT_NONE};
+}
+
 inline CUresult try_set_access(CUmemoryPool pool, int device, permission wanted) noexcept {
-  const CUmemAccessDesc request{device_location(device), wanted == permission::granted
-                                                             ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-                                                             : CU_MEM_ACCESS_FLAGS_PROT_NONE};
+  const CUmemAccessDesc request = access_request(device, wanted);
   return driver().pool_set_access(pool, &request, 1);
 }
 

@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include <atomic>
+#include <chrono>
 #include <cupool/detail/base/compiler.hpp>
 #include <cupool/detail/base/mutex.hpp>
 #include <cupool/detail/base/process_wide.hpp>
@@ -78,7 +79,20 @@ struct entry_point {
   X(pool_access, "cuMemPoolGetAccess", CUmemAccess_flags*, CUmemoryPool, CUmemLocation*)                      \
   X(pool_set_access, "cuMemPoolSetAccess", CUmemoryPool, const CUmemAccessDesc*, std::size_t)                 \
   X(pool_allocate, "cuMemAllocFromPoolAsync", CUdeviceptr*, std::size_t, CUmemoryPool, CUstream)              \
-  X(pool_free, "cuMemFreeAsync", CUdeviceptr, CUstream)
+  X(pool_free, "cuMemFreeAsync", CUdeviceptr, CUstream)                                                       \
+  X(memory_info, "cuMemGetInfo_v2", std::size_t*, std::size_t*)                                               \
+  X(address_reserve, "cuMemAddressReserve", CUdeviceptr*, std::size_t, std::size_t, CUdeviceptr,              \
+    unsigned long long)                                                                                       \
+  X(address_free, "cuMemAddressFree", CUdeviceptr, std::size_t)                                               \
+  X(page_granularity, "cuMemGetAllocationGranularity", std::size_t*, const CUmemAllocationProp*,              \
+    CUmemAllocationGranularity_flags)                                                                         \
+  X(page_create, "cuMemCreate", CUmemGenericAllocationHandle*, std::size_t, const CUmemAllocationProp*,       \
+    unsigned long long)                                                                                       \
+  X(page_release, "cuMemRelease", CUmemGenericAllocationHandle)                                               \
+  X(page_map, "cuMemMap", CUdeviceptr, std::size_t, std::size_t, CUmemGenericAllocationHandle,                \
+    unsigned long long)                                                                                       \
+  X(page_unmap, "cuMemUnmap", CUdeviceptr, std::size_t)                                                       \
+  X(page_set_access, "cuMemSetAccess", CUdeviceptr, std::size_t, const CUmemAccessDesc*, std::size_t)
 // clang-format on
 
 struct driver_api {
@@ -90,6 +104,8 @@ struct driver_api {
   void* (*resolve)(const char* symbol) = nullptr;
   /// Lets the GPU get on between two polls.
   void (*pause)() = nullptr;
+  /// Steady, and from any origin.
+  std::chrono::nanoseconds (*clock)() = nullptr;
   /// The machine's NUMA nodes in the kernel's list format, such as "0-1,4".
   std::string (*online_nodes)() = nullptr;
 

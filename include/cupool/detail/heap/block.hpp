@@ -4,14 +4,17 @@
 //   block    a piece of a segment: live, free, or withheld (freed, but not to be reused yet)
 //   idle     of a segment: all of it is one free block
 //   stamp    a number on each block, which splits copy and merges take the newer of
+//   run      a segment on pages that can be cut anywhere, and joined to its neighbours
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <cupool/detail/base/extent.hpp>
 #include <cupool/detail/base/list.hpp>
-#include <cupool/detail/base/sizes.hpp>
 #include <cupool/detail/heap/start_index.hpp>
 #include <memory>
+#include <vector>
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
@@ -19,7 +22,7 @@ namespace detail {
 /// Blocks start at multiples of this, as the driver's own do. Textures refuse anything less.
 inline constexpr std::size_t block_spacing = 512;
 /// Blocks up to this size share segments. A larger one has its own, since a live block keeps all of its
-/// segment from going back.
+/// segment from going back. On pages, it lies in a run.
 inline constexpr std::size_t largest_small_block = mebibyte;
 
 /// The size of a free block that has room for `size` bytes at `alignment`, wherever it starts.
@@ -49,6 +52,7 @@ struct alignas(64) block {
   bool padded = false;  ///< While live: its last granule only keeps the next block's spacing.
 
   [[nodiscard]] std::size_t live_size() const noexcept { return size - (padded ? granule : 0); }
+  [[nodiscard]] extent span() const noexcept { return {address, size}; }
   [[nodiscard]] void* pointer() const noexcept { return reinterpret_cast<void*>(address); }
 
   [[nodiscard]] bool has_room(std::size_t bytes, std::size_t alignment) const noexcept {
@@ -77,6 +81,7 @@ struct segment {
   std::uint64_t touched =
       0;  ///< The heap's stamp when a block of it was last freed, or it ceased to be idle.
   segment_kind kind = segment_kind::small;
+  bool is_run = false;  ///< If so it is `large`, and never counts among the idle or touched segments.
   // The heap reads none of these three, nor `id` and `birth`.
   bool transient = false;          ///< Goes back to the source as soon as it can.
   bool one_off = false;            ///< Unlikely to be reused, so it goes back if its heap's stream frees it.
@@ -84,6 +89,9 @@ struct segment {
   /// Its live blocks' starts, in granules. Made by the first search that needs it, so that other hits are
   /// spared.
   std::unique_ptr<start_index> starts;
+  /// On pages, one for each zone that it touches. Only a run's are current: a free block there can be so large
+  /// that its own stamp, which every merge renews, would never get old.
+  std::vector<std::uint64_t> stamps;
   /// While the segment is on its way back to the source, this links it to the others that are.
   list_link<segment> among_idle;
   list_link<segment> among_owned;
@@ -93,6 +101,12 @@ struct segment {
   std::uint64_t birth =
       0;  ///< Its first stamp, if a fence followed at once and it has not changed heaps. Or zero.
 
+  [[nodiscard]] extent span() const noexcept { return {base, size}; }
+  [[nodiscard]] bool on_pages() const noexcept { return !stamps.empty(); }
+  [[nodiscard]] std::size_t zone_of(std::uintptr_t address) const noexcept { return address / zone - base / zone; }
+  [[nodiscard]] std::uint64_t newest_zone_stamp() const noexcept {
+    return *std::max_element(stamps.begin(), stamps.end());
+  }
   [[nodiscard]] bool idle() const noexcept { return used == 0; }
   [[nodiscard]] bool has_live_blocks() const noexcept { return used != withheld; }
   [[nodiscard]] block& first() const noexcept { return *edge.upper; }

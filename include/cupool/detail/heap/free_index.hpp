@@ -13,20 +13,32 @@ class free_index {
   /// A block of at least `size` from the lowest bin that is sure to have one.
   [[nodiscard]] CUPOOL_INLINE block* find(std::size_t size) const noexcept {
     // The request's own bin also holds smaller blocks, but its newest is often the very size again.
-    unsigned bin = bin_of(size);
+    const unsigned bin = bin_of(size);
     block* const newest = bins_[bin];
     if (newest != nullptr && newest->size >= size) return newest;
 
-    ++bin;
-    unsigned word = bin / 64;
-    std::uint64_t candidates = filled_bins_[word] & (~std::uint64_t{0} << bin % 64);
-    if (candidates == 0) {
-      const std::uint64_t words = filled_words_ & (~std::uint64_t{1} << word);
-      if (words == 0) return find_in_bin(newest, size, SIZE_MAX);
-      word = lowest_bit(words);
-      candidates = filled_bins_[word];
+    block* const larger = first_above(bin);
+    return CUPOOL_LIKELY(larger != nullptr) ? larger : find_in_bin(newest, size, SIZE_MAX);
+  }
+
+  /// The smallest block of at least `size`, and the lowest of those. The order of earlier frees has no say, so
+  /// a program that repeats itself gets the same places again.
+  [[nodiscard]] CUPOOL_INLINE block* find_tightest(std::size_t size) const noexcept {
+    const unsigned bin = bin_of(size);
+    block* const found = tightest_in_bin(bins_[bin], size);
+    return found != nullptr ? found : tightest_in_bin(first_above(bin), size);
+  }
+
+  /// Visits every block of at least `size`, roughly from the smallest up, until `visit` returns true.
+  template <class Visit>
+  void search(std::size_t size, Visit visit) const {
+    const unsigned bin = bin_of(size);
+    for (block* first = bins_[bin] != nullptr ? bins_[bin] : first_above(bin); first != nullptr;
+         first = first_above(first->bin)) {
+      for (block* item = first; item != nullptr; item = item->next) {
+        if (item->size >= size && visit(*item)) return;
+      }
     }
-    return bins_[word * 64 + lowest_bit(candidates)];
   }
 
   /// A block of just `size`.
@@ -74,6 +86,30 @@ class free_index {
     const std::size_t granules = size / granule;
     const auto shift = static_cast<unsigned>(63 - __builtin_clzll(granules | 1U << precision)) - precision;
     return (shift << precision) + static_cast<unsigned>(granules >> shift);
+  }
+
+  /// The newest block of the lowest higher bin that has any.
+  [[nodiscard]] CUPOOL_INLINE block* first_above(unsigned bin) const noexcept {
+    ++bin;
+    unsigned word = bin / 64;
+    std::uint64_t candidates = filled_bins_[word] & (~std::uint64_t{0} << bin % 64);
+    if (candidates == 0) {
+      const std::uint64_t words = filled_words_ & (~std::uint64_t{1} << word);
+      if (words == 0) return nullptr;
+      word = lowest_bit(words);
+      candidates = filled_bins_[word];
+    }
+    return bins_[word * 64 + lowest_bit(candidates)];
+  }
+
+  static block* tightest_in_bin(block* item, std::size_t size) noexcept {
+    block* best = nullptr;
+    for (int left = longest_search; item != nullptr && left > 0; item = item->next, --left) {
+      const bool better =
+          best == nullptr || item->size < best->size || (item->size == best->size && item->address < best->address);
+      if (item->size >= size && better) best = item;
+    }
+    return best;
   }
 
   static block* find_in_bin(block* item, std::size_t least, std::size_t most) noexcept {

@@ -21,15 +21,16 @@ class heap {
 
   explicit heap(record_depot& depot, std::uint64_t first_stamp = 1) : stamp_{first_stamp}, table_{depot} {}
 
-  /// Null if no free block fits. `size` is a multiple of the granule. A large block fits only a request of
-  /// its own size; `best_fit` and `take_from` can split it.
+  /// Null if no free block fits. `size` is a multiple of the granule. In a heap without runs, a large block fits
+  /// only a request of its own size; `best_fit` and `take_from` can split it.
   CUPOOL_INLINE block* take(std::size_t size) {
     CUPOOL_ASSERT(size != 0 && size % granule == 0);
     if (stash_ != nullptr && stash_->live_size() == size) return &hand_out(*std::exchange(stash_, nullptr));
     settle();
     const segment_kind kind = kind_for(size);
     free_index& index = index_of(kind);
-    block* const found = kind == segment_kind::small ? index.find(size) : index.find_exact(size);
+    block* const found = kind == segment_kind::small ? index.find(size)
+                         : runs_ != 0 ? index.find_tightest(size) : index.find_exact(size);
     if (CUPOOL_UNLIKELY(found == nullptr)) return nullptr;
     table_.reserve(1);
     index.remove(*found);
@@ -93,15 +94,42 @@ class heap {
   /// Moves a segment here with all its blocks, and clears their stamps. Both heaps must be settled.
   CUPOOL_API void adopt(segment& moved);
 
+  /// Takes on a run that is all free, and whose stamps are zero. Needs `prepare_to_add`.
+  CUPOOL_API void add_run(segment& fresh) noexcept;
+
+  /// Gives the blank record `upper` the part of a run from `at`, which is in the free block `roomy` or at one of
+  /// its ends. If it throws, nothing has changed.
+  CUPOOL_API void split_run(block& roomy, std::uintptr_t at, segment& upper);
+
+  /// Makes `upper` a part of `lower`, and forgets its record. If it throws, nothing has changed.
+  CUPOOL_API void join_runs(segment& lower, segment& upper);
+
+  /// Turns an idle run into an ordinary segment, and gives its block.
+  CUPOOL_API block& solidify(segment& idle_run, segment_kind kind) noexcept;
+
+  /// The reverse, for an idle segment on pages.
+  CUPOOL_API void dissolve(segment& idle) noexcept;
+
+  /// Gives another address to a run of whole zones, which is one withheld block.
+  CUPOOL_API static void relocate(segment& withheld_run, std::uintptr_t base) noexcept;
+
+  /// Visits the free blocks of at least `size` in runs, roughly from the smallest up, until `visit` returns
+  /// true. It must not change the heap before that.
+  template <class Visit>
+  void search_runs(std::size_t size, Visit visit) {
+    index_of(segment_kind::large).search(size, [&](block& item) { return item.parent->is_run && visit(item); });
+  }
+
   [[nodiscard]] std::uint64_t current_stamp() const noexcept { return stamp_; }
 
   /// A record has room for only the low half of a stamp, so this gives the newest stamp that ends in it. A
   /// very old block can so pass for a newer one, but never the reverse.
   [[nodiscard]] std::uint64_t stamp_of(const block& item) const noexcept { return stamp_ - age_of(item); }
 
-  CUPOOL_INLINE void stamp(block& item) const noexcept {
+  CUPOOL_INLINE void stamp(block& item) noexcept {
     CUPOOL_ASSERT(owns(item) && item.state != block::status::free);
     item.stamp = static_cast<std::uint32_t>(stamp_);
+    if (CUPOOL_UNLIKELY(item.parent->is_run)) stamp_zones(item);
   }
 
   CUPOOL_API void stamp_every_block() noexcept;
@@ -109,19 +137,22 @@ class heap {
   void advance_stamp() noexcept {
     ++stamp_;
     idle_or_touched_bytes_ = idle_bytes_;
-    touched_bytes_ = 0;
+    touched_bytes_ = stamped_run_bytes_ = 0;
   }
 
   /// The idle segments, and half of the free bytes in the others that were touched under the current stamp.
-  /// Those gaps would be there anyway, so they weigh less.
-  [[nodiscard]] std::size_t kept_bytes() const noexcept { return (idle_bytes_ + idle_or_touched_bytes_) / 2; }
+  /// Those gaps would be there anyway, so they weigh less. Of runs, the zones that have the current stamp.
+  [[nodiscard]] std::size_t kept_bytes() const noexcept {
+    return (idle_bytes_ + idle_or_touched_bytes_) / 2 + stamped_run_bytes_;
+  }
 
   /// What `kept_bytes` would be with a live block freed.
   [[nodiscard]] CUPOOL_INLINE std::size_t kept_with(const block& item) const noexcept {
     const segment& parent = *item.parent;
+    if (CUPOOL_UNLIKELY(parent.is_run)) return kept_bytes() + unstamped_bytes(item);
     const std::size_t added =
         item.size + (parent.touched == stamp_ ? 0 : parent.free_bytes) + (parent.used == 1 ? parent.size : 0);
-    return (idle_bytes_ + idle_or_touched_bytes_ + added) / 2;
+    return (idle_bytes_ + idle_or_touched_bytes_ + added) / 2 + stamped_run_bytes_;
   }
 
   /// The size of the segments that were touched under the current stamp, whether or not they are still here.
@@ -134,6 +165,8 @@ class heap {
     return next;
   }
 
+  [[nodiscard]] std::size_t runs() const noexcept { return runs_; }
+  /// Outside runs.
   [[nodiscard]] std::size_t free_bytes() const noexcept { return free_bytes_; }
   [[nodiscard]] std::size_t idle_bytes() const noexcept { return idle_bytes_; }
   [[nodiscard]] std::size_t live_bytes() const noexcept { return live_bytes_; }
@@ -195,14 +228,32 @@ class heap {
   }
 
   CUPOOL_INLINE void touch(segment& parent) noexcept {
-    if (CUPOOL_LIKELY(parent.touched == stamp_)) return;
+    if (CUPOOL_LIKELY(parent.touched == stamp_) || parent.is_run) return;
     parent.touched = stamp_;
     idle_or_touched_bytes_ += parent.free_bytes;
     touched_bytes_ += parent.size;
   }
 
+  /// The zones of a block in a run that lack the current stamp.
+  [[nodiscard]] std::size_t unstamped_bytes(const block& item) const noexcept {
+    const std::uint64_t* const first = &item.parent->stamps[item.parent->zone_of(item.address)];
+    const std::size_t zones = zones_in(item.span());
+    return (zones - static_cast<std::size_t>(std::count(first, first + zones, stamp_))) * zone;
+  }
+
+  void stamp_zones(const block& item) noexcept {
+    stamped_run_bytes_ += unstamped_bytes(item);
+    std::fill_n(&item.parent->stamps[item.parent->zone_of(item.address)], zones_in(item.span()),
+                current_stamp());
+  }
+
   CUPOOL_INLINE void count_as_used(const block& item) noexcept {
     segment& parent = *item.parent;
+    if (CUPOOL_UNLIKELY(parent.is_run)) {
+      ++parent.used;
+      parent.free_bytes -= item.size;
+      return;
+    }
     if (parent.used++ == 0) leave_idle(parent);
     parent.free_bytes -= item.size;
     free_bytes_ -= item.size;
@@ -212,6 +263,11 @@ class heap {
   CUPOOL_INLINE void count_as_free(const block& item) noexcept {
     segment& parent = *item.parent;
     CUPOOL_ASSERT(!parent.idle());
+    if (CUPOOL_UNLIKELY(parent.is_run)) {
+      --parent.used;
+      parent.free_bytes += item.size;
+      return;
+    }
     touch(parent);
     idle_or_touched_bytes_ += item.size;
     parent.free_bytes += item.size;
@@ -274,11 +330,19 @@ class heap {
     touched_bytes_ += std::exchange(parent.touched, stamp_) != stamp_ ? parent.size : 0;
   }
 
+  /// Takes on a new segment, and gives its one free block, which is in no bin.
+  CUPOOL_API block& open(segment& fresh, extent span, std::uint64_t stamp) noexcept;
+
+  /// Moves `first` and the blocks above it to the end of `to`.
+  CUPOOL_API static void hand_blocks(block& first, segment& to) noexcept;
+
   void own(segment& item) noexcept {
     item.owner = this;
     item.touched = 0;
     segments_.push_back(item);
     owned_bytes_[static_cast<std::size_t>(item.kind)] += item.size;
+    runs_ += item.is_run ? 1 : 0;
+    if (item.is_run) return;
     free_bytes_ += item.free_bytes;
     if (!item.idle()) return;
     enter_idle(item);
@@ -286,9 +350,11 @@ class heap {
   }
 
   void disown(segment& item) noexcept {
-    if (item.idle()) leave_idle(item);
     segments_.remove(item);
     owned_bytes_[static_cast<std::size_t>(item.kind)] -= item.size;
+    runs_ -= item.is_run ? 1 : 0;
+    if (item.is_run) return;
+    if (item.idle()) leave_idle(item);
     free_bytes_ -= item.free_bytes;
     idle_or_touched_bytes_ -= item.touched == stamp_ ? item.free_bytes : 0;
   }
@@ -299,9 +365,11 @@ class heap {
   std::uint64_t stamp_;
   std::size_t idle_or_touched_bytes_ = 0;  ///< The free bytes of such segments.
   std::size_t touched_bytes_ = 0;
+  std::size_t stamped_run_bytes_ = 0;
   std::size_t free_bytes_ = 0;
   std::size_t idle_bytes_ = 0;
   block_table table_;
+  std::size_t runs_ = 0;
   idle_list idle_;
   segment_list segments_;
   std::array<std::size_t, 3> owned_bytes_{};
@@ -313,4 +381,5 @@ CUPOOL_END_NAMESPACE
 
 #ifndef CUPOOL_COMPILED
 #include <cupool/detail/heap/heap.ipp>
+#include <cupool/detail/heap/runs.ipp>
 #endif

@@ -11,7 +11,7 @@ block* heap::take(std::size_t size, std::size_t alignment) {
   if (alignment <= granule) return take(size);
   settle();
   const std::size_t padded = padded_size(size, alignment);
-  block* const found = kind_for(padded) == segment_kind::small
+  block* const found = kind_for(padded) == segment_kind::small || runs_ != 0
                            ? best_fit(size, alignment)
                            : index_of(segment_kind::large).find_exact(padded);
   return found != nullptr ? &take_from(*found, size, alignment) : nullptr;
@@ -96,18 +96,23 @@ void heap::reinstate(block& item) noexcept {
 block& heap::add(segment& fresh, std::uint64_t stamp, std::size_t size, std::size_t alignment) {
   CUPOOL_ASSERT(fresh.owner == nullptr && stamp <= stamp_ && padded_size(size, alignment) <= fresh.size);
   const bool whole = fresh.kind == segment_kind::whole;
+  block& only = open(fresh, whole ? extent{round_up(fresh.base, alignment), size} : fresh.span(), stamp);
+  if (whole) return make_live(only, size);
+  index_of(fresh.kind).insert(only);
+  return take_from(only, size, alignment);
+}
+
+block& heap::open(segment& fresh, extent span, std::uint64_t stamp) noexcept {
   block& only = table_.new_record() = {};
-  only.address = whole ? round_up(fresh.base, alignment) : fresh.base;
-  only.size = fresh.free_bytes = whole ? size : fresh.size;
+  only.address = span.base;
+  only.size = fresh.free_bytes = span.size;
   only.lower = only.upper = &fresh.edge;
   only.parent = &fresh;
   only.stamp = static_cast<std::uint32_t>(stamp);
   only.state = block::status::free;
   fresh.edge.lower = fresh.edge.upper = &only;
   own(fresh);
-  if (whole) return make_live(only, size);
-  index_of(fresh.kind).insert(only);
-  return take_from(only, size, alignment);
+  return only;
 }
 
 void heap::remove(segment& gone) noexcept {
@@ -126,6 +131,7 @@ void heap::adopt(segment& moved) {
 
   from.disown(moved);
   moved.birth = 0;
+  std::fill(moved.stamps.begin(), moved.stamps.end(), 0);
   moved.for_each_block([&](block& item) {
     item.stamp = 0;
     if (item.state == block::status::live) {
@@ -144,12 +150,14 @@ void heap::adopt(segment& moved) {
 
 void heap::stamp_every_block() noexcept {
   for (segment& owned : segments_) {
+    CUPOOL_ASSERT(!owned.is_run);
     owned.for_each_block([&](block& item) { item.stamp = static_cast<std::uint32_t>(stamp_); });
   }
 }
 
 void heap::validate() const {
   std::size_t records = 0, live = 0, live_bytes = 0, idle = 0, free_bytes = 0, idle_bytes = 0, kept_bytes = 0;
+  std::size_t runs = 0;
   std::array<std::size_t, 3> owned_bytes{}, free_blocks{};
   for (const segment& owned : segments_) {
     const auto kind = static_cast<std::size_t>(owned.kind);
@@ -184,8 +192,12 @@ void heap::validate() const {
     require_rule(!whole || owned.first().upper == &owned.edge, "a whole segment has one block");
     require_rule(owned.used == used && owned.withheld == withheld && owned.free_bytes == unused_bytes,
                  "a segment counts its used blocks and its free bytes");
-    require_rule(!owned.idle() || owned.among_idle.linked, "an idle segment is listed");
+    require_rule(owned.stamps.size() == (owned.on_pages() || owned.is_run ? zones_in(owned.span()) : 0),
+                 "a segment on pages has a stamp for each zone");
     owned_bytes[kind] += owned.size;
+    runs += owned.is_run ? 1 : 0;
+    if (owned.is_run) continue;
+    require_rule(!owned.idle() || owned.among_idle.linked, "an idle segment is listed");
     idle += owned.idle() ? 1 : 0;
     free_bytes += unused_bytes;
     idle_bytes += owned.idle() ? unused_bytes : 0;
@@ -194,6 +206,7 @@ void heap::validate() const {
   for (std::size_t kind = 0; kind < indexes_.size(); ++kind) {
     require_rule(indexes_[kind].validate() == free_blocks[kind], "every free block is in a bin");
   }
+  require_rule(runs_ == runs, "a heap counts its runs");
   require_rule(idle_.size() == idle, "only idle segments are listed");
   require_rule(table_.count_live() == live, "only live blocks are in the table");
   require_rule(table_.records_in_use() == records, "no record is lost");

@@ -52,6 +52,7 @@ class stream_heap : public locked_heap, public account {
   [[nodiscard]] std::size_t owned_bytes(segment_kind kind) const noexcept CUPOOL_LOCKED {
     return heap::owned_bytes(kind);
   }
+  [[nodiscard]] std::size_t runs() const noexcept CUPOOL_LOCKED { return heap::runs(); }
   // NOLINTEND(bugprone-derived-method-shadowing-base-method)
 
   /// Returns the epoch that it ends.
@@ -69,11 +70,13 @@ class stream_heap : public locked_heap, public account {
   [[nodiscard]] bool has_finished_with(const segment& owned) const noexcept CUPOOL_LOCKED
       CUPOOL_REQUIRES(lock) {
     const std::uint64_t completed = fences.completed();
+    if (owned.is_run) return owned.newest_zone_stamp() <= completed;
     return owned.find_block([&](const block& item) { return stamp_of(item) > completed; }) == nullptr;
   }
 
   /// The epoch that has to complete for that.
   [[nodiscard]] std::uint64_t newest_stamp_in(const segment& owned) const noexcept CUPOOL_REQUIRES(lock) {
+    if (owned.is_run) return owned.newest_zone_stamp();
     std::uint64_t newest = 0;
     owned.for_each_block([&](const block& item) { newest = std::max(newest, stamp_of(item)); });
     return newest;
@@ -109,7 +112,8 @@ class stream_heap : public locked_heap, public account {
   graph_memory* graph CUPOOL_POOL_GUARDED = nullptr;  ///< Of a lane.
   timeline fences CUPOOL_POOL_GUARDED;
   std::deque<hold> holds CUPOOL_POOL_GUARDED;  ///< Oldest first.
-  /// The last epoch in which a segment went back to the source on this stream.
+  /// The last epoch in which a segment went back to the source on this stream, or whose work may use the old
+  /// address of a page that has moved.
   std::uint64_t last_return CUPOOL_POOL_GUARDED = 0;
   /// Of a retired heap: no segment can leave before this epoch has completed.
   std::uint64_t next_departure CUPOOL_POOL_GUARDED = 0;
@@ -120,6 +124,8 @@ class stream_heap : public locked_heap, public account {
   std::uint64_t run_began_at CUPOOL_POOL_GUARDED = 0;
   /// What has come from the source on its stream, or gone back there, since its last fence.
   std::size_t unfenced_traffic CUPOOL_POOL_GUARDED = 0;
+  /// A wait for its pages has timed out, and nobody waits for them again before this epoch has completed.
+  std::uint64_t stalled_until CUPOOL_POOL_GUARDED = 0;
   bool has_donated CUPOOL_POOL_GUARDED = false;  ///< Another heap took one of its segments.
   /// So its stream is in use, and taking more would only thrash.
   bool missed_after_donating CUPOOL_POOL_GUARDED = false;

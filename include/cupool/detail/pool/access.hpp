@@ -21,7 +21,8 @@ class pool_access : public memory_pool_base {
     with_known_layout(*interface_of(pool));
   }
 
-  /// A new device pool on `device`, or pinned pool near it, whichever device is current.
+  /// A new device pool on `device`, or pinned pool near it, whichever device is current. Unless the properties
+  /// or the environment name a backing, it is on pages if it can be.
   CUPOOL_API static pool_access create(memory_kind kind, int device,
                                        const memory_pool_properties& properties);
 
@@ -66,6 +67,9 @@ class pool_access : public memory_pool_base {
   [[nodiscard]] pool_snapshot peek_snapshot() const { return state().cache.snapshot(); }
 
  private:
+  pool_access(int device, const memory_pool_properties& properties)
+      : memory_pool_base{memory_kind::device, location::device(device), properties, cupool::backing::pages} {}
+
   [[nodiscard]] pool_state& state() const noexcept { return static_cast<pool_state&>(*interface_of(*this)); }
 };
 

@@ -11,7 +11,7 @@ pool_access pool_access::create(memory_kind kind, int device, const memory_pool_
   CUPOOL_ASSERT(kind != memory_kind::managed);
   load_driver();
   require_device(device, "allocate on device " + std::to_string(device));
-  if (kind == memory_kind::device) return pool_access{device_memory_pool{device, properties}};
+  if (kind == memory_kind::device) return pool_access{device, properties};
   const device_scope scope{device};
   return pool_access{pinned_memory_pool{properties}};
 }

@@ -8,9 +8,10 @@
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
-/// A pool is for the device of its `place` if that names one, and otherwise for the current one.
+/// A pool is for the device of its `place` if that names one, and otherwise for the current one. `usual` is
+/// what `backing::automatic` tries when the environment names none.
 CUPOOL_API std::shared_ptr<pool_interface> make_pool(memory_kind kind, location place,
-                                                     const memory_pool_properties& properties);
+                                                     const memory_pool_properties& properties, backing usual);
 
 CUPOOL_API std::shared_ptr<pool_interface> wrap_pool(memory_kind kind, CUmemoryPool theirs);
 

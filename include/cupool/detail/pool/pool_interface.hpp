@@ -14,7 +14,7 @@ class CUPOOL_EXPORTED pool_interface {
  public:
   /// One for each layout in the process.
   const process_state* const maker = &process();
-  const int revision = 1;
+  const int revision = 2;
 
   virtual ~pool_interface() = default;
 
@@ -34,6 +34,9 @@ class CUPOOL_EXPORTED pool_interface {
   virtual bool is_accessible_from(int device) = 0;
   /// Fills in a struct of `size` bytes, since later releases may have more fields.
   virtual void statistics(pool_statistics* result, std::size_t size) = 0;
+
+  // From revision 2.
+  [[nodiscard]] virtual backing backing_in_effect() const noexcept = 0;
 
   /// Whether this library may run its own code on the pool. May wrongly say no before its first other use of
   /// cupool.

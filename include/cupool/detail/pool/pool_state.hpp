@@ -55,6 +55,7 @@ class CUPOOL_EXPORTED pool_state : public pool_interface {
   CUPOOL_API void set_access_from(int device, bool granted) override;
   CUPOOL_API bool is_accessible_from(int device) override;
   CUPOOL_API void statistics(pool_statistics* result, std::size_t size) override;
+  [[nodiscard]] CUPOOL_API backing backing_in_effect() const noexcept override;
 
   // The rest is for a pool that has passed `with_known_layout`.
   CUPOOL_API pool_snapshot snapshot();

@@ -2,22 +2,14 @@
 #pragma once
 
 #include <algorithm>
-#include <cstdlib>
 #include <cstring>
 #include <cupool/detail/driver/event.hpp>
+#include <cupool/detail/pool/environment.hpp>
 #include <cupool/detail/pool/pool_state.hpp>
 #include <cupool/detail/source/memory_source.hpp>
-#include <string_view>
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
-
-/// compute-sanitizer cannot see into a segment, so the cache is off under it unless CUPOOL_CACHE=1.
-inline bool environment_allows_cache() noexcept {
-  const char* const setting = std::getenv("CUPOOL_CACHE");
-  if (setting != nullptr && *setting != '\0') return std::string_view{setting} != "0";
-  return !under_compute_sanitizer();
-}
 
 inline cache_settings cache_settings_for(const pool_settings& pool,
                                          const memory_pool_properties& properties) noexcept {
@@ -135,6 +127,10 @@ void pool_state::statistics(pool_statistics* result, std::size_t size) {
   cache.refresh();
   const pool_statistics now = cache.statistics();
   std::memcpy(result, &now, std::min(size, sizeof now));
+}
+
+backing pool_state::backing_in_effect() const noexcept {
+  return cache.source().pages() != nullptr ? backing::pages : backing::driver_pool;
 }
 
 pool_snapshot pool_state::snapshot() {

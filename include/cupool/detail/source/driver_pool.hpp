@@ -101,7 +101,7 @@ class wrapped_pool_source final : public driver_pool_source {
   void end_unused() override {}
 };
 
-class owned_pool_source final : public driver_pool_source {
+class owned_pool_source : public driver_pool_source {
  public:
   /// `device` is the GPU that the pool is for.
   owned_pool_source(memory_kind kind, location place, int device, const memory_pool_properties& properties)
@@ -109,9 +109,9 @@ class owned_pool_source final : public driver_pool_source {
     const driver_scope scope{service};
     native_ = create_native_pool(kind, place, device, properties);
     owner_.reset(native_.handle);
-    set_attribute(CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, properties.release_threshold);
+    write_attribute(native_.handle, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, properties.release_threshold);
     // A wait that the driver slips in could deadlock kernels that wait for each other.
-    set_attribute(CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES, 0);
+    write_attribute(native_.handle, CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES, 0);
     if (kind == memory_kind::device) revoke_peers(native_.handle, device);
     if (kind == memory_kind::pinned) open_to_gpus();
   }
@@ -141,7 +141,7 @@ class owned_pool_source final : public driver_pool_source {
  private:
   /// Host pools start with no GPU access. Another GPU's refusal shows in `is_accessible_from`.
   void open_to_gpus() {
-    set_access_from(service.device(), permission::granted);
+    set_access(native_.handle, service.device(), permission::granted);
     for (int device = device_count(); device-- > 0;) {
       if (device != service.device() && reaches_pinned_pools(device, native_.place))
         try_set_access(native_.handle, device, permission::granted);

@@ -10,6 +10,8 @@
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
+class page_map;
+
 /// Thread-safe. Every call can block, so none is made under the pool's mutex. All but `release` and `usage`
 /// need a `driver_scope`, and throw if the driver fails.
 class memory_source {
@@ -44,6 +46,11 @@ class memory_source {
 
   /// Whether code besides cupool allocates from it, whose frees no fence shows.
   [[nodiscard]] virtual bool has_other_users() const noexcept = 0;
+
+  /// Null unless the pool is on pages. The cache then maps most segments there, and acquires only the rest.
+  [[nodiscard]] virtual page_map* pages() noexcept { return nullptr; }
+  /// Pages have been created.
+  virtual void note_growth() noexcept CUPOOL_UNLOCKED {}
 
   // What the pool's handle shows.
   [[nodiscard]] virtual CUmemoryPool handle() const noexcept = 0;

@@ -1,0 +1,63 @@
+// How far a pool on pages may grow before it moves pages instead, and how large its pages are.
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cupool/detail/base/extent.hpp>
+#include <cupool/detail/cache/tuning.hpp>
+#include <utility>
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+/// The largest power of two that is at most `bytes`, within the bounds on a page.
+constexpr std::size_t page_size_within(std::size_t bytes) noexcept {
+  std::size_t size = zone;
+  while (size < largest_page && 2 * size <= bytes) size *= 2;
+  return size;
+}
+
+/// A pool has a credit of moves, which its allocations and the passing of time renew. A program that keeps
+/// using it up gets more slack, until it needs few moves.
+class page_policy {
+ public:
+  /// The highest that was seen at a miss. Hits can pass it only within the memory that is mapped.
+  [[nodiscard]] std::size_t peak_live_bytes() const noexcept { return peak_live_; }
+
+  /// Up to this size, a pool creates pages although it has free ones.
+  [[nodiscard]] std::size_t roomy_bytes() const noexcept {
+    return std::max(usual_bytes(), granted_);
+  }
+
+  /// At each miss that may need pages. `live_bytes` includes the request.
+  void observe(std::size_t live_bytes, std::uint64_t allocations, std::chrono::nanoseconds now) noexcept {
+    peak_live_ = std::max(peak_live_, live_bytes);
+    const std::uint64_t by_use = allocations / allocations_between_moves;
+    const auto earned = by_use + static_cast<std::uint64_t>(now / time_between_moves);
+    owed_ = saturating_minus(owed_, earned - std::exchange(earned_, earned));
+    if (granted_ < usual_bytes()) slack_ = usual_slack;
+  }
+
+  void note_moves(std::size_t pages) noexcept {
+    owed_ += pages;
+    if (owed_ <= credit_of_moves) return;
+    owed_ = credit_of_moves / 2;
+    slack_ = std::min(2 * slack_, most_slack);
+    granted_ = peak_live_ + std::max(peak_live_, least_size_for_slack) * slack_ / slack_scale;
+  }
+
+  /// After a trim, the old peak says nothing about what the program needs.
+  void forget_peak() noexcept { peak_live_ = granted_ = 0; }
+
+ private:
+  [[nodiscard]] std::size_t usual_bytes() const noexcept { return peak_live_ + peak_live_ * usual_slack / slack_scale; }
+
+  std::size_t peak_live_ = 0;
+  std::size_t slack_ = usual_slack;
+  std::size_t granted_ = 0;  ///< What the slack came to when it last doubled. A higher peak starts afresh.
+  std::size_t owed_ = 0;
+  std::uint64_t earned_ = 0;
+};
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE

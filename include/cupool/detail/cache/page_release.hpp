@@ -1,0 +1,117 @@
+// Unmapping: the old addresses of pages that have moved, and free pages that the pool should not keep.
+//
+// The driver unmaps at once, whatever still runs. So only finished memory is ever unmapped.
+#pragma once
+
+#include <cupool/detail/cache/collect.hpp>
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+/// Unmaps the aliases whose work has ended. Says whether there were any, and so whether it released the mutex.
+inline bool unmap_aliases(pool_lock& lock) noexcept CUPOOL_LOCKED {
+  cache_state& cache = lock.cache;
+  std::list<page_alias> ended;
+  const stream_heap* polled = nullptr;
+  for (auto next = cache.aliases.begin(); next != cache.aliases.end();) {
+    const auto alias = next++;
+    stream_heap& user = *alias->user;
+    if (alias->epoch > user.fences.completed() && std::exchange(polled, &user) != &user) poll_fences(user);
+    if (alias->epoch <= user.fences.completed()) ended.splice(ended.end(), cache.aliases, alias);
+  }
+  if (ended.empty()) return false;
+  lock.unlocked([&] {
+    for (const page_alias& alias : ended) cache.pages->unmap(alias.span);
+  });
+  return true;
+}
+
+/// Whole pages in the heap's free blocks, until they make `enough`. A new hole keeps blocks from merging, so those
+/// at the ends of runs come first. Among equals the highest do, which leaves the older addresses as they are.
+inline std::vector<free_stretch> free_pages_of(cache_state& cache, stream_heap& owner, std::size_t enough,
+                                               const block* except = nullptr) CUPOOL_LOCKED
+    CUPOOL_REQUIRES(owner.lock) {
+  std::vector<free_stretch> found;
+  if (enough == 0) return found;
+  std::vector<block*> blocks;
+  owner.blocks().search_runs(zone, [&](block& roomy) {
+    if (&roomy != except) blocks.push_back(&roomy);
+    return false;
+  });
+  const auto rank = [](const block* item) {
+    return std::pair{item->lower == &item->parent->edge || item->upper == &item->parent->edge, item->address};
+  };
+  std::sort(blocks.begin(), blocks.end(), [&](const block* a, const block* b) { return rank(a) > rank(b); });
+  for (auto roomy = blocks.begin(); roomy != blocks.end() && enough != 0; ++roomy) {
+    const extent pages = cache.pages->whole_pages_in((*roomy)->span(), enough);
+    if (pages.size != 0) found.push_back({*roomy, pages});
+    enough = saturating_minus(enough, pages.size);
+  }
+  return found;
+}
+
+/// A page that is partly live cannot be released. So that its free part does not make a full pool refuse what the
+/// driver's would serve, this takes such parts off the books until `needed` fits the limit. Follows `release_pages`.
+inline void set_scraps_aside(cache_state& cache, std::size_t needed) CUPOOL_LOCKED {
+  stream_heap& orphans = cache.heaps.orphans();
+  const heap_lock locked{orphans};
+  std::vector<segment*> scraps;
+  std::size_t bytes = 0;
+  orphans.blocks().search_runs(1, [&](const block& roomy) {
+    if (needed <= cache.store.room() + bytes || cache.store.aside_bytes() + bytes + roomy.size > most_scraps_aside)
+      return true;
+    if (roomy.parent->idle()) scraps.push_back(roomy.parent), bytes += roomy.size;
+    return false;
+  });
+  if (needed > cache.store.room() + bytes) return;
+  for (segment* run : scraps) {
+    orphans.blocks().withhold(*run);
+    cache.store.set_aside(*run);
+  }
+}
+
+inline void take_back_scraps(cache_state& cache) noexcept CUPOOL_LOCKED {
+  while (segment_store::map::node_type record = cache.store.take_back()) restore_run(cache, std::move(record));
+}
+
+/// Gives the machine at least `excess` bytes of free pages, as far as they have finished. Releases the mutex.
+inline void release_pages(pool_lock& lock, std::size_t excess) CUPOOL_LOCKED {
+  cache_state& cache = lock.cache;
+  if (cache.pages == nullptr) return;
+  // A page can lie in the free memory of several heaps.
+  stream_heap& orphans = cache.heaps.orphans();
+  if (excess != 0) {
+    take_back_scraps(cache);
+    for (stream_heap& item : cache.heaps.all()) poll_fences(item);  // Each can drop holds in any other.
+    for (stream_heap& item : cache.heaps.all()) {
+      give_back(lock, item, nullptr, [](const segment& idle) { return idle.on_pages(); });
+      hand_over_finished(cache, item, orphans, 1, [](extent) { return false; });
+    }
+    tidy_orphans(cache);
+    const heap_lock locked{orphans};
+    for (const free_stretch& pages : free_pages_of(cache, orphans, excess)) {
+      segment& run = isolate(cache, orphans, *pages.within, pages.span);
+      orphans.blocks().withhold(run);
+      lock.give_back(run, nullptr);
+    }
+  }
+  unmap_aliases(lock);
+  lock.flush();
+}
+
+/// For a threshold that was lowered below the pages that are mapped: releases what it can. Until that is enough,
+/// no free on pages is a hit.
+inline void shrink_to_threshold(pool_lock& lock) CUPOOL_LOCKED {
+  cache_state& cache = lock.cache;
+  if (cache.pages == nullptr) return;
+  if (cache.store.over_threshold()) release_pages(lock, cache.store.bytes_over_threshold());
+  const bool over = cache.store.over_threshold();
+  if (std::exchange(cache.shrinks_pages, over) == over) return;
+  for (auto& [base, item] : cache.store.all()) {
+    const heap_lock locked{owner_of(item)};
+    if (item.on_pages()) item.one_off = over;
+  }
+}
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE

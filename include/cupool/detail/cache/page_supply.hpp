@@ -1,0 +1,265 @@
+// A miss in a pool on pages. In order of cost: the heap's own runs, finished memory of other heaps at its
+// address, new pages within the slack, moved pages, a wait for the GPU, and new pages beyond the slack.
+#pragma once
+
+#include <cupool/detail/cache/page_mapping.hpp>
+#include <cupool/detail/cache/page_wait.hpp>
+#include <cupool/detail/cache/search.hpp>
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+class page_supply {
+ public:
+  /// Under pressure, it takes every scrap, never waits, and creates no more than it must.
+  enum class pressure { none, exhaustion };
+
+  /// A large block lies in a run. Any other, and a capture's, gets a segment of `segment_size` cut from one.
+  page_supply(attempt& current, std::size_t segment_size, pressure how) noexcept CUPOOL_LOCKED
+      : attempt_{current},
+        cache_{current.cache},
+        wanted_{current.wanted},
+        in_run_{wanted_.kind() == segment_kind::large && !current.in_capture()},
+        size_{round_up(in_run_ ? wanted_.padded() : segment_size, block_spacing)},
+        exhausted_{how == pressure::exhaustion},
+        waits_{current} {}
+
+  /// Null if pages cannot serve the request now.
+  void* serve() CUPOOL_LOCKED {
+    take_back_scraps(cache_);
+    if (attempt_.in_capture()) tidy_orphans(cache_);
+    if (void* found = in_run_ || attempt_.in_capture() || exhausted_ ? nullptr : serve_apart()) return found;
+    for (int mappings = 0;;) {
+      if (void* found = take()) return found;
+      if (mappings == most_mappings_in_a_miss) return nullptr;
+      if (borrow()) continue;
+      if (!std::exchange(has_unmapped_, true) && unmap_aliases(attempt_.lock)) {
+        attempt_.find_heap_again();
+        continue;
+      }
+      observe();
+      const std::size_t shortfall = find_shortfall();
+      if (shortfall != 0 && !std::exchange(has_gathered_, true) && gather(shortfall)) continue;
+      const page_wait::outcome waited = is_worth_a_wait(shortfall) ? waits_.wait() : page_wait::outcome::pointless;
+      if (waited == page_wait::outcome::stalled) return nullptr;
+      if (waited == page_wait::outcome::progress) {
+        has_gathered_ = false;
+      } else if (map()) {
+        ++mappings;
+      } else {
+        return nullptr;
+      }
+    }
+  }
+
+ private:
+  /// Where to map, and what to map there.
+  struct plan {
+    std::uintptr_t base = 0;  ///< Zero for anywhere.
+    std::vector<free_stretch> moved;
+    std::size_t new_bytes = 0;
+  };
+
+  /// The heap whose runs serve the request. A graph can be launched on any stream, so a capture takes finished
+  /// memory. Its lane has no runs, and so no page that it names ever moves.
+  [[nodiscard]] stream_heap& home() const noexcept CUPOOL_LOCKED {
+    return attempt_.in_capture() || apart_ ? cache_.heaps.orphans() : attempt_.own_heap();
+  }
+
+  /// A small segment lasts long, and keeps the large blocks on its two sides from merging. So while that costs
+  /// little, it takes the place of an earlier one, or pages that the orphans' heap maps at its own addresses.
+  void* serve_apart() CUPOOL_LOCKED {
+    if (void* found = take(largest_page)) return found;
+    apart_ = true;
+    void* found = take();
+    if (found == nullptr && headroom() >= size_ && map()) found = take();
+    apart_ = false;
+    return found;
+  }
+
+  /// From the smallest free block that has room, if its run is no larger than `largest_run`.
+  void* take(std::size_t largest_run = SIZE_MAX) CUPOOL_LOCKED {
+    stream_heap& from = home();
+    const heap_lock lock{from};
+    block* roomy = nullptr;
+    from.blocks().search_runs(size_, [&](block& item) {
+      if (item.parent->size <= largest_run) roomy = &item;
+      return roomy != nullptr || item.size > largest_run;
+    });
+    if (roomy == nullptr) return nullptr;
+    if (!in_run_) roomy = &from.blocks().solidify(isolate(cache_, from, *roomy, {roomy->address, size_}), wanted_.kind());
+    if (&from == &attempt_.own_heap()) return from.blocks().take_from(*roomy, wanted_.size(), wanted_.alignment).pointer();
+    stream_heap& own = attempt_.own_heap();
+    const heap_lock also{own};
+    own.blocks().adopt(*roomy->parent);
+    return own.blocks().take_from(*roomy, wanted_.size(), wanted_.alignment).pointer();
+  }
+
+  /// Takes from the smallest finished stretch of another heap that has room for the request.
+  bool borrow() CUPOOL_LOCKED {
+    stream_heap* best = nullptr;
+    std::size_t smallest = SIZE_MAX;
+    for (stream_heap& donor : cache_.heaps.all()) {
+      if (&donor == &home() || !poll_if_roomy(donor, size_)) continue;
+      const heap_lock lock{donor};
+      const std::vector<free_stretch> found = finished_stretches(donor, size_);
+      if (found.empty() || found.front().span.size >= smallest) continue;
+      best = &donor;
+      smallest = found.front().span.size;
+    }
+    if (best == nullptr) return false;
+    stream_heap& donor = *best;
+    const heap_lock lock{donor};
+    const std::vector<free_stretch> found = finished_stretches(donor, size_);
+    if (found.empty()) return false;  // A hit has taken it meanwhile.
+    free_stretch taken = found.front();
+    // More large blocks tend to follow, here or in the donor.
+    const std::size_t half = round_up(taken.span.size / 2, block_spacing);
+    taken.span.size = in_run_ ? std::max(size_, half) : size_;
+    hand_over(cache_, donor, taken, home());
+    return true;
+  }
+
+  void observe() CUPOOL_LOCKED {
+    std::size_t live = wanted_.size();
+    std::uint64_t allocations = 0;
+    for (stream_heap& item : cache_.heaps.all()) {
+      const hit_lock lock{item};
+      live += item.blocks().live_bytes() + (item.role == heap_role::lane ? item.blocks().free_bytes() : 0);
+      allocations += item.blocks().allocations();
+    }
+    cache_.policy.observe(live, allocations, read_clock());
+  }
+
+  /// What may be created although there are pages to move.
+  [[nodiscard]] std::size_t headroom() const noexcept CUPOOL_LOCKED {
+    const std::size_t roomy = cache_.policy.roomy_bytes();
+    const std::size_t extra = apart_ ? roomy / slack_scale * slack_for_small_segments : 0;
+    const std::size_t slack = exhausted_ ? 0 : saturating_minus(roomy + extra, cache_.store.bytes());
+    return std::min(slack / zone * zone, room_for_pages(cache_));
+  }
+
+  /// The free block below a hole, or null.
+  static block* tail_of(const segment& below) noexcept {
+    return below.is_run && below.edge.lower->state == block::status::free ? below.edge.lower : nullptr;
+  }
+
+  /// Uses the hole above one of the heap's segments that leaves the least to map.
+  plan make_plan(stream_heap& own) CUPOOL_LOCKED CUPOOL_REQUIRES(own.lock) {
+    plan made;
+    const block* tail = nullptr;
+    std::size_t needed = size_;
+    for (const extent hole : cache_.pages->addresses.holes()) {
+      const segment* const below = cache_.store.containing(hole.base - 1);
+      if (below == nullptr || &owner_of(*below) != &own) continue;
+      const block* const free = tail_of(*below);
+      const std::size_t rest = saturating_minus(size_, free != nullptr ? free->size : 0);
+      if (hole.size < rest + largest_page || (made.base != 0 && rest >= needed)) continue;
+      made.base = hole.base;
+      tail = free;
+      needed = rest;
+    }
+    made.moved = free_pages_of(cache_, own, saturating_minus(needed, headroom()), tail);
+    for (const free_stretch& pages : made.moved) needed = saturating_minus(needed, pages.span.size);
+    made.new_bytes = round_up(needed, zone);
+    return made;
+  }
+
+  /// What the pool would grow by beyond its slack.
+  std::size_t find_shortfall() CUPOOL_LOCKED {
+    stream_heap& own = home();
+    if (own.owned_bytes(segment_kind::small) + own.owned_bytes(segment_kind::large) + size_ < least_heap_apart)
+      take_a_tail();
+    const heap_lock lock{own};
+    return saturating_minus(make_plan(own).new_bytes, headroom());
+  }
+
+  /// Lets a small heap go on where another's pages end, so that many of them do not each waste part of a page.
+  void take_a_tail() CUPOOL_LOCKED {
+    for (const extent hole : cache_.pages->addresses.holes()) {
+      const segment* const below = cache_.store.containing(hole.base - 1);
+      if (below == nullptr || !below->is_run || hole.size < size_ + largest_page) continue;
+      stream_heap& donor = owner_of(*below);
+      if (&donor == &home()) continue;
+      const heap_lock lock{donor};
+      free_stretch last{tail_of(*below), {}};
+      if (last.within == nullptr) continue;
+      for_each_stretch(*last.within, donor.fences.completed(), [&](extent span) { last.span = span; });
+      if (last.span.end() == hole.base) return hand_over(cache_, donor, last, home());
+    }
+  }
+
+  /// Turns idle segments into runs, and takes other heaps' finished memory, for its pages to be moved.
+  bool gather(std::size_t shortfall) CUPOOL_LOCKED {
+    bool any = false;
+    for (stream_heap& donor : cache_.heaps.all()) {
+      if (shortfall == 0) break;
+      if (donor.role == heap_role::lane || donor.segments().empty()) continue;
+      {
+        const heap_lock lock{donor};
+        for (segment& idle : donor.blocks().idle_segments()) {
+          if (!idle.on_pages() || !(exhausted_ || donor.blocks().idle_bytes() > zone)) continue;
+          dissolve(cache_, donor, idle);
+          any = true;
+        }
+      }
+      const auto is_enough = [&](extent span) {
+        shortfall = saturating_minus(shortfall, cache_.pages->whole_pages_in(span, shortfall).size);
+        return shortfall == 0;
+      };
+      any = hand_over_finished(cache_, donor, home(), exhausted_ ? 1 : zone / 2, is_enough) || any;
+    }
+    return any;
+  }
+
+  [[nodiscard]] bool is_worth_a_wait(std::size_t shortfall) const noexcept CUPOOL_LOCKED {
+    const std::size_t tolerated = cache_.policy.peak_live_bytes() + budget(cache_) / overdraft_divisor;
+    return !exhausted_ && shortfall != 0 && cache_.store.bytes() + shortfall + headroom() > tolerated;
+  }
+
+  /// False if there is no room.
+  bool map() CUPOOL_LOCKED {
+    const std::size_t page_size = page_size_for(cache_, cache_.policy.peak_live_bytes());
+    std::optional<page_mapping> mapping;
+    std::uintptr_t base = 0;
+    {
+      stream_heap& own = home();
+      const heap_lock lock{own};
+      const plan made = make_plan(own);
+      if (made.new_bytes > room_for_pages(cache_)) return false;
+      if (made.moved.empty() && made.new_bytes == 0) return true;  // A hit has freed enough meanwhile.
+      // Cost goes by pages, so a large heap takes only full ones.
+      const std::size_t step = std::min(page_size, page_size_for(cache_, own.owned_bytes(segment_kind::large)));
+      const std::size_t full = exhausted_ ? made.new_bytes : round_up(made.new_bytes, step);
+      mapping.emplace(attempt_.lock, std::min(full, room_for_pages(cache_)), page_size);
+      for (const free_stretch& pages : made.moved) {
+        mapping->move(own, pages);
+        cache_.policy.note_moves(cache_.pages->count_pages_in(pages.span));
+      }
+      // The old addresses are unmapped behind this fence.
+      if (!made.moved.empty() && attempt_.eager_heap() != nullptr) attempt_.lock.fence(own);
+      base = made.base;
+    }
+    const bool mapped = mapping->run(base, [&]() CUPOOL_LOCKED -> stream_heap& {
+      attempt_.find_heap_again();
+      return home();
+    });
+    mapping.reset();
+    attempt_.find_heap_again();
+    return mapped;
+  }
+
+  attempt& attempt_;
+  cache_state& cache_;
+  const request& wanted_;
+  const bool in_run_;
+  const std::size_t size_;
+  const bool exhausted_;
+  page_wait waits_;
+  bool apart_ = false;
+  bool has_unmapped_ = false;
+  bool has_gathered_ = false;
+};
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE

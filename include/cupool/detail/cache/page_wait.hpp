@@ -1,0 +1,117 @@
+// Letting the GPU catch up, in place of growing.
+//
+// The driver's pool passes freed memory to any stream that the program orders after the free. Pages cannot see
+// that order, so the CPU waits for the free itself. If the asking stream runs out of work first, it was not
+// ordered after it, and the driver's pool would have grown too. So no stream is left idle for long.
+#pragma once
+
+#include <cupool/detail/cache/attempt.hpp>
+#include <cupool/detail/cache/page_release.hpp>
+#include <cupool/detail/cache/wait.hpp>
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+/// Freed memory on pages that will come within a heap's reach when some fences complete.
+struct pending_pages {
+  std::size_t bytes = 0;
+  std::vector<heap_epoch> fences;  ///< For each heap, its next epoch to complete.
+};
+
+inline pending_pages find_pending_pages(cache_state& cache, const stream_heap* asking) CUPOOL_LOCKED {
+  pending_pages found;
+  for (stream_heap& item : cache.heaps.all()) {
+    const std::uint64_t completed = item.fences.completed(), fenced = item.fences.fenced();
+    if (completed == fenced) continue;
+    std::size_t bytes = 0;
+    for (const stream_heap::hold& hold : item.holds) {
+      const block& held = *hold.item;
+      if (hold.epoch <= fenced && held.state == block::status::withheld && held.parent->on_pages())
+        bytes += held.size;
+    }
+    if (&item != asking && item.runs() != 0) {
+      const heap_lock lock{item};
+      item.blocks().search_runs(zone, [&](const block& roomy) {
+        for_each_stretch(roomy, fenced, [&](extent span) { bytes += span.size; });
+        for_each_stretch(roomy, completed, [&](extent span) { bytes -= span.size; });
+        return false;
+      });
+    }
+    found.bytes += bytes;
+    if (bytes != 0) found.fences.push_back({&item, completed + 1});
+  }
+  return found;
+}
+
+/// Polls them all, and says whether any has completed. One whose record has failed counts too.
+inline bool any_completed(const std::vector<heap_epoch>& fences) noexcept CUPOOL_LOCKED {
+  bool any = false;
+  for (const auto& [heap, epoch] : fences) {
+    const bool failed = poll_fences(*heap) != CUDA_SUCCESS || heap->fences.fenced() < epoch;
+    any = any || failed || heap->fences.completed() >= epoch;
+  }
+  return any;
+}
+
+/// The waits of one allocation on an eager stream, which together are bounded in time.
+class page_wait {
+ public:
+  enum class outcome {
+    progress,  ///< Some memory may have finished. The mutex may have been released.
+    pointless,
+    stalled,  ///< The GPU is too far behind, or waits for the CPU.
+  };
+
+  explicit page_wait(attempt& current) noexcept : attempt_{current} {}
+
+  outcome wait() CUPOOL_LOCKED {
+    if (attempt_.eager_heap() == nullptr || has_caught_up_) return outcome::pointless;
+    const pending_pages pending = find_pending_pages(attempt_.cache, attempt_.eager_heap());
+    if (pending.bytes <= budget(attempt_.cache) / overdraft_divisor) return outcome::pointless;
+    stream_heap& own = attempt_.own_heap();
+    poll_fences(own);
+    if (own.fences.completed() < own.stalled_until) return outcome::stalled;
+
+    const profiler_range range{"wait for streams"};
+    if (end_of_queue_.empty()) {
+      end_of_queue_.push_back({&own, own.epoch()});
+      attempt_.lock.fence(own);
+      attempt_.flush();
+    }
+    for (; pauses_ < pauses_for_pages; ++pauses_) {
+      // In this order, so that whatever the stream has waited for is seen to have ended.
+      has_caught_up_ = any_completed(end_of_queue_);
+      if (any_completed(pending.fences) || has_caught_up_) return ++pauses_, outcome::progress;
+      attempt_.unlocked([] { pause_for_gpu(); });
+    }
+    end_of_queue_[0].heap->stalled_until = end_of_queue_[0].epoch;
+    return outcome::stalled;
+  }
+
+ private:
+  attempt& attempt_;
+  std::vector<heap_epoch> end_of_queue_;
+  bool has_caught_up_ = false;
+  int pauses_ = 0;
+};
+
+/// After a free in a pool whose pages exceed its threshold. Nothing else would release them before its next call,
+/// so this waits for the freed memory to finish. If that times out, it is not tried again on the same work.
+inline void await_pages_over_threshold(pool_lock& lock) CUPOOL_LOCKED {
+  cache_state& cache = lock.cache;
+  lock.flush();
+  shrink_to_threshold(lock);
+  for (int pauses = 0; cache.shrinks_pages; shrink_to_threshold(lock)) {
+    std::vector<heap_epoch> fences = find_pending_pages(cache, nullptr).fences;
+    const auto has_stalled = [](const heap_epoch& f) CUPOOL_LOCKED { return f.epoch <= f.heap->stalled_until; };
+    fences.erase(std::remove_if(fences.begin(), fences.end(), has_stalled), fences.end());
+    if (fences.empty()) return;
+    while (++pauses < pauses_for_pages && !any_completed(fences)) lock.unlocked([] { pause_for_gpu(); });
+    if (pauses < pauses_for_pages) continue;
+    for (const auto& [heap, epoch] : fences) heap->stalled_until = epoch;
+    return;
+  }
+}
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE

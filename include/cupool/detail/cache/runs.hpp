@@ -1,0 +1,144 @@
+// Runs in the store and in their heaps: cutting a part out, joining neighbours, and changing heaps. None of it
+// calls the driver, or releases the pool's mutex.
+#pragma once
+
+#include <cupool/detail/cache/state.hpp>
+#include <vector>
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+/// Makes `part` of the free block `roomy` an idle run of its own.
+inline segment& isolate(cache_state& cache, stream_heap& owner, block& roomy, extent part) CUPOOL_LOCKED
+    CUPOOL_REQUIRES(owner.lock) {
+  const auto cut = [&](block& within, std::uintptr_t at) CUPOOL_LOCKED CUPOOL_REQUIRES(owner.lock) {
+    segment_store::map::node_type record = cache.store.blank();
+    owner.blocks().split_run(within, at, record.mapped());
+    return &cache.store.insert_part(std::move(record)).first();
+  };
+  block& piece = part.base != roomy.parent->base ? *cut(roomy, part.base) : roomy;
+  if (part.end() != piece.parent->span().end()) cut(piece, part.end());
+  return *piece.parent;
+}
+
+/// Joins `run` to its neighbours, where those are runs of the same heap. Its record may then be gone.
+inline void join_neighbours(cache_state& cache, stream_heap& owner, segment& run) noexcept CUPOOL_LOCKED
+    CUPOOL_REQUIRES(owner.lock) try {
+  const auto join = [&](segment* lower, segment* upper) CUPOOL_LOCKED CUPOOL_REQUIRES(owner.lock) {
+    if (lower == nullptr || upper == nullptr || lower->owner != upper->owner || !lower->is_run || !upper->is_run)
+      return;
+    owner.blocks().join_runs(*lower, *upper);
+    cache.store.erase_part(*upper);
+  };
+  join(&run, cache.store.containing(run.span().end()));
+  join(cache.store.containing(run.base - 1), &run);
+} catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): runs work apart too.
+}
+
+/// How a segment on pages goes back: it stays in its heap, as free memory for blocks of any size.
+inline void dissolve(cache_state& cache, stream_heap& owner, segment& idle) noexcept CUPOOL_LOCKED
+    CUPOOL_REQUIRES(owner.lock) {
+  owner.blocks().dissolve(idle);
+  join_neighbours(cache, owner, idle);
+}
+
+/// Enters a withheld run that was hidden from the store, and makes it free.
+inline void restore_run(cache_state& cache, segment_store::map::node_type record) noexcept CUPOOL_LOCKED {
+  stream_heap& owner = owner_of(record.mapped());
+  const heap_lock locked{owner};
+  record.mapped().one_off = cache.shrinks_pages;
+  segment& run = cache.store.insert(std::move(record));
+  owner.blocks().reinstate(run.first());
+  join_neighbours(cache, owner, run);
+}
+
+/// Segments come to the orphans' heap as they are. This makes the most of them.
+inline void tidy_orphans(cache_state& cache) CUPOOL_LOCKED {
+  stream_heap& orphans = cache.heaps.orphans();
+  const heap_lock lock{orphans};
+  for (segment& idle : orphans.blocks().idle_segments()) {
+    if (idle.on_pages()) dissolve(cache, orphans, idle);
+  }
+  std::vector<std::uintptr_t> starts;
+  for (const segment& owned : orphans.segments()) {
+    if (owned.is_run && cache.store.containing(owned.base) == &owned) starts.push_back(owned.base);
+  }
+  for (const std::uintptr_t start : starts) {
+    if (segment* const run = cache.store.containing(start)) join_neighbours(cache, orphans, *run);
+  }
+}
+
+/// Calls `visit` with each longest stretch of `roomy`, a free block in a run, whose stamps are at most `epoch`.
+template <class Visit>
+void for_each_stretch(const block& roomy, std::uint64_t epoch, Visit visit) {
+  const segment& run = *roomy.parent;
+  const std::uintptr_t end = roomy.span().end();
+  std::uintptr_t start = roomy.address;
+  for (std::uintptr_t at = start, next = 0; at < end; at = next) {
+    next = std::min(end, round_up(at + 1, zone));
+    if (run.stamps[run.zone_of(at)] <= epoch) continue;
+    if (start != at) visit(extent{start, at - start});
+    start = next;
+  }
+  if (start != end) visit(extent{start, end - start});
+}
+
+/// A part of a free block in a run.
+struct free_stretch {
+  block* within = nullptr;
+  extent span;
+};
+
+/// The finished stretches of at least `least` bytes in the heap's runs. Those of one block rise in address.
+/// They stay free for as long as the heap is locked.
+inline std::vector<free_stretch> finished_stretches(stream_heap& owner, std::size_t least) CUPOOL_LOCKED
+    CUPOOL_REQUIRES(owner.lock) {
+  std::vector<free_stretch> found;
+  const std::uint64_t completed = owner.fences.completed();
+  owner.blocks().search_runs(least, [&](block& roomy) {
+    for_each_stretch(roomy, completed, [&](extent span) {
+      if (span.size >= least) found.push_back({&roomy, span});
+    });
+    return false;
+  });
+  return found;
+}
+
+/// Polls a heap whose runs have a free block of `least` bytes. Says whether they have.
+inline bool poll_if_roomy(stream_heap& owner, std::size_t least) noexcept CUPOOL_LOCKED {
+  bool roomy = false;
+  if (owner.runs() != 0) {
+    const heap_lock lock{owner};
+    owner.blocks().search_runs(least, [&](const block&) { return roomy = true; });
+  }
+  if (roomy) poll_fences(owner);
+  return roomy;
+}
+
+/// Gives `to` a finished stretch of `from`, at its address. The part of its block below it keeps the record.
+inline void hand_over(cache_state& cache, stream_heap& from, const free_stretch& given,
+                      stream_heap& to) CUPOOL_LOCKED CUPOOL_REQUIRES(from.lock) {
+  segment& run = isolate(cache, from, *given.within, given.span);
+  CUPOOL_ASSERT(&from != &to && from.has_finished_with(run));  // Only finished memory changes heaps.
+  const heap_lock lock{to};
+  to.blocks().adopt(run);
+  join_neighbours(cache, to, run);
+}
+
+/// Gives `to` the finished stretches of `from` that have `least` bytes, the largest first, until `is_enough` says
+/// so of one. Says whether there were any.
+template <class IsEnough>
+bool hand_over_finished(cache_state& cache, stream_heap& from, stream_heap& to, std::size_t least,
+                        IsEnough is_enough) CUPOOL_LOCKED {
+  if (&from == &to || !poll_if_roomy(from, least)) return false;
+  const heap_lock lock{from};
+  const std::vector<free_stretch> all = finished_stretches(from, least);
+  for (auto next = all.rbegin(); next != all.rend(); ++next) {
+    hand_over(cache, from, *next, to);
+    if (is_enough(next->span)) break;
+  }
+  return !all.empty();
+}
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE

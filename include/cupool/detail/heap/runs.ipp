@@ -1,0 +1,121 @@
+// Cutting and joining a heap's runs, and turning segments on pages into runs and back.
+#pragma once
+
+#include <algorithm>
+#include <cupool/detail/heap/heap.hpp>
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+void heap::add_run(segment& fresh) noexcept {
+  CUPOOL_ASSERT(fresh.owner == nullptr && fresh.stamps.size() == zones_in(fresh.span()));
+  fresh.kind = segment_kind::large;
+  fresh.is_run = true;
+  index_of(fresh.kind).insert(open(fresh, fresh.span(), 0));
+}
+
+void heap::split_run(block& roomy, std::uintptr_t at, segment& upper) {
+  segment& lower = *roomy.parent;
+  CUPOOL_ASSERT(owns(roomy) && lower.is_run && roomy.state == block::status::free && upper.owner == nullptr);
+  CUPOOL_ASSERT(at - roomy.address <= roomy.size && lower.base < at && at < lower.span().end());
+  table_.reserve(1);
+  upper.stamps.assign(lower.stamps.begin() + static_cast<std::ptrdiff_t>(lower.zone_of(at)),
+                      lower.stamps.end());
+
+  block* first = at == roomy.address ? &roomy : roomy.upper;
+  if (at != roomy.address && at != roomy.span().end()) {
+    free_index& index = index_of(lower.kind);
+    index.remove(roomy);
+    first = &split(roomy, at - roomy.address);
+    index.insert(roomy);
+    index.insert(*first);
+  }
+  disown(lower);
+  upper.base = at;
+  upper.size = lower.span().end() - at;
+  upper.kind = lower.kind;
+  upper.is_run = true;
+  upper.one_off = lower.one_off;
+  lower.size -= upper.size;
+  lower.stamps.resize(zones_in(lower.span()));
+  hand_blocks(*first, upper);
+  own(lower);
+  own(upper);
+}
+
+void heap::join_runs(segment& lower, segment& upper) {
+  CUPOOL_ASSERT(lower.owner == this && upper.owner == this && stash_ == nullptr);
+  CUPOOL_ASSERT(lower.is_run && upper.is_run && lower.span().end() == upper.base);
+  const std::size_t shared = lower.zone_of(upper.base);
+  lower.stamps.resize(shared + upper.stamps.size());
+  for (std::size_t i = 0; i < upper.stamps.size(); ++i)
+    lower.stamps[shared + i] = std::max(lower.stamps[shared + i], upper.stamps[i]);
+
+  disown(lower);
+  disown(upper);
+  block& last = *lower.edge.lower;
+  lower.size += upper.size;
+  hand_blocks(upper.first(), lower);
+  if (last.state == block::status::free && last.upper->state == block::status::free) {
+    free_index& index = index_of(lower.kind);
+    index.remove(last);
+    index.remove(*last.upper);
+    absorb_upper(last);
+    index.insert(last);
+  }
+  own(lower);
+}
+
+block& heap::solidify(segment& idle_run, segment_kind kind) noexcept {
+  CUPOOL_ASSERT(idle_run.is_run);
+  idle_run.first().stamp = static_cast<std::uint32_t>(idle_run.newest_zone_stamp());
+  index_of(idle_run.kind).remove(idle_run.first());
+  disown(idle_run);
+  idle_run.kind = kind;
+  idle_run.is_run = false;
+  own(idle_run);
+  index_of(kind).insert(idle_run.first());
+  return idle_run.first();
+}
+
+void heap::dissolve(segment& idle) noexcept {
+  CUPOOL_ASSERT(idle.owner == this && idle.idle() && idle.on_pages() && !idle.is_run);
+  const std::uint64_t stamp = stamp_of(idle.first());
+  std::fill(idle.stamps.begin(), idle.stamps.end(), stamp);
+  if (stamp == stamp_) stamped_run_bytes_ += idle.size;
+  index_of(idle.kind).remove(idle.first());
+  disown(idle);
+  idle.kind = segment_kind::large;
+  idle.is_run = true;
+  own(idle);
+  index_of(idle.kind).insert(idle.first());
+}
+
+void heap::relocate(segment& withheld_run, std::uintptr_t base) noexcept {
+  CUPOOL_ASSERT(withheld_run.is_run && withheld_run.first().size == withheld_run.size);
+  CUPOOL_ASSERT(withheld_run.first().state == block::status::withheld && (withheld_run.base | base) % zone == 0);
+  withheld_run.first().address = withheld_run.base = base;
+}
+
+void heap::hand_blocks(block& first, segment& to) noexcept {
+  segment& from = *first.parent;
+  block& last = *from.edge.lower;
+  for (block* item = &first; item != &from.edge; item = item->upper) {
+    const std::size_t free = item->state == block::status::free ? item->size : 0;
+    const std::size_t used = free == 0 ? 1 : 0, withheld = item->state == block::status::withheld ? 1 : 0;
+    from.used -= used, from.withheld -= withheld, from.free_bytes -= free;
+    to.used += used, to.withheld += withheld, to.free_bytes += free;
+    item->parent = &to;
+  }
+  from.edge.lower = first.lower;
+  first.lower->upper = &from.edge;
+  first.lower = to.edge.lower != nullptr ? to.edge.lower : &to.edge;
+  first.lower->upper = &first;
+  last.upper = &to.edge;
+  to.edge.lower = &last;
+  from.starts.reset();
+  to.starts.reset();
+}
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE

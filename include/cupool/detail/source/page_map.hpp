@@ -1,0 +1,216 @@
+// Which physical page is mapped at which address. It knows nothing of streams: the cache says when an address
+// is out of use.
+#pragma once
+
+#include <atomic>
+#include <cupool/detail/driver/service_context.hpp>
+#include <cupool/detail/source/address_space.hpp>
+#include <memory>
+#include <set>
+#include <shared_mutex>
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+/// What to map into a hole: first the pages that are now at `moved`, in that order, and then new ones.
+struct page_order {
+  std::vector<extent> moved;
+  std::size_t new_bytes = 0;
+  std::size_t page_size = zone;  ///< Of the new ones, but for the last.
+
+  [[nodiscard]] std::size_t bytes() const noexcept {
+    std::size_t sum = new_bytes;
+    for (const extent span : moved) sum += span.size;
+    return sum;
+  }
+};
+
+/// Thread-safe. A page lasts until its last mapping is gone.
+class page_map {
+ public:
+  address_space addresses;
+
+  /// The device has `device_bytes` in all.
+  page_map(service_context& service, std::size_t device_bytes, std::size_t range_size)
+      : addresses{range_size}, service_{service}, device_bytes_{device_bytes}, readers_{service.device()} {}
+  page_map(const page_map&) = delete;
+  page_map& operator=(const page_map&) = delete;
+  ~page_map() = default;
+
+  [[nodiscard]] std::size_t bytes() const noexcept { return bytes_; }
+  [[nodiscard]] bool could_ever_hold(std::size_t bytes) const noexcept { return bytes <= device_bytes_; }
+  /// Pages that were mapped or unmapped.
+  [[nodiscard]] std::uint64_t calls() const noexcept { return calls_; }
+
+  /// The fewest pages from the top of `span` that make `enough`, or else all that lie wholly in it. Never
+  /// blocks.
+  [[nodiscard]] extent whole_pages_in(extent span, std::size_t enough) const noexcept {
+    const mutex_lock lock{table_mutex_};
+    extent found;
+    for (auto entry = std::make_reverse_iterator(table_.lower_bound(span.end()));
+         entry != table_.rend() && entry->first >= span.base && found.size < enough; ++entry) {
+      if (entry->first + entry->second->size <= span.end()) found = {entry->first, found.size + entry->second->size};
+    }
+    return found;
+  }
+
+  /// Never blocks.
+  [[nodiscard]] std::size_t count_pages_in(extent whole) const noexcept {
+    const mutex_lock lock{table_mutex_};
+    return static_cast<std::size_t>(std::distance(table_.find(whole.base), table_.lower_bound(whole.end())));
+  }
+
+  /// Fills the addresses from `base`, which the caller has claimed. Moved pages also stay where they were.
+  /// False if the device has no room. Then, and if it throws, all is as before the claim.
+  bool fill(std::uintptr_t base, const page_order& order) CUPOOL_UNLOCKED {
+    const extent target{base, order.bytes()};
+    std::uintptr_t next = base;
+    const std::shared_lock lock{access_mutex_};
+    const auto undo = [&] {
+      if (next != target.end()) addresses.give_back({next, target.end() - next});
+      unmap_each({base, next - base});
+    };
+    try {
+      const context_scope scope{service_.context()};
+      unmap_leftovers();
+      const std::vector<shared_page> pages = gather(order);
+      if (pages.empty()) return undo(), false;
+      for (const shared_page& one : pages) {
+        table entry{{next, one}};
+        map_page({next, one->size}, one->handle);
+        next += one->size;
+        ++calls_;
+        const mutex_lock changing{table_mutex_};
+        table_.merge(entry);
+      }
+      for (const int device : readers_) set_page_access(target, device, permission::granted);
+      return true;
+    } catch (...) {
+      undo();
+      throw;
+    }
+  }
+
+  /// No work may still use these addresses. What the driver refuses is tried again at later calls.
+  void unmap(extent pages) noexcept CUPOOL_UNLOCKED {
+    const std::shared_lock lock{access_mutex_};
+    unmap_each(pages);
+  }
+
+  /// Says whether all that was given to `unmap` is gone.
+  bool finish_unmapping() noexcept CUPOOL_UNLOCKED {
+    const std::shared_lock lock{access_mutex_};
+    return unmap_leftovers();
+  }
+
+  /// Covers present and future pages. If a grant fails, `device` may reach some of the present ones.
+  void set_access_from(int device, permission wanted) CUPOOL_UNLOCKED {
+    const std::unique_lock lock{access_mutex_};
+    const context_scope scope{service_.context()};
+    if (wanted == permission::denied) readers_.erase(device);
+    std::vector<extent> mapped;
+    {
+      const mutex_lock reading{table_mutex_};
+      for (const auto& [base, one] : table_) mapped.push_back({base, one->size});
+    }
+    for (const extent span : mapped) set_page_access(span, device, wanted);
+    if (wanted == permission::granted) readers_.insert(device);
+  }
+
+  [[nodiscard]] bool is_accessible_from(int device) CUPOOL_UNLOCKED {
+    const std::shared_lock lock{access_mutex_};
+    return readers_.count(device) != 0;
+  }
+
+ private:
+  struct page {
+    page(std::atomic<std::size_t>& all, std::size_t bytes) noexcept : total{all}, size{bytes} {}
+    page(const page&) = delete;
+    page& operator=(const page&) = delete;
+    /// If it is still mapped, the driver keeps its memory.
+    ~page() {
+      if (!exists) return;
+      const relaxed_capture relaxed;
+      release_page(handle);
+      total -= size;
+    }
+
+    std::atomic<std::size_t>& total;
+    const std::size_t size;
+    page_handle handle = 0;
+    bool exists = false;
+  };
+  using shared_page = std::shared_ptr<page>;
+  using table = std::map<std::uintptr_t, shared_page>;
+
+  /// Empty if the device has no room.
+  std::vector<shared_page> gather(const page_order& order) {
+    // Finding that out page by page would take long, and starve other allocators meanwhile.
+    constexpr std::size_t pages_worth_a_question = 8;
+    if (order.new_bytes > pages_worth_a_question * order.page_size && order.new_bytes > read_device_memory().free)
+      return {};
+    std::vector<shared_page> pages;
+    for (const extent span : order.moved) {
+      const mutex_lock lock{table_mutex_};
+      for (auto entry = table_.find(span.base); entry != table_.end() && entry->first < span.end(); ++entry)
+        pages.push_back(entry->second);
+    }
+    for (std::size_t left = order.new_bytes; left != 0; left -= pages.back()->size) {
+      page& made = *pages.emplace_back(std::make_shared<page>(bytes_, std::min(left, order.page_size)));
+      const std::optional<page_handle> handle = create_page(service_.device(), made.size);
+      if (!handle) return {};
+      made.handle = *handle;
+      made.exists = true;
+      bytes_ += made.size;
+    }
+    return pages;
+  }
+
+  void unmap_each(extent pages) noexcept {
+    {
+      const mutex_lock lock{table_mutex_};
+      for (auto entry = table_.lower_bound(pages.base); entry != table_.end() && entry->first < pages.end();)
+        leftovers_.insert(table_.extract(entry++));
+    }
+    unmap_leftovers();
+  }
+
+  /// Says whether none is left.
+  bool unmap_leftovers() noexcept {
+    table taken;
+    {
+      const mutex_lock lock{table_mutex_};
+      taken.swap(leftovers_);
+    }
+    if (taken.empty()) return true;
+    try {
+      const context_scope scope{service_.context()};
+      for (auto next = taken.begin(); next != taken.end();) {
+        const auto entry = next++;
+        const extent span{entry->first, entry->second->size};
+        if (!try_unmap_page(span)) continue;
+        ++calls_;
+        taken.erase(entry);
+        addresses.give_back(span);
+      }
+    } catch (...) {  // NOLINT(bugprone-empty-catch): they stay for the next try.
+    }
+    const mutex_lock lock{table_mutex_};
+    leftovers_.merge(taken);
+    return leftovers_.empty();
+  }
+
+  service_context& service_;
+  const std::size_t device_bytes_;
+  std::atomic<std::size_t> bytes_{0};
+  std::atomic<std::uint64_t> calls_{0};
+  /// Shared during the driver's calls, and held alone for a change of access, which no new page must miss.
+  std::shared_mutex access_mutex_;
+  std::set<int> readers_;
+  mutable mutex table_mutex_;
+  table table_ CUPOOL_GUARDED_BY(table_mutex_);
+  table leftovers_ CUPOOL_GUARDED_BY(table_mutex_);  ///< Out of use, but not yet unmapped.
+};
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE

@@ -1,0 +1,101 @@
+// The simulated driver's entry points for virtual memory. As on the GPU, none waits for work or breaks a capture.
+#include <simulator/entry_point.hpp>
+#include <utility>
+
+namespace cupool::simulator {
+namespace {
+
+bool is_granular(std::size_t value) { return value != 0 && value % virtual_memory::granularity == 0; }
+
+CUresult reserve(world& w, CUdeviceptr* base, std::size_t bytes, std::size_t /*alignment*/, CUdeviceptr /*hint*/,
+                 unsigned long long /*flags*/) {
+  if (!is_granular(bytes)) return w.violate("a range was reserved that is no multiple of the granularity");
+  std::size_t left = w.description.address_space;
+  for (const auto& [begin, end] : w.pages.ranges) left -= end - begin;
+  if (bytes > std::min(left, w.description.largest_range)) return CUDA_ERROR_OUT_OF_MEMORY;
+  *base = w.pages.next_range;
+  w.pages.ranges[*base] = w.pages.next_range += bytes;
+  return ok;
+}
+
+CUresult free_range(world& w, CUdeviceptr base, std::size_t bytes) {
+  const auto found = w.pages.ranges.find(base);
+  if (found == w.pages.ranges.end() || found->second != base + bytes)
+    return w.violate("a range was freed that had not been reserved");
+  w.pages.for_each({base, base + bytes}, [&](range, const mapping&) { w.violate("a mapped range was freed"); });
+  w.pages.ranges.erase(found);
+  return ok;
+}
+
+CUresult create(world& w, CUmemGenericAllocationHandle* handle, std::size_t bytes, const CUmemAllocationProp* wanted,
+                unsigned long long /*flags*/) {
+  const int device = wanted->location.id;
+  if (!w.gpus.at(device).description.virtual_memory) return CUDA_ERROR_NOT_SUPPORTED;
+  if (!is_granular(bytes)) return w.violate("a page was created that is no multiple of the granularity");
+  if (bytes > w.free_memory(device)) return CUDA_ERROR_OUT_OF_MEMORY;
+  const std::uintptr_t begin = std::exchange(w.pages.next_physical, w.pages.next_physical + bytes);
+  *handle = ++w.serial;
+  w.pages.handles[*handle] = std::make_shared<page>(device, range{begin, begin + bytes}, w.pages.bytes[device]);
+  return ok;
+}
+
+CUresult map(world& w, CUdeviceptr base, std::size_t bytes, std::size_t offset, CUmemGenericAllocationHandle handle,
+             unsigned long long /*flags*/) {
+  const auto found = w.pages.handles.find(handle);
+  if (found == w.pages.handles.end()) return w.violate("a dead page handle was used");
+  if (offset != 0 || bytes != found->second->physical.size()) return w.violate("part of a page was mapped");
+  bool is_hole = is_granular(base) && w.pages.is_in_one_range({base, base + bytes});
+  w.pages.for_each({base, base + bytes}, [&](range, const mapping&) { is_hole = false; });
+  if (!is_hole) return w.violate("a page was mapped outside the holes of the reserved ranges");
+  w.pages.mappings.emplace(base, mapping{found->second});
+  return ok;
+}
+
+CUresult unmap(world& w, CUdeviceptr base, std::size_t bytes) {
+  const range where{base, base + bytes};
+  if (!w.pages.is_whole_mappings(where)) return w.violate("something else than whole mappings was unmapped");
+  w.pages.for_each(where, [&](range, const mapping& item) {
+    const std::vector<work>& uses = item.uses.latest;
+    if (!std::all_of(uses.begin(), uses.end(), [](const work& use) { return use.observed(); }))
+      w.violate("an address was unmapped while work could still use it");
+  });
+  w.pages.mappings.erase(w.pages.mappings.find(base), w.pages.mappings.lower_bound(where.end));
+  return ok;
+}
+
+CUresult set_access(world& w, CUdeviceptr base, std::size_t bytes, const CUmemAccessDesc* wanted,
+                    std::size_t /*count*/) {
+  const range where{base, base + bytes};
+  if (!is_device(w, wanted->location.id)) return CUDA_ERROR_INVALID_DEVICE;
+  if (!w.pages.is_whole_mappings(where)) return w.violate("access was set on something else than whole mappings");
+  w.pages.for_each(where, [&](range, mapping& item) {
+    item.access.erase(wanted->location.id);
+    if (wanted->flags != CU_MEM_ACCESS_FLAGS_PROT_NONE) item.access.insert(wanted->location.id);
+  });
+  return ok;
+}
+
+}  // namespace
+
+void define_pages(const detail::driver_api& api) {
+  define(api.memory_info, fails::with_the_gpu, [](world& w, std::size_t* free, std::size_t* total) {
+    if (const CUresult status = w.context_status()) return status;
+    *total = w.current()->description.memory;
+    return answer(free, w.free_memory(w.current()->index));
+  });
+  define(api.page_granularity, fails::when_told,
+         [](world&, std::size_t* out, const CUmemAllocationProp*, CUmemAllocationGranularity_flags) {
+           return answer(out, virtual_memory::granularity);
+         });
+  define(api.address_reserve, fails::when_told, calling<reserve>);
+  define(api.address_free, fails::never, calling<free_range>);
+  define(api.page_create, fails::with_the_gpu, calling<create>);
+  define(api.page_release, fails::never, [](world& w, CUmemGenericAllocationHandle handle) {
+    return w.pages.handles.erase(handle) != 0 ? ok : w.violate("a dead page handle was released");
+  });
+  define(api.page_map, fails::with_the_gpu, calling<map>);
+  define(api.page_unmap, fails::with_the_gpu, calling<unmap>);
+  define(api.page_set_access, fails::with_the_gpu, calling<set_access>);
+}
+
+}  // namespace cupool::simulator
