@@ -1,4 +1,4 @@
-// cupool through its public resources with default properties, the driver's allocators, and the floor.
+// cupool through its public resources on each backing, the driver's allocators, and the floor.
 #include <cupool/cupool.hpp>
 #include <cupool/detail/driver/load.hpp>
 
@@ -7,9 +7,15 @@
 namespace cupool::bench {
 namespace {
 
-template <class Pool, class Resource>
+memory_pool_properties backed_by(backing source) {
+  memory_pool_properties properties;
+  properties.backing = source;
+  return properties;
+}
+
+template <class Pool, class Resource, backing Source = backing::driver_pool>
 struct cupool_calls : basic_calls {
-  Resource resource{Pool{}};
+  Resource resource{Pool{backed_by(Source)}};
 
   ~cupool_calls() { resource.pool().trim_to(0); }
   CUPOOL_INLINE void* allocate(cudaStream_t stream, std::size_t bytes) {
@@ -117,6 +123,7 @@ struct floor_calls : basic_calls {
 std::vector<contender> built_in_contenders() {
   std::vector<contender> all{
       make_contender<cupool_calls<device_memory_pool, device_memory_resource>>("cupool"),
+      make_contender<cupool_calls<device_memory_pool, device_memory_resource, backing::pages>>("pages"),
       make_contender<malloc_async_calls>("driver"),
       make_contender<floor_calls>("floor"),
       make_contender<cupool_calls<pinned_memory_pool, pinned_memory_resource>>("cupool", memory::pinned),

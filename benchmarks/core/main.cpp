@@ -24,6 +24,10 @@ void load_peers(std::vector<contender>& all) {
   }
 }
 
+bool is_cupool_or_driver(const contender& who) {
+  return who.name == "cupool" || who.name == "pages" || who.name == "driver";
+}
+
 /// Each repetition gets a fresh allocator and times itself, so that warming up can stay out of the figure.
 template <class Measure>
 void add_benchmark(const std::string& name, const contender& who, bool crossing,
@@ -46,7 +50,7 @@ void add_workload(const workload& load, const std::vector<contender>& contenders
   const auto scripts = std::make_shared<std::vector<script>>();
   for (const contender& who : contenders) {
     const bool is_floor = who.name == "floor";
-    const bool is_peer = who.name != "cupool" && who.name != "driver" && !is_floor;
+    const bool is_peer = !is_cupool_or_driver(who) && !is_floor;
     if (who.kind != load.kind || (is_peer && !load.with_peers) || (is_floor && load.launches) ||
         (load.crossing && !who.can_cross)) {
       continue;
@@ -82,9 +86,16 @@ int main(int argc, char** argv) {
     add_benchmark("streams in turn", who, false,
                   [](allocator& target) { return measure_turns(target, streams_in_turn()); });
   }
+  for (const std::size_t gibibytes : {1, 16}) {
+    for (const contender& who : contenders) {
+      if (who.kind != memory::device || !is_cupool_or_driver(who)) continue;
+      add_benchmark("two blocks of " + std::to_string(gibibytes) + " GiB", who, false,
+                    [gibibytes](allocator& target) { return measure_copy(target, gibibytes << 30); });
+    }
+  }
   for (const cupool::patterns::pattern& pattern : cupool::patterns::all_patterns()) {
     for (const contender& who : contenders) {
-      if (pattern.limit != 0 || who.kind != memory::device || (who.name != "cupool" && who.name != "driver"))
+      if (pattern.limit != 0 || who.kind != memory::device || !is_cupool_or_driver(who))
         continue;
       add_benchmark(pattern.name, who, true,
                     [pattern](allocator& target) { return measure_pattern(target, pattern); });

@@ -63,6 +63,11 @@ class player {
     for (const cudaStream_t stream : state_.streams) check(cudaStreamSynchronize(stream));
   }
 
+  /// Between the first two blocks.
+  void copy(std::size_t bytes) const {
+    check(cudaMemcpyAsync(state_.blocks[1], state_.blocks[0], bytes, cudaMemcpyDeviceToDevice, state_.streams[0]));
+  }
+
   void free_all() {
     std::vector<event> last(script_.slots, event{0, 0, 0, true});
     for (const event& item : script_.prologue) last[item.slot] = item;
@@ -160,6 +165,25 @@ measurement measure(allocator& target, const workload& load, const std::vector<s
   double pairs_per_second = 0;
   for (std::future<double>& thread : threads) pairs_per_second += 1 / thread.get();
   return {static_cast<double>(scripts.size()) / pairs_per_second, {}};
+}
+
+measurement measure_copy(allocator& target, std::size_t bytes) {
+  const script blocks{{}, {{bytes, 0, 0, false}, {bytes, 1, 0, false}, {bytes, 0, 0, true}, {bytes, 1, 0, true}}, 2};
+  player one{target, blocks};
+  clock::time_point start = clock::now();
+  one.play(2);
+  one.synchronize();
+  const double growth = seconds_since(start);
+  one.copy(bytes);
+  one.synchronize();
+
+  start = clock::now();
+  one.copy(bytes);
+  const double call = seconds_since(start);
+  one.synchronize();
+  const double whole = seconds_since(start);
+  one.free_all();
+  return {growth / 2, {{"growth_ms", growth * 1e3}, {"call_us", call * 1e6}, {"copy_us", whole * 1e6}}};
 }
 
 measurement measure_turns(allocator& target, const script& turns) {

@@ -18,6 +18,9 @@ measurement measure(allocator& target, const workload& load, const std::vector<s
 /// Synchronises each stream after its turn.
 measurement measure_turns(allocator& target, const script& turns);
 
+/// Grows a new allocator by two blocks, and copies one to the other.
+measurement measure_copy(allocator& target, std::size_t bytes);
+
 /// Runs it once, with its kernels, until the GPU has caught up.
 measurement measure_pattern(allocator& target, const patterns::pattern& pattern);
 

@@ -10,9 +10,9 @@ from pathlib import Path
 Results = dict[str, dict[str, dict[str, list[float]]]]
 
 MEMORY_FIGURES = ("memory_first", "memory_fifth", "reserved_gib", "peak_mib")
-FIGURES = ("real_time", "cold_ns", "tail_ns", "whole_ms", *MEMORY_FIGURES)
-OWN_COLUMNS = ("cupool", "floor", "driver")
-TURNS = "streams in turn"
+COPY_FIGURES = ("growth_ms", "call_us", "copy_us")
+FIGURES = ("real_time", "cold_ns", "tail_ns", "whole_ms", *COPY_FIGURES, *MEMORY_FIGURES)
+OWN_COLUMNS = ("cupool", "pages", "floor", "driver")
 
 
 def load(path: Path) -> tuple[Results, str]:
@@ -30,7 +30,8 @@ def load(path: Path) -> tuple[Results, str]:
 
 def timed_workloads(results: Results) -> list[str]:
     """Those whose time for a pair is the allocator's alone."""
-    return [name for name, row in results.items() if name != TURNS and "peak_mib" not in row["cupool"]]
+    whole = {"reserved_gib", "peak_mib", "growth_ms"}
+    return [name for name, row in results.items() if not whole & set(row["cupool"])]
 
 
 def with_spread(values: list[float]) -> str:
@@ -64,19 +65,13 @@ def speed_table(results: Results) -> str:
     rows = []
     for workload in timed_workloads(results):
         median = medians(results, workload)
-        own = median.pop("cupool")
-        floor = median.pop("floor", None)
+        own = [median.pop(name, None) for name in ("cupool", "pages")]
+        median.pop("floor", None)
         fastest = min(median, key=lambda name: median[name])
-        ratios = [f"{median['driver'] / own:.1f}", f"{median[fastest] / own:.1f} ({fastest})"]
+        ratios = [" / ".join(f"{median[other] / time:.1f}" for time in own if time) for other in ("driver", fastest)]
+        ratios[-1] += f" ({fastest})"
         rows.append([workload, *times(results, workload, list(OWN_COLUMNS)), *ratios])
-        rows[-1].append(f"{own / floor:.2f}" if floor else "")
-    header = [
-        "Allocate + free, ns",
-        *OWN_COLUMNS,
-        "driver ÷ cupool",
-        "fastest other ÷ cupool",
-        "cupool ÷ floor",
-    ]
+    header = ["Allocate + free, ns", *OWN_COLUMNS, "driver ÷ cupool / pages", "fastest other ÷ cupool / pages"]
     return table(header, rows)
 
 
@@ -89,7 +84,7 @@ def peer_table(results: Results) -> str:
 def figure_table(results: Results, title: str, figures: list[str], style: str) -> str:
     contenders = [
         name
-        for name in ["cupool", "driver", *peers_in(results)]
+        for name in ["cupool", "pages", "driver", *peers_in(results)]
         if any(figures[0] in row.get(name, {}) for row in results.values())
     ]
     rows = []
@@ -112,13 +107,14 @@ def draw(results: Results, gpu: str, path: Path) -> None:
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "cupool", "font.size": 10})
     figure, axes = pyplot.subplots(figsize=(9, 1.3 + 0.3 * len(workloads)), layout="constrained")
     styles = {"cupool": ("o", "#1b7837", 60), "driver": ("s", "#222222", 36), "floor": ("|", "#888888", 90)}
+    styles["pages"] = ("h", "#7fbf7b", 60)
     styles |= {
         name: (mark, f"C{i}", 24)
         for i, (name, mark) in enumerate(zip(peers_in(results), "^vDxP*<>", strict=False))
     }
     for name, (marker, colour, size) in styles.items():
         points = [(medians(results, w)[name], y) for y, w in enumerate(workloads) if name in results[w]]
-        label = "the driver's pool" if name == "driver" else name
+        label = {"driver": "the driver's pool", "pages": "cupool on pages"}.get(name, name)
         axes.scatter([x for x, _ in points], [y for _, y in points], size, colour, marker=marker, label=label)
     axes.set_xscale("log")
     axes.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,.0f}"))
@@ -148,6 +144,7 @@ def main() -> None:
         figure_table(
             results, "Cold pair / 99.9th percentile of a warm call, ns", ["cold_ns", "tail_ns"], ",.0f"
         ),
+        figure_table(results, "Growth, ms / a copy's call, µs / the whole copy, µs", list(COPY_FIGURES), ",.0f"),
     ]
     print(f"{gpu}\n", *tables, sep="\n")
     if args.chart:

@@ -67,6 +67,11 @@ struct pool_statistics {
 
 namespace detail {
 
+/// As `CUPOOL_BACKING` spells it.
+constexpr const char* name_of(backing which) noexcept {
+  return which == backing::pages ? "pages" : which == backing::driver_pool ? "driver_pool" : "automatic";
+}
+
 template <cudaMemPoolAttr Id, class Value, bool Settable>
 struct pool_attribute {
   using type = Value;

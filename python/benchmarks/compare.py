@@ -6,6 +6,7 @@ the same inputs, so that a drift in the machine's speed touches all alike. Needs
 
 import argparse
 import ctypes
+import importlib
 import json
 import os
 import statistics
@@ -27,6 +28,8 @@ CUPY_ALLOCATORS = {"default": "", "cupool": ""}
 STEPS_PER_ROUND = {
     "train": 5,
     "generate": 2,
+    "classify": 5,
+    "translate": 5,
     "graph": 10,
     "torch_empty": 10,
     "sort_fft": 20,
@@ -61,8 +64,8 @@ def serve(workload, allocator):
     if workload in workloads.TORCH:
         import torch
 
-        if workload in ("train", "generate"):
-            from transformers import GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401
+        if workload in workloads.MODELS:
+            getattr(importlib.import_module("transformers"), workloads.MODELS[workload])
         install, synchronize = cupool.torch.install, torch.cuda.synchronize
     else:
         import cupy
@@ -137,7 +140,7 @@ def report(workload, workers):
             f"{middle:.3f} ({low:.2f} to {high:.2f})",
             f"{reserved / MIB:,.0f}",
             f"{reserved / default[-1]['reserved']:.3f}",
-            f"{reserved / live:.2f}" if live else "",
+            f"{reserved / live:.3f}" if live else "",
         ]
         print("| " + " | ".join(cells) + " |", flush=True)
 

@@ -16,6 +16,13 @@ def seeded_torch():
     return torch, random.Random(0)
 
 
+def learn_from(loss, optimizer):
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return [loss.detach()]
+
+
 def train(full):
     """AdamW steps of GPT-2 in mixed precision, each with another sequence length."""
     torch, lengths = seeded_torch()
@@ -32,10 +39,7 @@ def train(full):
         )
         with torch.autocast("cuda", torch.bfloat16):
             loss = model(tokens, labels=tokens, use_cache=False).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return [loss.detach(), model.transformer.wpe.weight.detach()]
+        return [*learn_from(loss, optimizer), model.transformer.wpe.weight.detach()]
 
     return step
 
@@ -71,6 +75,51 @@ def generate(full):
             return_dict_in_generate=True,
         )
         return [output.sequences, output.logits[-1]]
+
+    return step
+
+
+def classify(full):
+    """SGD steps of ResNet-50 in mixed precision, each with another batch size."""
+    torch, sizes = seeded_torch()
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    with torch.device("cuda"):
+        model = ResNetForImageClassification(ResNetConfig(num_labels=1000)).train()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+
+    def step():
+        batch = 16 * sizes.randint(2, 8) if full else 2
+        images = torch.randn(batch, 3, 224, 224, device="cuda")
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(images, labels=torch.randint(1000, (batch,), device="cuda")).loss
+        return learn_from(loss, optimizer)
+
+    return step
+
+
+def translate(full):
+    """AdamW steps of T5-small, each with other source and target lengths. A side stream uploads its batches."""
+    torch, lengths = seeded_torch()
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    config = T5Config(decoder_start_token_id=0, num_layers=6 if full else 1)
+    with torch.device("cuda"):
+        model = T5ForConditionalGeneration(config).train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    uploads = torch.cuda.Stream()
+    corpus = torch.randint(1, config.vocab_size, (512, 16 if full else 2)).pin_memory()
+
+    def upload(length):
+        with torch.cuda.stream(uploads):
+            tokens = corpus[:length].to("cuda", non_blocking=True).T.contiguous()
+        torch.cuda.current_stream().wait_stream(uploads)
+        tokens.record_stream(torch.cuda.current_stream())
+        return tokens
+
+    def step():
+        source, target = upload(lengths.randint(32, 512)), upload(lengths.randint(16, 256))
+        return learn_from(model(source, labels=target, use_cache=False).loss, optimizer)
 
     return step
 
@@ -166,5 +215,12 @@ def sort_fft(full):
     return step
 
 
-TORCH = {job.__name__: job for job in (train, generate, graph, torch_empty)}
+TORCH = {job.__name__: job for job in (train, generate, classify, translate, graph, torch_empty)}
+# What a workload needs of Transformers, which is slow to import.
+MODELS = {
+    "train": "GPT2LMHeadModel",
+    "generate": "LlamaForCausalLM",
+    "classify": "ResNetForImageClassification",
+    "translate": "T5ForConditionalGeneration",
+}
 CUPY = {job.__name__: job for job in (sort_fft, cupy_empty)}

@@ -18,6 +18,11 @@ cupool::python::pool_table& pools() { return cupool::python::pool_table::instanc
 
 memory_kind kind_of(bool pinned) noexcept { return pinned ? memory_kind::pinned : memory_kind::device; }
 
+/// A negative `device` is the current one.
+const framework_pool* find_pool(memory_kind kind, int device) {
+  return pools().find(kind, device >= 0 ? device : cupool::python::pool_access::device_in_use().value_or(device));
+}
+
 /// Zero is success, and a positive value an errno.
 enum status : int { success = 0, failed = -1, invalid_argument = -2, out_of_memory = -3 };
 
@@ -81,17 +86,24 @@ CUPOOL_EXPORT void cupool_free_pinned(void* pointer, std::size_t bytes, int devi
     pool->deallocate(stream, pointer, bytes);
 }
 
-/// Fills in six values, in the order of `cupool.Statistics`. A negative `device` is the current one.
+/// Fills in six values, in the order of `cupool.Statistics`.
 CUPOOL_EXPORT int cupool_statistics(int device, bool pinned, std::uint64_t* values) noexcept {
   return guarded([&] {
-    if (device < 0) device = cupool::python::pool_access::device_in_use().value_or(device);
-    const framework_pool* const pool = pools().find(kind_of(pinned), device);
+    const framework_pool* const pool = find_pool(kind_of(pinned), device);
     const cupool::pool_statistics now =
         pool != nullptr ? pool->pool().statistics() : cupool::pool_statistics{};
     for (const std::uint64_t value : {now.live_bytes, now.cached_bytes, now.reserved_bytes,
                                       now.peak_reserved_bytes, now.allocations, now.driver_calls}) {
       *values++ = value;
     }
+  });
+}
+
+/// Gives null if the device has no pool yet.
+CUPOOL_EXPORT int cupool_backing(int device, const char** name) noexcept {
+  return guarded([&] {
+    const framework_pool* const pool = find_pool(memory_kind::device, device);
+    *name = pool != nullptr ? cupool::detail::name_of(pool->pool().backing()) : nullptr;
   });
 }
 

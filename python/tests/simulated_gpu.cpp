@@ -11,10 +11,13 @@ cupool::simulator::machine* machine = nullptr;
 
 extern "C" {
 
-void start(int gpus, bool peer_access) {
+void start(int gpus, bool peer_access, bool virtual_memory) {
   cupool::simulator::machine_description description;
   description.gpus.resize(gpus);
-  for (auto& gpu : description.gpus) gpu.peer_access = peer_access;
+  for (auto& gpu : description.gpus) {
+gpu.peer_access = peer_access;
+gpu.virtual_memory = virtual_memory;
+}
   machine = new cupool::simulator::machine{description};
 }
 
@@ -33,6 +36,7 @@ void begin_capture(CUstream stream) { machine->begin_capture(stream); }
 CUgraph end_capture(CUstream stream) { return machine->end_capture(stream); }
 void launch(CUgraph graph, CUstream stream) { machine->launch(graph, stream); }
 void destroy_graph(CUgraph graph) { machine->destroy_graph(graph); }
+bool can_reach(int device, void* pointer) { return machine->can_reach(device, pointer); }
 int calls(const char* symbol) { return static_cast<int>(machine->calls(symbol)); }
 
 /// Prints them too.

@@ -31,17 +31,18 @@ empty_cache = declare(_native.library.cupool_torch_empty_cache, None)
 
 
 @contextlib.contextmanager
-def machine(gpus=1, peer_access=True):
+def machine(gpus=1, peer_access=True, virtual_memory=True):
     """Fails if the work that it was given had a race, or touched memory that it did not own."""
     gpu = ctypes.CDLL(LIBRARY)
     declare(gpu.create_stream, c_void_p)
     declare(gpu.end_capture, c_void_p, c_void_p)
+    declare(gpu.can_reach, ctypes.c_bool, c_int, c_void_p)
     declare(gpu.launch, None, c_void_p, c_void_p)
     for function in (gpu.keep_busy, gpu.synchronize, gpu.begin_capture, gpu.destroy_graph):
         declare(function, None, c_void_p)
     for function in (gpu.fill, gpu.expect):
         declare(function, None, c_void_p, c_void_p, c_size_t, c_uint)
-    gpu.start(gpus, peer_access)
+    gpu.start(gpus, peer_access, virtual_memory)
     yield gpu
     assert gpu.count_violations() == 0
 

@@ -24,6 +24,7 @@ def torch_digests(workload, on_cupool):
     results = [tensor.clone() for _ in range(STEPS) for tensor in step()]
     assert all(tensor.isfinite().all() for tensor in results)
     assert (cupool.statistics().allocations > 100) == on_cupool
+    assert cupool.backing() == ("pages" if on_cupool else None)
     return [hashlib.sha256(tensor.double().cpu().numpy().tobytes()).hexdigest() for tensor in results]
 
 
@@ -45,6 +46,7 @@ def cupy_digests(workload, on_cupool):
     [
         pytest.param(torch_digests, "train", marks=pytest.mark.gpu("torch", "transformers")),
         pytest.param(torch_digests, "generate", marks=pytest.mark.gpu("torch", "transformers")),
+        pytest.param(torch_digests, "translate", marks=pytest.mark.gpu("torch", "transformers")),
         pytest.param(torch_digests, "graph", marks=pytest.mark.gpu("torch")),
         pytest.param(cupy_digests, "sort_fft", marks=pytest.mark.gpu("cupy")),
     ],

@@ -1,6 +1,7 @@
 """The package's library over the simulated driver, which can have several GPUs and finds every race."""
 
 import csv
+import os
 
 import pytest
 
@@ -25,6 +26,24 @@ def test_sizes_are_multiples_of_512_and_zero_takes_nothing():
         assert allocate(0, 0, None) is None
         assert {allocate(size, 0, None) % 512 for size in (1, 256, 257, 513)} == {0}
         assert (cupool.statistics().allocations, cupool.statistics().live_bytes) == (4, 5 * 512)
+
+
+@pytest.mark.parametrize(
+    ("environment", "virtual_memory", "expected"),
+    [
+        ({}, True, "pages"),
+        ({}, False, "driver_pool"),
+        ({"CUPOOL_BACKING": "driver_pool"}, True, "driver_pool"),
+        ({"CUPOOL_CACHE": "0"}, True, "driver_pool"),
+    ],
+)
+def test_device_memory_is_on_pages_wherever_it_can_be(environment, virtual_memory, expected):
+    os.environ.update(environment)
+    with machine(gpus=2, virtual_memory=virtual_memory) as gpu:
+        assert cupool.backing() is None
+        write_new_block(gpu, 0, None)
+        assert (cupool.backing(), cupool.backing(1)) == (expected, None)
+        assert cupool.statistics().reserved_bytes == (SIZE if expected == "pages" else 32 * MIB)
 
 
 def test_each_device_has_its_own_pools_and_statistics_default_to_the_current_one():
@@ -61,9 +80,9 @@ def test_a_free_on_the_null_stream_means_the_blocks_device_whichever_is_current(
 )
 def test_the_devices_in_use_can_reach_each_others_memory_and_no_other_can(used, peer_access, grants):
     with machine(gpus=3, peer_access=peer_access) as gpu:
-        for device in used:
-            allocate(SIZE, device, None)
+        blocks = [allocate(SIZE, device, None) for device in used]
         assert gpu.calls(b"cuMemPoolSetAccess") == grants
+        assert sum(gpu.can_reach(device, block) for device in range(3) for block in blocks) == len(used) + grants
 
 
 def test_record_stream_covers_the_default_stream_of_another_device():

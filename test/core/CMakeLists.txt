@@ -12,9 +12,10 @@ endfunction()
 cupool_add_objects(core_subject subject.cpp)
 cupool_add_objects(core_conformance conformance.cpp)
 cupool_add_objects(core_common streams.cpp graphs.cpp exhaustion.cpp pools.cpp contexts.cpp edges.cpp uses.cpp
-                               backlog.cpp driver_behaviour.cpp stress.cpp footprint.cpp budget.cpp per_thread_file.cpp)
+                               backlog.cpp driver_behaviour.cpp stress.cpp footprint.cpp budget.cpp backing.cpp
+                               pages.cpp per_thread_file.cpp)
 cupool_add_objects(core_simulated_only topology.cpp scale.cpp failures.cpp contention.cpp property.cpp
-                                       returns.cpp validation.cpp footprint_property.cpp)
+                                       returns.cpp validation.cpp footprint_property.cpp page_limits.cpp)
 cupool_add_objects(core_gpu_only gpu_only.cpp)
 cupool_add_objects(core_scenarios scenarios.cpp)
 cupool_add_objects(core_rig_simulated rig_simulated.cpp)
@@ -72,7 +73,7 @@ endif()
 # A pool knows the tool by its variables, and takes other paths under it.
 add_test(NAME "core_simulated: as under compute-sanitizer"
          COMMAND core_simulated --filenames-as-tags
-                 "[#streams],[#graphs],[#exhaustion],[#pools],[#uses],[#stress],[#budget]")
+                 "[#streams],[#graphs],[#exhaustion],[#pools],[#uses],[#stress],[#budget],[#backing]")
 set_tests_properties("core_simulated: as under compute-sanitizer" PROPERTIES
                      LABELS host ENVIRONMENT NV_SANITIZER_INJECTION_SIMULATED=1)
 

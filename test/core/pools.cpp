@@ -1,5 +1,6 @@
 // Pools: properties, attributes, trim, wrapped pools and snapshots.
 #include <core/fixture.hpp>
+#include <core/settings.hpp>
 #include <cstdlib>
 
 using namespace cupool;
@@ -154,9 +155,8 @@ TEST_CASE("pinned segments are at most a tenth larger than a large request") {
 TEST_CASE("CUPOOL_CACHE=0 makes every block a driver allocation") {
   checked_rig gpu;
   cached_device_pool();
-  setenv("CUPOOL_CACHE", "0", 1);
+  const scoped_setting environment{"CUPOOL_CACHE", "0"};
   const subject pool{{kind::device, true}};
-  unsetenv("CUPOOL_CACHE");
   for (int i = 0; i < 3; ++i) pool.free(cpu, pool.allocate(cpu, 100));
   CHECK(pool.statistics().driver_calls == 6);
 }

@@ -150,7 +150,7 @@ TEST_CASE("sixteen threads never spoil each other's data", "[stress]") {
   CAPTURE(capped);
   const subject pool{which, capped_at(capped ? 64 * MiB : 0)};
   const char* const setting = std::getenv("CUPOOL_STRESS_SECONDS");
-  const std::chrono::milliseconds share{(setting != nullptr ? std::stol(setting) : 2) * 1000 / 12};
+  const std::chrono::milliseconds share{(setting != nullptr ? std::stol(setting) : 2) * 1000 / 14};
   shared_state shared{gpu, pool, capped, std::chrono::steady_clock::now() + share};
 
   std::vector<std::thread> threads(16);

@@ -91,6 +91,34 @@ class EitherDriver:
         self.assertLess(cached["driver_calls"], baseline["driver_calls"] / 10)
         self.assertGreater(self.cupool("--no-cache", trace)["driver_calls"], 50000)
 
+    def test_pages_fit_each_trace_in_little_more_than_its_live_peak(self):
+        for trace in sorted(TRACES.glob("*.csv.xz")):
+            with self.subTest(trace.name):
+                free = self.cupool("--backing", "pages", trace)
+                limit = free["live_peak_bytes"] * 103 // 100
+                self.assertLessEqual(free["reserved_peak_bytes"], limit)
+                limited = self.cupool("--backing", "pages", "--max-pool-size", limit, trace)
+                self.assertLessEqual(limited["reserved_peak_bytes"], limit)
+
+    def test_the_backing_comes_from_the_flag_or_the_environment_and_leaves_the_baseline_alone(self):
+        usual = self.replay("-")
+        self.assertEqual(usual["pool"]["backing"], "driver_pool")
+        paged = {"env": os.environ | {"CUPOOL_BACKING": "pages"}}
+        self.assertEqual(self.replay("--backing", "driver_pool", "-", **paged)["pool"], usual["pool"])
+        self.assertEqual(self.replay("--shareable", "-", **paged)["pool"]["backing"], "driver_pool")
+        output = self.replay("--report", self.report, "-", **paged)
+        self.assertEqual(output["pool"]["backing"], "pages")
+        self.assertIn("device, on pages", Page(self.report).text)
+        self.assertIn("70.00 MiB live since line 3", Page(self.report).text)
+        own, baseline = (each["reserved_peak_bytes"] for each in output["results"])
+        self.assertEqual((own, baseline), (112 * MIB, usual["results"][1]["reserved_peak_bytes"]))
+
+    def test_a_backing_that_cannot_be_had_is_bad_usage(self):
+        for flags in (["page"], ["pages", "--no-cache"], ["pages", "--pool", "pinned"]):
+            result = run(*self.driver, "--backing", *flags, "-")
+            self.assertEqual(result.returncode, 2)
+            self.assertIn("--backing", result.stderr)
+
     def test_a_limit_that_is_too_low_names_the_line_and_shows_that_moment(self):
         limit = ("--max-pool-size", "96MiB", "--report", self.report, "-")
         for each in self.replay(*limit, status=3)["results"]:

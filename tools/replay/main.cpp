@@ -59,7 +59,7 @@ void check_report_path(const options& options) {
   if (::access(path.c_str(), W_OK) != 0) cannot_write(path);
 }
 
-exit_status replay_and_print(const options& options) {
+exit_status replay_and_print(options options) {
   if (!options.report_path.empty()) check_report_path(options);
   trace trace;
   outcome outcome;
@@ -70,6 +70,7 @@ exit_status replay_and_print(const options& options) {
                                             }});
     outcome = run(trace, options, progress);
   }
+  options.backing = outcome.backing_in_effect;
   for (const std::string& warning : trace.warnings) complain("warning: " + warning);
   print(options.json ? json_text(trace, options, outcome) : table_text(trace, options, outcome));
   if (!options.report_path.empty()) save(options.report_path, report_html(trace, options, outcome));

@@ -43,6 +43,13 @@ memory_kind parse_pool(std::string_view text) {
   throw usage_error("--pool is " + cite(text) + ": expected device, pinned or managed");
 }
 
+backing parse_backing(std::string_view text) {
+  for (const backing which : {backing::automatic, backing::driver_pool, backing::pages}) {
+    if (is_word(text, detail::name_of(which))) return which;
+  }
+  throw usage_error("--backing is " + cite(text) + ": expected driver_pool, pages or automatic");
+}
+
 int parse_device(std::string_view text) {
   const auto number = whole_number(text);
   if (number && *number <= std::numeric_limits<int>::max()) return static_cast<int>(*number);
@@ -78,6 +85,9 @@ void apply(options& result, int code, const char* value) {
     case 'p':
       result.pool = parse_pool(value);
       break;
+    case 'b':
+      result.backing = parse_backing(value);
+      break;
     case 'd':
       result.device = parse_device(value);
       break;
@@ -100,7 +110,7 @@ void apply(options& result, int code, const char* value) {
 }  // namespace
 
 options parse_options(int argc, char** argv) {
-  static constexpr std::array<option, 15> flags{{{"simulate", no_argument, nullptr, 's'},
+  static constexpr std::array<option, 16> flags{{{"simulate", no_argument, nullptr, 's'},
                                                  {"json", no_argument, nullptr, 'j'},
                                                  {"quiet", no_argument, nullptr, 'q'},
                                                  {"help", no_argument, nullptr, 'h'},
@@ -109,7 +119,8 @@ options parse_options(int argc, char** argv) {
                                                  {"no-cache", no_argument, nullptr, 'n'},
                                                  {"shareable", no_argument, nullptr, 'x'},
                                                  {"pool", required_argument, nullptr, 'p'},
-                                                 {"device", required_argument, nullptr, 'd'},
+                                                 {"backing", required_argument, nullptr, 'b'},
+{"device", required_argument, nullptr, 'd'},
                                                  {"initial-pool-size", required_argument, nullptr, 'i'},
                                                  {"max-pool-size", required_argument, nullptr, 'm'},
                                                  {"release-threshold", required_argument, nullptr, 't'},
@@ -132,6 +143,9 @@ options parse_options(int argc, char** argv) {
   if (result.max_pool_size != 0 && result.initial_pool_size > result.max_pool_size) {
     throw usage_error("--initial-pool-size is above --max-pool-size");
   }
+  if (result.backing == backing::pages && (result.pool != memory_kind::device || !result.cache || result.shareable)) {
+    throw usage_error("--backing pages needs a device pool, without --no-cache and --shareable");
+  }
   return result;
 }
 
@@ -148,6 +162,8 @@ Replay:
   --retry-failures           also make the requests that failed in the trace
 Pool:
   --pool KIND                device (default), pinned or managed
+  --backing NAME             driver_pool or pages (default: automatic, which is
+                             CUPOOL_BACKING, or else driver_pool)
   --initial-pool-size SIZE   reserve this much at the start (default 0)
   --max-pool-size SIZE       fail rather than hold more (default: no limit)
   --release-threshold SIZE   idle memory above this is released (default max)
@@ -171,6 +187,7 @@ Example: would the job have fitted in 13 GiB, and what held the memory?
 
 std::string describe_pool(const options& options) {
   std::string text = name_of(options.pool);
+  if (options.backing == backing::pages) text += ", on pages";
   if (options.initial_pool_size != 0) text += ", initial size " + bytes_text(options.initial_pool_size);
   if (options.max_pool_size != 0) text += ", at most " + bytes_text(options.max_pool_size);
   if (options.release_threshold != unlimited) {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cupool/detail/base/memory_kind.hpp>
+#include <cupool/properties.hpp>
 #include <limits>
 #include <stdexcept>
 #include <string>
@@ -19,6 +20,7 @@ struct options {
   std::uint64_t max_pool_size = 0;
   int device = 0;
   memory_kind pool = memory_kind::device;
+  cupool::backing backing = cupool::backing::automatic;
   bool cache = true;
   bool shareable = false;
   bool simulate = false;

@@ -108,12 +108,13 @@ class pass {
   measurement result_;
 };
 
-std::shared_ptr<memory_pool_base> make_pool(const options& options, bool cache) {
+std::shared_ptr<memory_pool_base> make_pool(const options& options, bool cache, backing source) {
   memory_pool_properties properties;
   properties.initial_pool_size = options.initial_pool_size;
   properties.release_threshold = options.release_threshold;
   properties.max_pool_size = options.max_pool_size;
   properties.cache = cache;
+  properties.backing = source;
   if (options.shareable) properties.allocation_handle_type = cudaMemHandleTypePosixFileDescriptor;
   if (options.pool == memory_kind::pinned) return std::make_shared<pinned_memory_pool>(properties);
   if (options.pool == memory_kind::managed) return std::make_shared<managed_memory_pool>(properties);
@@ -122,7 +123,7 @@ std::shared_ptr<memory_pool_base> make_pool(const options& options, bool cache) 
 
 /// A process's first allocation starts up parts of the driver. Neither allocator should pay for that.
 void warm_driver(const options& options) {
-  const auto pool = make_pool(options, options.cache);
+  const auto pool = make_pool(options, options.cache, backing::driver_pool);
   driver_allocator allocator{*pool};
   allocator.free(nullptr, allocator.allocate(nullptr, 1), 1);
   detail::synchronize_context();
@@ -133,10 +134,10 @@ void warm_driver(const options& options) {
 template <class Allocator, class Watch>
 measurement measure(const trace& trace, const options& options, progress& progress, Watch watch) {
   const stream_set streams{trace};
-  const auto pool = make_pool(options, Allocator::can_cache && options.cache);
+  const auto pool = make_pool(options, Allocator::can_cache && options.cache, Allocator::can_cache ? options.backing : backing::driver_pool);
   Allocator allocator{*pool};
   pass first{trace, streams, allocator, progress};
-  watch(first);
+  watch(first, *pool);
   measurement result = first.finish();
   if (result.fitted && !options.simulate) {
     const measurement second = pass{trace, streams, allocator, progress}.finish();
@@ -193,10 +194,11 @@ outcome run(const trace& trace, const options& options, progress& progress) {
     result.gpu = detail::device_name(device);
     warm_driver(options);
   }
-  result.cupool = measure<cupool_allocator>(trace, options, progress, [&](auto& pass) {
+  result.cupool = measure<cupool_allocator>(trace, options, progress, [&](auto& pass, const memory_pool_base& pool) {
+    result.backing_in_effect = pool.backing();
     if (!options.report_path.empty()) watch_for_report(pass, trace, result);
   });
-  result.baseline = measure<driver_allocator>(trace, options, progress, [](auto&) {});
+  result.baseline = measure<driver_allocator>(trace, options, progress, [](auto&, auto&) {});
   return result;
 }
 

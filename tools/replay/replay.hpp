@@ -51,6 +51,7 @@ struct memory_map {
 
 struct outcome {
   std::string gpu;  ///< Empty in simulation.
+  backing backing_in_effect = backing::automatic;
   measurement cupool;
   measurement baseline;
   std::vector<sample> samples;  ///< Only for a report, as is `map`.

@@ -74,7 +74,8 @@ std::string pool_json(const options& options) {
                  {"max_pool_size", options.max_pool_size == 0 ? "null" : number(options.max_pool_size)},
                  {"release_threshold", keeps_all ? "null" : number(options.release_threshold)},
                  {"cache", boolean(options.cache)},
-                 {"shareable", boolean(options.shareable)}});
+                 {"shareable", boolean(options.shareable)},
+{"backing", json_string(detail::name_of(options.backing))}});
 }
 
 std::string measurement_json(const trace& trace, const measurement& result) {

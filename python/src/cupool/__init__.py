@@ -13,7 +13,7 @@ from cupool import cupy as cupy
 from cupool import torch as torch
 
 # Without the two modules, which would hide the frameworks after `from cupool import *`.
-__all__ = ["Statistics", "start_trace", "statistics", "stop_trace", "trim"]
+__all__ = ["Statistics", "backing", "start_trace", "statistics", "stop_trace", "trim"]
 
 
 @_dataclasses.dataclass(frozen=True)
@@ -23,22 +23,31 @@ class Statistics:
     live_bytes: int
     """Allocated and not freed."""
     cached_bytes: int
-    """Taken from the driver pool but not live."""
+    """Taken from the driver but not live."""
     reserved_bytes: int
-    """What the driver pool holds of the machine's memory."""
+    """What the pool holds of the machine's memory."""
     peak_reserved_bytes: int
     allocations: int
     """Since the pool was created."""
     driver_calls: int
-    """Allocations and frees that reached the driver pool."""
+    """Allocations and frees that reached the driver pool, and pages mapped or unmapped."""
 
 
 def statistics(device: int | None = None, *, pinned: bool = False) -> Statistics:
     """Reads the pool of `device`, by default the current one. All zero before its first allocation."""
-    index = -1 if device is None else _native.in_range("device", device, 2**31 - 1)
     values = (_ctypes.c_uint64 * len(_dataclasses.fields(Statistics)))()
-    _native.check(_native.library.cupool_statistics(index, pinned, values))
+    _native.check(_native.library.cupool_statistics(_native.device_index(device), pinned, values))
     return Statistics(*values)
+
+
+def backing(device: int | None = None) -> str | None:
+    """Where the memory of `device`, by default the current one, comes from: "pages" or "driver_pool".
+
+    None before its first allocation.
+    """
+    name = _ctypes.c_char_p()
+    _native.check(_native.library.cupool_backing(_native.device_index(device), _ctypes.byref(name)))
+    return None if name.value is None else name.value.decode()
 
 
 def trim(keep_bytes: int = 0) -> None:

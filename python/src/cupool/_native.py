@@ -21,6 +21,7 @@ for _name, _result, _arguments in [
     ("free", None, [c_void_p, c_size_t, c_int, c_void_p]),
     ("free_pinned", None, [c_void_p, c_size_t, c_int, c_void_p]),
     ("statistics", c_int, [c_int, c_bool, ctypes.POINTER(c_uint64)]),
+    ("backing", c_int, [c_int, ctypes.POINTER(c_char_p)]),
     ("peak_live_bytes", c_size_t, [c_int]),
     ("reset_peaks", c_int, [c_int]),
     ("trim", c_int, [c_size_t]),
@@ -50,6 +51,11 @@ def in_range(name: str, value: int, largest: int = sys.maxsize) -> int:
     if not 0 <= value <= largest:
         raise ValueError(f"cupool: {name} must be between 0 and {largest}, not {value}")
     return value
+
+
+def device_index(device: int | None) -> int:
+    """To the C interface, -1 is the current device."""
+    return -1 if device is None else in_range("device", device, 2**31 - 1)
 
 
 def set_max_pool_size(size: int | None) -> None:

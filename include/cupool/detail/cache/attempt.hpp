@@ -66,8 +66,7 @@ class attempt {
     fresh.size = round_up(bytes, granule);
     fresh.kind = kind;
     fresh.one_off =
-        kind == segment_kind::large && eager_heap() != nullptr &&
-        (cache.pages != nullptr || !cache.missed_sizes.recurs(fresh.size));
+        kind == segment_kind::large && eager_heap() != nullptr && !cache.missed_sizes.recurs(fresh.size);
     if (fresh.size > cache.store.room()) return nullptr;
     CUstream stream = eager_heap() != nullptr ? heap_->stream : nullptr;
     const std::uintptr_t base = fresh.base = acquire(bytes, stream);

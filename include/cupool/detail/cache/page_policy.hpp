@@ -31,6 +31,7 @@ class page_policy {
 
   /// At each miss that may need pages. `live_bytes` includes the request.
   void observe(std::size_t live_bytes, std::uint64_t allocations, std::chrono::nanoseconds now) noexcept {
+    if (live_bytes > peak_live_) owed_ = 0;  // Those moves were on the way here, and may never recur.
     peak_live_ = std::max(peak_live_, live_bytes);
     const std::uint64_t by_use = allocations / allocations_between_moves;
     const auto earned = by_use + static_cast<std::uint64_t>(now / time_between_moves);
@@ -38,8 +39,9 @@ class page_policy {
     if (granted_ < usual_bytes()) slack_ = usual_slack;
   }
 
+  /// For the pages that one miss has moved.
   void note_moves(std::size_t pages) noexcept {
-    owed_ += pages;
+    owed_ += std::min(pages, most_moves_counted);
     if (owed_ <= credit_of_moves) return;
     owed_ = credit_of_moves / 2;
     slack_ = std::min(2 * slack_, most_slack);

@@ -85,7 +85,7 @@ inline void release_pages(pool_lock& lock, std::size_t excess) CUPOOL_LOCKED {
     for (stream_heap& item : cache.heaps.all()) poll_fences(item);  // Each can drop holds in any other.
     for (stream_heap& item : cache.heaps.all()) {
       give_back(lock, item, nullptr, [](const segment& idle) { return idle.on_pages(); });
-      hand_over_finished(cache, item, orphans, 1, [](extent) { return false; });
+      hand_over_finished(cache, item, orphans, [](extent) { return false; });
     }
     tidy_orphans(cache);
     const heap_lock locked{orphans};

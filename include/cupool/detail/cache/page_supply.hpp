@@ -11,7 +11,7 @@ namespace detail {
 
 class page_supply {
  public:
-  /// Under pressure, it takes every scrap, never waits, and creates no more than it must.
+  /// Under pressure, it never waits, and creates no more than it must.
   enum class pressure { none, exhaustion };
 
   /// A large block lies in a run. Any other, and a capture's, gets a segment of `segment_size` cut from one.
@@ -113,9 +113,8 @@ class page_supply {
     const std::vector<free_stretch> found = finished_stretches(donor, size_);
     if (found.empty()) return false;  // A hit has taken it meanwhile.
     free_stretch taken = found.front();
-    // More large blocks tend to follow, here or in the donor.
-    const std::size_t half = round_up(taken.span.size / 2, block_spacing);
-    taken.span.size = in_run_ ? std::max(size_, half) : size_;
+    // A large block takes all of it: more tend to follow, and each cut leaves a scrap that none of them fits.
+    if (!in_run_) taken.span.size = size_;
     hand_over(cache_, donor, taken, home());
     return true;
   }
@@ -168,25 +167,8 @@ class page_supply {
   /// What the pool would grow by beyond its slack.
   std::size_t find_shortfall() CUPOOL_LOCKED {
     stream_heap& own = home();
-    if (own.owned_bytes(segment_kind::small) + own.owned_bytes(segment_kind::large) + size_ < least_heap_apart)
-      take_a_tail();
     const heap_lock lock{own};
     return saturating_minus(make_plan(own).new_bytes, headroom());
-  }
-
-  /// Lets a small heap go on where another's pages end, so that many of them do not each waste part of a page.
-  void take_a_tail() CUPOOL_LOCKED {
-    for (const extent hole : cache_.pages->addresses.holes()) {
-      const segment* const below = cache_.store.containing(hole.base - 1);
-      if (below == nullptr || !below->is_run || hole.size < size_ + largest_page) continue;
-      stream_heap& donor = owner_of(*below);
-      if (&donor == &home()) continue;
-      const heap_lock lock{donor};
-      free_stretch last{tail_of(*below), {}};
-      if (last.within == nullptr) continue;
-      for_each_stretch(*last.within, donor.fences.completed(), [&](extent span) { last.span = span; });
-      if (last.span.end() == hole.base) return hand_over(cache_, donor, last, home());
-    }
   }
 
   /// Turns idle segments into runs, and takes other heaps' finished memory, for its pages to be moved.
@@ -198,7 +180,7 @@ class page_supply {
       {
         const heap_lock lock{donor};
         for (segment& idle : donor.blocks().idle_segments()) {
-          if (!idle.on_pages() || !(exhausted_ || donor.blocks().idle_bytes() > zone)) continue;
+          if (!idle.on_pages()) continue;
           dissolve(cache_, donor, idle);
           any = true;
         }
@@ -207,7 +189,7 @@ class page_supply {
         shortfall = saturating_minus(shortfall, cache_.pages->whole_pages_in(span, shortfall).size);
         return shortfall == 0;
       };
-      any = hand_over_finished(cache_, donor, home(), exhausted_ ? 1 : zone / 2, is_enough) || any;
+      any = hand_over_finished(cache_, donor, home(), is_enough) || any;
     }
     return any;
   }
@@ -232,10 +214,13 @@ class page_supply {
       const std::size_t step = std::min(page_size, page_size_for(cache_, own.owned_bytes(segment_kind::large)));
       const std::size_t full = exhausted_ ? made.new_bytes : round_up(made.new_bytes, step);
       mapping.emplace(attempt_.lock, std::min(full, room_for_pages(cache_)), page_size);
+      std::size_t moves = 0;
       for (const free_stretch& pages : made.moved) {
         mapping->move(own, pages);
-        cache_.policy.note_moves(cache_.pages->count_pages_in(pages.span));
+        moves += cache_.pages->count_pages_in(pages.span);
       }
+      // A limit says that memory matters more than the time of any moves.
+      if (cache_.settings.capacity == SIZE_MAX) cache_.policy.note_moves(moves);
       // The old addresses are unmapped behind this fence.
       if (!made.moved.empty() && attempt_.eager_heap() != nullptr) attempt_.lock.fence(own);
       base = made.base;

@@ -31,7 +31,7 @@ inline pending_pages find_pending_pages(cache_state& cache, const stream_heap* a
     }
     if (&item != asking && item.runs() != 0) {
       const heap_lock lock{item};
-      item.blocks().search_runs(zone, [&](const block& roomy) {
+      item.blocks().search_runs(1, [&](const block& roomy) {
         for_each_stretch(roomy, fenced, [&](extent span) { bytes += span.size; });
         for_each_stretch(roomy, completed, [&](extent span) { bytes -= span.size; });
         return false;

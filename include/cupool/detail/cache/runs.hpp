@@ -125,14 +125,14 @@ inline void hand_over(cache_state& cache, stream_heap& from, const free_stretch&
   join_neighbours(cache, to, run);
 }
 
-/// Gives `to` the finished stretches of `from` that have `least` bytes, the largest first, until `is_enough` says
+/// Gives `to` the finished stretches of `from`, the largest first, until `is_enough` says
 /// so of one. Says whether there were any.
 template <class IsEnough>
-bool hand_over_finished(cache_state& cache, stream_heap& from, stream_heap& to, std::size_t least,
+bool hand_over_finished(cache_state& cache, stream_heap& from, stream_heap& to,
                         IsEnough is_enough) CUPOOL_LOCKED {
-  if (&from == &to || !poll_if_roomy(from, least)) return false;
+  if (&from == &to || !poll_if_roomy(from, 1)) return false;
   const heap_lock lock{from};
-  const std::vector<free_stretch> all = finished_stretches(from, least);
+  const std::vector<free_stretch> all = finished_stretches(from, 1);
   for (auto next = all.rbegin(); next != all.rend(); ++next) {
     hand_over(cache, from, *next, to);
     if (is_enough(next->span)) break;

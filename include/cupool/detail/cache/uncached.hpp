@@ -17,11 +17,12 @@ inline bool bypasses_cache(const attempt& current) noexcept CUPOOL_LOCKED {
   return !current.cache.settings.caching && !current.in_capture();
 }
 
-/// Whether no segment that may stay has room for the request.
+/// Whether no segment that may stay has room for the request. A pool on pages caches large blocks only there.
 inline bool is_too_large_to_cache(const attempt& current) noexcept CUPOOL_LOCKED {
+  const cache_state& cache = current.cache;
   const std::size_t size = current.wanted.padded();
-  return size > largest_segment(current.cache.settings) ||
-         (size > current.cache.store.room_below_threshold() && !current.in_capture());
+  const std::size_t most = std::min(cache.store.room_below_threshold(), cache.pages != nullptr ? largest_small_block : SIZE_MAX);
+  return size > largest_segment(cache.settings) || (size > most && !current.in_capture());
 }
 
 /// Null if there is no room.

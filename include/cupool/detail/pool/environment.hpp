@@ -24,9 +24,10 @@ inline bool environment_allows_cache() {
 
 inline backing backing_from_environment(backing otherwise) {
   const std::string setting = environment_setting("CUPOOL_BACKING");
-  if (setting == "pages") return backing::pages;
-  if (setting == "driver_pool") return backing::driver_pool;
-  if (setting.empty() || setting == "automatic") return otherwise;
+  for (const backing which : {backing::pages, backing::driver_pool}) {
+    if (setting == name_of(which)) return which;
+  }
+  if (setting.empty() || setting == name_of(backing::automatic)) return otherwise;
   refuse("create a pool", "CUPOOL_BACKING is \"" + setting + "\", but must be pages, driver_pool or automatic");
 }
 

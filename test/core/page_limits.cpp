@@ -1,0 +1,175 @@
+// Pages on machines that the GPU cannot stand for: a failing driver, little room, and several GPUs.
+#include <core/scattered.hpp>
+#include <core/settings.hpp>
+#include <core/simulated.hpp>
+#include <patterns/draw.hpp>
+
+using namespace cupool;
+using namespace cupool::test;
+
+namespace {
+
+constexpr std::size_t piece = scattered_pool::piece, all_gaps = scattered_pool::all_gaps;
+
+}  // namespace
+
+TEST_CASE("a failure at any point of a move or a growth loses no page, no address and no order") {
+  checked_machine machine;
+  const std::string call = GENERATE("cuMemCreate", "cuMemMap", "cuMemSetAccess");
+  const int spared = call == "cuMemSetAccess" ? 0 : GENERATE(0, 1, 3);
+  const bool undo_fails = GENERATE(false, true);
+  CAPTURE(call, spared, undo_fails);
+  CUstream stream = machine.create_stream();
+  const scattered_pool all{stream};
+  machine.keep_busy(stream, 100);
+  for (void* block : all.gaps) machine.write(stream, block, piece, 1);
+  all.open_gaps();
+  const simulator::census before = machine.count();
+
+  machine.fail(call, CUDA_ERROR_UNKNOWN, 1, spared);
+  if (undo_fails) machine.fail("cuMemUnmap", CUDA_ERROR_UNKNOWN, 2);
+  CHECK_THROWS_SAYING(all.pool.allocate(stream, all_gaps + piece), cuda_error, call + " failed");
+  all.pool.access().validate();
+  CHECK(machine.count().page_bytes == before.page_bytes);
+  CHECK((undo_fails || machine.count().mappings == before.mappings));
+  CHECK(all.pool.statistics().cached_bytes == all_gaps);
+
+  void* const elsewhere = all.pool.allocate(cpu, piece);
+  machine.expect_unused(nullptr, elsewhere, piece);
+  void* const large = all.pool.allocate(stream, all_gaps);
+  machine.write(stream, large, all_gaps, 2);
+  CHECK(all.reserved() == 2 * all_gaps + piece);
+  all.pool.free(cpu, elsewhere);
+  all.pool.free(stream, large);
+  all.free_the_rest();
+  CHECK(all.pool.drains());
+}
+
+TEST_CASE("pages that the driver would not unmap stay counted, and go at the next trim") {
+  checked_machine machine;
+  const subject pool{on_pages};
+  pool.free(cpu, pool.allocate(cpu, piece));
+  machine.fail("cuMemUnmap", CUDA_ERROR_UNKNOWN, 1000);
+  pool.trim();
+  CHECK(pool.statistics().reserved_bytes == piece);
+  machine.fail("cuMemUnmap", CUDA_SUCCESS, 0);
+  CHECK(pool.drains());
+}
+
+TEST_CASE("a full device makes a pool move pages, and a request beyond it leaves the device as it was") {
+  simulator::machine_description description;
+  description.gpus[0].memory = 2 * all_gaps;
+  checked_machine machine{description};
+  CUstream stream = machine.create_stream();
+  const scattered_pool all{stream};
+  all.open_gaps();
+  const std::size_t too_much = GENERATE(all_gaps + 2 * MiB, 2 * all_gaps, 1024 * all_gaps);
+  CHECK_THROWS_AS(all.pool.allocate(stream, too_much), out_of_memory);
+  CHECK(machine.count().page_bytes == all.reserved());
+  all.pool.free(stream, all.pool.allocate(stream, all_gaps));
+  all.free_the_rest();
+}
+
+TEST_CASE("without virtual memory or address space, pages are refused by name and otherwise fall back") {
+  simulator::machine_description description;
+  const char* reason = "no address space left";
+  SECTION("no virtual memory") {
+    description.gpus[0].virtual_memory = false;
+    reason = "device 0 does not support virtual memory management";
+  }
+  SECTION("no address space") { description.address_space = 64 * MiB; }
+  const checked_machine machine{description};
+  CHECK_THROWS_SAYING(subject{on_pages}, cuda_error, reason);
+  CHECK(detail::pool_access::create(kind::device, 0, {}).backing() == backing::driver_pool);
+  const scoped_setting environment{"CUPOOL_BACKING", "pages"};
+  const subject pool{{kind::device, true}};
+  CHECK(!pool.has_pages());
+  pool.free(cpu, pool.allocate(cpu, piece));
+}
+
+TEST_CASE("a pool makes do with small ranges, and then with the driver's pool") {
+  simulator::machine_description description;
+  description.largest_range = 400 * MiB;
+  description.address_space = 1024 * MiB;
+  checked_machine machine{description};
+  const subject pool{on_pages};
+  CUstream stream = machine.create_stream();
+  std::vector<void*> blocks(16);
+  for (void*& block : blocks) machine.write(stream, block = pool.allocate(stream, 100 * MiB), 100 * MiB, 1);
+  CHECK(machine.count().ranges >= 3);
+  CHECK(machine.count().allocations != 0);
+  CHECK(pool.statistics().reserved_bytes >= 1600 * MiB);
+  for (void* block : blocks) pool.free(stream, block);
+  CHECK(pool.drains());
+}
+
+TEST_CASE("a peer reaches present, future and moved pages until it is revoked") {
+  checked_machine machine{with_gpus(3)};
+  CUstream stream = machine.create_stream();
+  const scattered_pool all{stream};
+  const memory_pool_base& pool = all.pool.pool();
+  CHECK((pool.is_accessible_from(0) && !pool.is_accessible_from(1)));
+  machine.fail("cuMemSetAccess", CUDA_ERROR_UNKNOWN, 1, 3);
+  CHECK_THROWS_AS(pool.enable_access_from(2), cuda_error);
+  CHECK(!pool.is_accessible_from(2));
+
+  pool.enable_access_from(1);
+  all.open_gaps();
+  auto* const large = static_cast<char*>(all.pool.allocate(stream, all_gaps + piece));
+  const std::vector<void*> places{all.kept.front(), all.kept.back(), large, large + all_gaps + piece - 1};
+  CHECK(pool.is_accessible_from(1));
+  for (void* place : places) CHECK((machine.can_reach(1, place) && !machine.can_reach(2, large)));
+
+  pool.disable_access_from(1);
+  CHECK(!pool.is_accessible_from(1));
+  for (void* place : places) CHECK((machine.can_reach(0, place) && !machine.can_reach(1, place)));
+  void* const later = all.pool.allocate(stream, piece);
+  CHECK(!machine.can_reach(1, later));
+  all.pool.free(stream, later);
+  all.pool.free(stream, large);
+  all.free_the_rest();
+}
+
+TEST_CASE("the old addresses of moved pages are unmapped and used again") {
+  checked_machine machine;
+  const subject pool{on_pages, capped_at(256 * MiB)};
+  CUstream stream = machine.create_stream();
+  patterns::draw random{1};
+  std::vector<void*> blocks(8);
+  for (int step = 0; step < 3000; ++step) {
+    void*& block = blocks[random.below(blocks.size())];
+    pool.free(stream, block);
+    block = pool.allocate(stream, random.between(2 * MiB, 24 * MiB));
+  }
+  const simulator::census now = machine.count();
+  CHECK(machine.calls("cuMemMap") > 4 * now.pages);
+  CHECK((now.ranges == 1 && now.mappings <= now.pages + 12));
+  for (void* block : blocks) pool.free(stream, block);
+}
+
+TEST_CASE("sizes that never settle make a pool grow until it moves few pages, unless it has a limit") {
+  checked_machine machine;
+  const bool limited = GENERATE(false, true);
+  const subject pool{on_pages, capped_at(limited ? 8192 * MiB : 0)};
+  CUstream stream = machine.create_stream();
+  patterns::draw random{1};
+  std::vector<std::pair<void*, std::size_t>> blocks(1000);
+  std::size_t live = 0, peak = 0;
+  const auto maps_in = [&](int steps) {
+    const std::uint64_t before = machine.calls("cuMemMap");
+    while (steps-- > 0) {
+      auto& [pointer, bytes] = blocks[random.below(blocks.size())];
+      pool.free(stream, pointer);
+      live -= std::exchange(bytes, random.between(256, 64 * MiB));
+      pointer = pool.allocate(stream, bytes);
+      peak = std::max(peak, live += bytes);
+    }
+    return machine.calls("cuMemMap") - before;
+  };
+  maps_in(100'000);
+  const std::uint64_t maps = maps_in(50'000);
+  CAPTURE(limited, maps);
+  CHECK((maps < 100) == !limited);
+  CHECK(pool.statistics().peak_reserved_bytes <= peak / 100 * (limited ? 110 : 120));
+  for (const auto& [pointer, bytes] : blocks) pool.free(stream, pointer);
+}
