@@ -68,10 +68,17 @@ def speed_table(results: Results) -> str:
         own = [median.pop(name, None) for name in ("cupool", "pages")]
         median.pop("floor", None)
         fastest = min(median, key=lambda name: median[name])
-        ratios = [" / ".join(f"{median[other] / time:.1f}" for time in own if time) for other in ("driver", fastest)]
+        ratios = [
+            " / ".join(f"{median[other] / time:.1f}" for time in own if time) for other in ("driver", fastest)
+        ]
         ratios[-1] += f" ({fastest})"
         rows.append([workload, *times(results, workload, list(OWN_COLUMNS)), *ratios])
-    header = ["Allocate + free, ns", *OWN_COLUMNS, "driver ÷ cupool / pages", "fastest other ÷ cupool / pages"]
+    header = [
+        "Allocate + free, ns",
+        *OWN_COLUMNS,
+        "driver ÷ cupool / pages",
+        "fastest other ÷ cupool / pages",
+    ]
     return table(header, rows)
 
 
@@ -144,7 +151,9 @@ def main() -> None:
         figure_table(
             results, "Cold pair / 99.9th percentile of a warm call, ns", ["cold_ns", "tail_ns"], ",.0f"
         ),
-        figure_table(results, "Growth, ms / a copy's call, µs / the whole copy, µs", list(COPY_FIGURES), ",.0f"),
+        figure_table(
+            results, "Growth, ms / a copy's call, µs / the whole copy, µs", list(COPY_FIGURES), ",.0f"
+        ),
     ]
     print(f"{gpu}\n", *tables, sep="\n")
     if args.chart:

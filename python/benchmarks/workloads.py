@@ -99,7 +99,7 @@ def classify(full):
 
 
 def translate(full):
-    """AdamW steps of T5-small, each with other source and target lengths. A side stream uploads its batches."""
+    """AdamW steps of T5-small, each with other lengths. A side stream uploads its batches."""
     torch, lengths = seeded_torch()
     from transformers import T5Config, T5ForConditionalGeneration
 

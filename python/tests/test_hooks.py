@@ -82,7 +82,9 @@ def test_the_devices_in_use_can_reach_each_others_memory_and_no_other_can(used, 
     with machine(gpus=3, peer_access=peer_access) as gpu:
         blocks = [allocate(SIZE, device, None) for device in used]
         assert gpu.calls(b"cuMemPoolSetAccess") == grants
-        assert sum(gpu.can_reach(device, block) for device in range(3) for block in blocks) == len(used) + grants
+        assert (
+            sum(gpu.can_reach(device, block) for device in range(3) for block in blocks) == len(used) + grants
+        )
 
 
 def test_record_stream_covers_the_default_stream_of_another_device():
