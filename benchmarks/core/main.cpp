@@ -95,8 +95,7 @@ int main(int argc, char** argv) {
   }
   for (const cupool::patterns::pattern& pattern : cupool::patterns::all_patterns()) {
     for (const contender& who : contenders) {
-      if (pattern.limit != 0 || who.kind != memory::device || !is_cupool_or_driver(who))
-        continue;
+      if (pattern.limit != 0 || who.kind != memory::device || !is_cupool_or_driver(who)) continue;
       add_benchmark(pattern.name, who, true,
                     [pattern](allocator& target) { return measure_pattern(target, pattern); });
     }

@@ -65,7 +65,8 @@ class player {
 
   /// Between the first two blocks.
   void copy(std::size_t bytes) const {
-    check(cudaMemcpyAsync(state_.blocks[1], state_.blocks[0], bytes, cudaMemcpyDeviceToDevice, state_.streams[0]));
+    check(cudaMemcpyAsync(state_.blocks[1], state_.blocks[0], bytes, cudaMemcpyDeviceToDevice,
+                          state_.streams[0]));
   }
 
   void free_all() {
@@ -168,7 +169,8 @@ measurement measure(allocator& target, const workload& load, const std::vector<s
 }
 
 measurement measure_copy(allocator& target, std::size_t bytes) {
-  const script blocks{{}, {{bytes, 0, 0, false}, {bytes, 1, 0, false}, {bytes, 0, 0, true}, {bytes, 1, 0, true}}, 2};
+  const script blocks{
+      {}, {{bytes, 0, 0, false}, {bytes, 1, 0, false}, {bytes, 0, 0, true}, {bytes, 1, 0, true}}, 2};
   player one{target, blocks};
   clock::time_point start = clock::now();
   one.play(2);

@@ -16,7 +16,7 @@ inline constexpr std::size_t default_alignment = 256;
 enum class backing {
   automatic,    ///< What `CUPOOL_BACKING` names, if that can serve the pool. Otherwise `driver_pool`.
   driver_pool,  ///< The driver's pool, which `get()` returns.
-  pages,        ///< Pages that cupool maps and moves itself. For device pools that cache and are not shareable.
+  pages,  ///< Pages that cupool maps and moves itself. For device pools that cache and are not shareable.
 };
 
 struct memory_pool_properties {
@@ -62,7 +62,8 @@ struct pool_statistics {
   std::size_t reserved_bytes = 0;       ///< What the pool holds of the machine's memory.
   std::size_t peak_reserved_bytes = 0;  ///< Reset by setting `attributes::reserved_mem_high` to 0.
   std::uint64_t allocations = 0;        ///< Since the pool was created.
-  std::uint64_t driver_calls = 0;       ///< Allocations and frees that reached the driver pool, and pages mapped or unmapped.
+  std::uint64_t driver_calls =
+      0;  ///< Allocations and frees that reached the driver pool, and pages mapped or unmapped.
 };
 
 namespace detail {

@@ -20,7 +20,8 @@ memory_kind kind_of(bool pinned) noexcept { return pinned ? memory_kind::pinned 
 
 /// A negative `device` is the current one.
 const framework_pool* find_pool(memory_kind kind, int device) {
-  return pools().find(kind, device >= 0 ? device : cupool::python::pool_access::device_in_use().value_or(device));
+  return pools().find(kind,
+                      device >= 0 ? device : cupool::python::pool_access::device_in_use().value_or(device));
 }
 
 /// Zero is success, and a positive value an errno.

@@ -15,9 +15,9 @@ void start(int gpus, bool peer_access, bool virtual_memory) {
   cupool::simulator::machine_description description;
   description.gpus.resize(gpus);
   for (auto& gpu : description.gpus) {
-gpu.peer_access = peer_access;
-gpu.virtual_memory = virtual_memory;
-}
+    gpu.peer_access = peer_access;
+    gpu.virtual_memory = virtual_memory;
+  }
   machine = new cupool::simulator::machine{description};
 }
 

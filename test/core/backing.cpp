@@ -26,7 +26,9 @@ struct unsuitable {
 TEST_CASE("a pool is on the driver's pool unless its properties or the environment say pages") {
   checked_rig gpu;
   const scoped_setting cache{"CUPOOL_CACHE", "1"};
-  const auto backing_of = [](backing wanted) { return subject{{kind::device, true, wanted}}.pool().backing(); };
+  const auto backing_of = [](backing wanted) {
+    return subject{{kind::device, true, wanted}}.pool().backing();
+  };
   for (const char* usual : {"", "automatic", "driver_pool"}) {
     const scoped_setting environment{"CUPOOL_BACKING", usual};
     CHECK(backing_of(backing::automatic) == backing::driver_pool);
@@ -54,10 +56,12 @@ TEST_CASE("a pool that pages cannot serve is refused them by name, and keeps the
 
 TEST_CASE("a backing that does not exist is named in the error") {
   checked_rig gpu;
-  CHECK_THROWS_SAYING((subject{{kind::device, true, static_cast<backing>(77)}}),  // NOLINT(*EnumCastOutOfRange)
-                      std::invalid_argument, "backing 77");
+  CHECK_THROWS_SAYING(
+      (subject{{kind::device, true, static_cast<backing>(77)}}),  // NOLINT(*EnumCastOutOfRange)
+      std::invalid_argument, "backing 77");
   const scoped_setting environment{"CUPOOL_BACKING", "page"};
-  CHECK_THROWS_SAYING(device_memory_pool{}, std::invalid_argument, "CUPOOL_BACKING is \"page\", but must be pages");
+  CHECK_THROWS_SAYING(device_memory_pool{}, std::invalid_argument,
+                      "CUPOOL_BACKING is \"page\", but must be pages");
 }
 
 TEST_CASE("a program that names pages still runs when the environment switches the cache off") {
@@ -107,7 +111,8 @@ TEST_CASE("the initial size of a pool on pages serves any stream and size with n
   const pool_statistics before = pool.statistics();
   CHECK(before.reserved_bytes == 64 * MiB);
   std::vector<void*> blocks;
-  for (const std::size_t bytes : {KiB, 30 * MiB, MiB, 30 * MiB}) blocks.push_back(pool.allocate(gpu.stream(), bytes));
+  for (const std::size_t bytes : {KiB, 30 * MiB, MiB, 30 * MiB})
+    blocks.push_back(pool.allocate(gpu.stream(), bytes));
   CHECK(pool.statistics().driver_calls == before.driver_calls);
   for (void* block : blocks) pool.free(cpu, block);
   CHECK(pool.drains());

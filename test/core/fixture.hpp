@@ -63,15 +63,15 @@ inline subject cached_device_pool(const memory_pool_properties& properties = {})
 
 inline variant every_variant() {
   constexpr backing usual = backing::driver_pool;
-  return if_supported(GENERATE(variant{kind::device, true, usual}, variant{kind::device, false, usual}, on_pages,
-                               variant{kind::pinned, true}, variant{kind::pinned, false},
+  return if_supported(GENERATE(variant{kind::device, true, usual}, variant{kind::device, false, usual},
+                               on_pages, variant{kind::pinned, true}, variant{kind::pinned, false},
                                variant{kind::managed, true}, variant{kind::managed, false}));
 }
 
 }  // namespace cupool::test
 
 /// Runs the rest of the test case for each kind of pool, with the cache on and off, and on pages, as `which`.
-#define FOR_EVERY_POOL() \
+#define FOR_EVERY_POOL()                 \
   const variant which = every_variant(); \
   INFO(which.name())
 

@@ -127,7 +127,8 @@ TEST_CASE("a pool on pages that ends unmaps nothing that is still in use", "[mov
   CHECK(no_pool_is_ending());
 }
 
-TEST_CASE("finished pages pass to another stream at their addresses, while the first stays busy beside them") {
+TEST_CASE(
+    "finished pages pass to another stream at their addresses, while the first stays busy beside them") {
   checked_rig gpu;
   const subject pool = cached_pool_on(backing::pages);
   CUstream first = gpu.stream();

@@ -1,5 +1,5 @@
-// The allocator's half of a stage for the memory patterns: cupool on either backing, or the plain driver pool that it is held
-// to.
+// The allocator's half of a stage for the memory patterns: cupool on either backing, or the plain driver pool
+// that it is held to.
 #pragma once
 
 #include <core/subject.hpp>
@@ -26,7 +26,10 @@ struct footprint {
 class pool_stage : public patterns::stage {
  public:
   pool_stage(allocator which, kind memory, std::size_t limit)
-      : which_{which}, pool_{{memory, which != allocator::driver, which == allocator::pages ? backing::pages : backing::driver_pool}, capped_at(limit)} {
+      : which_{which},
+        pool_{{memory, which != allocator::driver,
+               which == allocator::pages ? backing::pages : backing::driver_pool},
+              capped_at(limit)} {
     // The driver's default.
     if (which == allocator::driver)
       pool_.pool().set_attribute(attributes::reuse_allow_internal_dependencies, true);

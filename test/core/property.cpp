@@ -33,13 +33,15 @@ void run_programs(backing source, std::uint64_t usual_length, std::initializer_l
 
 TEST_CASE("random programs get no memory early, touch no dead handle, block under no lock and leak nothing",
           "[property]") {
-  run_programs(backing::driver_pool, 600'000,
-       {"cuMemAllocFromPoolAsync", "cuMemFreeAsync", "cuEventCreate", "cuEventRecord", "cuEventQuery",
-        "cuStreamGetId", "cuStreamIsCapturing", "cuStreamSynchronize", "cuCtxSynchronize", "cuCtxGetId",
-        "cuUserObjectCreate", "cuGraphRetainUserObject", "cuGraphNodeGetDependencies_v2"});
+  run_programs(
+      backing::driver_pool, 600'000,
+      {"cuMemAllocFromPoolAsync", "cuMemFreeAsync", "cuEventCreate", "cuEventRecord", "cuEventQuery",
+       "cuStreamGetId", "cuStreamIsCapturing", "cuStreamSynchronize", "cuCtxSynchronize", "cuCtxGetId",
+       "cuUserObjectCreate", "cuGraphRetainUserObject", "cuGraphNodeGetDependencies_v2"});
 }
 
-TEST_CASE("random programs on pages get no page early, use no unmapped address and leak nothing", "[property]") {
+TEST_CASE("random programs on pages get no page early, use no unmapped address and leak nothing",
+          "[property]") {
   run_programs(backing::pages, 400'000,
                {"cuMemCreate", "cuMemMap", "cuMemSetAccess", "cuMemUnmap", "cuEventRecord", "cuEventQuery"});
 }

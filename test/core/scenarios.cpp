@@ -43,10 +43,10 @@ rig& gpu() {
 void round_trip(const subject& pool, CUstream stream) {
   for (CUstream from : {stream, CUstream{}}) {
     for (const std::size_t bytes : {MiB, 5 * MiB}) {
-    void* const p = pool.allocate(from, bytes);
-    gpu().write(stream, p, bytes, 5);
-    gpu().expect(stream, p, bytes, 5);
-    pool.free(stream, p);
+      void* const p = pool.allocate(from, bytes);
+      gpu().write(stream, p, bytes, 5);
+      gpu().expect(stream, p, bytes, 5);
+      pool.free(stream, p);
     }
   }
 }

@@ -19,7 +19,8 @@ detail::sliced_resource make_resource(variant which, memory_pool_properties prop
 }  // namespace
 
 std::string variant::name() const {
-  return std::string{name_of(memory)} + (cache ? ", cached" : ", uncached") + (backing == backing::pages ? ", on pages" : "");
+  return std::string{name_of(memory)} + (cache ? ", cached" : ", uncached") +
+         (backing == backing::pages ? ", on pages" : "");
 }
 
 subject::subject(variant which, memory_pool_properties properties)

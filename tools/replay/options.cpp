@@ -120,7 +120,7 @@ options parse_options(int argc, char** argv) {
                                                  {"shareable", no_argument, nullptr, 'x'},
                                                  {"pool", required_argument, nullptr, 'p'},
                                                  {"backing", required_argument, nullptr, 'b'},
-{"device", required_argument, nullptr, 'd'},
+                                                 {"device", required_argument, nullptr, 'd'},
                                                  {"initial-pool-size", required_argument, nullptr, 'i'},
                                                  {"max-pool-size", required_argument, nullptr, 'm'},
                                                  {"release-threshold", required_argument, nullptr, 't'},
@@ -143,7 +143,8 @@ options parse_options(int argc, char** argv) {
   if (result.max_pool_size != 0 && result.initial_pool_size > result.max_pool_size) {
     throw usage_error("--initial-pool-size is above --max-pool-size");
   }
-  if (result.backing == backing::pages && (result.pool != memory_kind::device || !result.cache || result.shareable)) {
+  if (result.backing == backing::pages &&
+      (result.pool != memory_kind::device || !result.cache || result.shareable)) {
     throw usage_error("--backing pages needs a device pool, without --no-cache and --shareable");
   }
   return result;

@@ -134,7 +134,8 @@ void warm_driver(const options& options) {
 template <class Allocator, class Watch>
 measurement measure(const trace& trace, const options& options, progress& progress, Watch watch) {
   const stream_set streams{trace};
-  const auto pool = make_pool(options, Allocator::can_cache && options.cache, Allocator::can_cache ? options.backing : backing::driver_pool);
+  const auto pool = make_pool(options, Allocator::can_cache && options.cache,
+                              Allocator::can_cache ? options.backing : backing::driver_pool);
   Allocator allocator{*pool};
   pass first{trace, streams, allocator, progress};
   watch(first, *pool);
@@ -194,10 +195,11 @@ outcome run(const trace& trace, const options& options, progress& progress) {
     result.gpu = detail::device_name(device);
     warm_driver(options);
   }
-  result.cupool = measure<cupool_allocator>(trace, options, progress, [&](auto& pass, const memory_pool_base& pool) {
-    result.backing_in_effect = pool.backing();
-    if (!options.report_path.empty()) watch_for_report(pass, trace, result);
-  });
+  result.cupool =
+      measure<cupool_allocator>(trace, options, progress, [&](auto& pass, const memory_pool_base& pool) {
+        result.backing_in_effect = pool.backing();
+        if (!options.report_path.empty()) watch_for_report(pass, trace, result);
+      });
   result.baseline = measure<driver_allocator>(trace, options, progress, [](auto&, auto&) {});
   return result;
 }

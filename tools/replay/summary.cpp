@@ -75,7 +75,7 @@ std::string pool_json(const options& options) {
                  {"release_threshold", keeps_all ? "null" : number(options.release_threshold)},
                  {"cache", boolean(options.cache)},
                  {"shareable", boolean(options.shareable)},
-{"backing", json_string(detail::name_of(options.backing))}});
+                 {"backing", json_string(detail::name_of(options.backing))}});
 }
 
 std::string measurement_json(const trace& trace, const measurement& result) {

@@ -231,8 +231,8 @@ void define_graphs(const detail::driver_api& api) {
 
 void install_driver() {
   detail::driver_api& api = detail::the_driver().api;
-  for (const auto part :
-       {define_devices, define_contexts, define_streams, define_events, define_graphs, define_pools, define_pages}) {
+  for (const auto part : {define_devices, define_contexts, define_streams, define_events, define_graphs,
+                          define_pools, define_pages}) {
     part(api);
   }
   api.resolve = [](const char* symbol) {

@@ -1,4 +1,5 @@
-// The simulated driver's entry points for virtual memory. As on the GPU, none waits for work or breaks a capture.
+// The simulated driver's entry points for virtual memory. As on the GPU, none waits for work or breaks a
+// capture.
 #include <simulator/entry_point.hpp>
 #include <utility>
 
@@ -7,8 +8,8 @@ namespace {
 
 bool is_granular(std::size_t value) { return value != 0 && value % virtual_memory::granularity == 0; }
 
-CUresult reserve(world& w, CUdeviceptr* base, std::size_t bytes, std::size_t /*alignment*/, CUdeviceptr /*hint*/,
-                 unsigned long long /*flags*/) {
+CUresult reserve(world& w, CUdeviceptr* base, std::size_t bytes, std::size_t /*alignment*/,
+                 CUdeviceptr /*hint*/, unsigned long long /*flags*/) {
   if (!is_granular(bytes)) return w.violate("a range was reserved that is no multiple of the granularity");
   std::size_t left = w.description.address_space;
   for (const auto& [begin, end] : w.pages.ranges) left -= end - begin;
@@ -22,25 +23,27 @@ CUresult free_range(world& w, CUdeviceptr base, std::size_t bytes) {
   const auto found = w.pages.ranges.find(base);
   if (found == w.pages.ranges.end() || found->second != base + bytes)
     return w.violate("a range was freed that had not been reserved");
-  w.pages.for_each({base, base + bytes}, [&](range, const mapping&) { w.violate("a mapped range was freed"); });
+  w.pages.for_each({base, base + bytes},
+                   [&](range, const mapping&) { w.violate("a mapped range was freed"); });
   w.pages.ranges.erase(found);
   return ok;
 }
 
-CUresult create(world& w, CUmemGenericAllocationHandle* handle, std::size_t bytes, const CUmemAllocationProp* wanted,
-                unsigned long long /*flags*/) {
+CUresult create(world& w, CUmemGenericAllocationHandle* handle, std::size_t bytes,
+                const CUmemAllocationProp* wanted, unsigned long long /*flags*/) {
   const int device = wanted->location.id;
   if (!w.gpus.at(device).description.virtual_memory) return CUDA_ERROR_NOT_SUPPORTED;
   if (!is_granular(bytes)) return w.violate("a page was created that is no multiple of the granularity");
   if (bytes > w.free_memory(device)) return CUDA_ERROR_OUT_OF_MEMORY;
   const std::uintptr_t begin = std::exchange(w.pages.next_physical, w.pages.next_physical + bytes);
   *handle = ++w.serial;
-  w.pages.handles[*handle] = std::make_shared<page>(device, range{begin, begin + bytes}, w.pages.bytes[device]);
+  w.pages.handles[*handle] =
+      std::make_shared<page>(device, range{begin, begin + bytes}, w.pages.bytes[device]);
   return ok;
 }
 
-CUresult map(world& w, CUdeviceptr base, std::size_t bytes, std::size_t offset, CUmemGenericAllocationHandle handle,
-             unsigned long long /*flags*/) {
+CUresult map(world& w, CUdeviceptr base, std::size_t bytes, std::size_t offset,
+             CUmemGenericAllocationHandle handle, unsigned long long /*flags*/) {
   const auto found = w.pages.handles.find(handle);
   if (found == w.pages.handles.end()) return w.violate("a dead page handle was used");
   if (offset != 0 || bytes != found->second->physical.size()) return w.violate("part of a page was mapped");
@@ -67,7 +70,8 @@ CUresult set_access(world& w, CUdeviceptr base, std::size_t bytes, const CUmemAc
                     std::size_t /*count*/) {
   const range where{base, base + bytes};
   if (!is_device(w, wanted->location.id)) return CUDA_ERROR_INVALID_DEVICE;
-  if (!w.pages.is_whole_mappings(where)) return w.violate("access was set on something else than whole mappings");
+  if (!w.pages.is_whole_mappings(where))
+    return w.violate("access was set on something else than whole mappings");
   w.pages.for_each(where, [&](range, mapping& item) {
     item.access.erase(wanted->location.id);
     if (wanted->flags != CU_MEM_ACCESS_FLAGS_PROT_NONE) item.access.insert(wanted->location.id);

@@ -99,7 +99,8 @@ void read(world& w, range physical, const work& done, std::uint32_t value) {
 void perform(world& w, stream* on, const access& what) {
   const std::vector<range> pieces = translate(w, what.where);
   for (const range piece : pieces) {
-    if (!w.is_ordered(piece, on != nullptr ? on->before : clock{}, what.is_write)) w.violate("two accesses raced");
+    if (!w.is_ordered(piece, on != nullptr ? on->before : clock{}, what.is_write))
+      w.violate("two accesses raced");
   }
   const work done = on != nullptr ? w.enqueue(*on) : work{};
   if (on != nullptr) w.pages.note_use(what.where, done);
@@ -423,8 +424,9 @@ std::vector<std::string> machine::failed_symbols() {
 census machine::count() {
   const world& w = *world_;
   const std::lock_guard lock{world_->mutex};
-  return {w.streams.size(), w.events.size(), w.pools.size(), w.allocations.size(), w.user_objects.size(),
- w.pages.ranges.size(), w.pages.handles.size(), w.pages.mappings.size(), w.pages.bytes_on(0)};
+  return {w.streams.size(),       w.events.size(),         w.pools.size(),
+          w.allocations.size(),   w.user_objects.size(),   w.pages.ranges.size(),
+          w.pages.handles.size(), w.pages.mappings.size(), w.pages.bytes_on(0)};
 }
 
 std::vector<std::string> machine::take_violations() {

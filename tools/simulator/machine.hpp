@@ -32,7 +32,7 @@ struct machine_description {
   std::string numa_nodes = "0";
   std::vector<int> refused_nodes{};
   int driver_version = 13000;
-  std::size_t most_pools = 400;  ///< Before address space runs out.
+  std::size_t most_pools = 400;                      ///< Before address space runs out.
   std::size_t address_space = std::size_t{1} << 46;  ///< For pages, in all.
   std::size_t largest_range = SIZE_MAX;              ///< Of that, in one reservation.
   bool recycle_stream_handles = true;
@@ -98,8 +98,8 @@ class machine {
   [[nodiscard]] bool is_busy(CUstream stream);
   void advance(std::uint64_t steps);
 
-  /// Kernels, or with a null stream the CPU. A race, a wrong value, or memory that is not allocated or mapped is
-  /// a violation. Two addresses of one page are the same memory.
+  /// Kernels, or with a null stream the CPU. A race, a wrong value, or memory that is not allocated or mapped
+  /// is a violation. Two addresses of one page are the same memory.
   void write(CUstream stream, void* pointer, std::size_t bytes, std::uint32_t value);
   void expect(CUstream stream, const void* pointer, std::size_t bytes, std::uint32_t value);
   /// A violation unless a new owner on `stream`, or on any stream if it is null, could use the memory now.

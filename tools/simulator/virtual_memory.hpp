@@ -43,13 +43,17 @@ struct virtual_memory {
   /// Both lie above every pool's addresses.
   std::uintptr_t next_range = std::uintptr_t{1} << 61, next_physical = std::uintptr_t{1} << 62;
 
-  [[nodiscard]] std::size_t bytes_on(int device) const { return bytes.count(device) != 0 ? bytes.at(device) : 0; }
+  [[nodiscard]] std::size_t bytes_on(int device) const {
+    return bytes.count(device) != 0 ? bytes.at(device) : 0;
+  }
 
   [[nodiscard]] bool is_in_one_range(range where) const {
     const auto after = ranges.upper_bound(where.begin);
     return after != ranges.begin() && where.end <= std::prev(after)->second;
   }
-  [[nodiscard]] bool is_reserved(std::uintptr_t address) const { return is_in_one_range({address, address + 1}); }
+  [[nodiscard]] bool is_reserved(std::uintptr_t address) const {
+    return is_in_one_range({address, address + 1});
+  }
 
   /// Visits each mapping that overlaps `where`, with its addresses.
   template <class Visit>
@@ -89,7 +93,8 @@ struct virtual_memory {
 
   [[nodiscard]] bool can_reach(int device, std::uintptr_t address) {
     bool can = false;
-    for_each({address, address + 1}, [&](range, const mapping& item) { can = item.access.count(device) != 0; });
+    for_each({address, address + 1},
+             [&](range, const mapping& item) { can = item.access.count(device) != 0; });
     return can;
   }
 };

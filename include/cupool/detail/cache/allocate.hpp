@@ -20,7 +20,8 @@ inline void warm_up(cache_state& cache) CUPOOL_UNLOCKED {
   const std::size_t bytes = cache.settings.initial_size;
   if (bytes == 0) return;
   const profiler_range range{"grow"};
-  const bool reserved = cache.pages != nullptr ? reserve_pages(lock, bytes) : lock.unlocked([&] { return source.reserve(bytes); });
+  const bool reserved = cache.pages != nullptr ? reserve_pages(lock, bytes)
+                                               : lock.unlocked([&] { return source.reserve(bytes); });
   if (!reserved) throw out_of_memory{bytes, 0, 0, 0};
   if (cache.pages == nullptr) cache.store.source_calls += 2;
 }

@@ -8,8 +8,8 @@
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
-inline void send_back(pool_lock& lock, stream_heap& owner, segment& idle, stream_heap* via) noexcept CUPOOL_LOCKED
-    CUPOOL_REQUIRES(owner.lock) {
+inline void send_back(pool_lock& lock, stream_heap& owner, segment& idle,
+                      stream_heap* via) noexcept CUPOOL_LOCKED CUPOOL_REQUIRES(owner.lock) {
   if (idle.on_pages()) return dissolve(lock.cache, owner, idle);
   owner.blocks().withhold(idle);
   lock.give_back(idle, via);

@@ -17,20 +17,22 @@ inline std::size_t page_size_for(const cache_state& cache, std::size_t peak) noe
   return page_size_within(std::min(peak / pages_in_peak, cache.settings.capacity / pages_in_capacity));
 }
 
-/// One call to the page map. The pages that move are withheld and out of the store meanwhile, and a failure puts
-/// them back as they were.
+/// One call to the page map. The pages that move are withheld and out of the store meanwhile, and a failure
+/// puts them back as they were.
 class page_mapping {
  public:
   page_mapping(pool_lock& lock, std::size_t new_bytes, std::size_t page_size) CUPOOL_LOCKED
-      : lock_{lock}, cache_{lock.cache}, order_{{}, new_bytes, page_size} {}
+      : lock_{lock},
+        cache_{lock.cache},
+        order_{{}, new_bytes, page_size} {}
   page_mapping(const page_mapping&) = delete;
   page_mapping& operator=(const page_mapping&) = delete;
   ~page_mapping() CUPOOL_UNANALYSED {
     for (segment* run : moving_) put_back(*run, run->base);
   }
 
-  /// Adds free pages to those that move. Their heap's stream can use them at the new address at once, since both
-  /// addresses are the same memory. Their stamps go with them, and keep them from other heaps.
+  /// Adds free pages to those that move. Their heap's stream can use them at the new address at once, since
+  /// both addresses are the same memory. Their stamps go with them, and keep them from other heaps.
   void move(stream_heap& owner, const free_stretch& pages) CUPOOL_LOCKED CUPOOL_REQUIRES(owner.lock) {
     moving_.reserve(moving_.size() + 1);
     order_.moved.push_back(pages.span);

@@ -25,9 +25,7 @@ class page_policy {
   [[nodiscard]] std::size_t peak_live_bytes() const noexcept { return peak_live_; }
 
   /// Up to this size, a pool creates pages although it has free ones.
-  [[nodiscard]] std::size_t roomy_bytes() const noexcept {
-    return std::max(usual_bytes(), granted_);
-  }
+  [[nodiscard]] std::size_t roomy_bytes() const noexcept { return std::max(usual_bytes(), granted_); }
 
   /// At each miss that may need pages. `live_bytes` includes the request.
   void observe(std::size_t live_bytes, std::uint64_t allocations, std::chrono::nanoseconds now) noexcept {
@@ -52,7 +50,9 @@ class page_policy {
   void forget_peak() noexcept { peak_live_ = granted_ = 0; }
 
  private:
-  [[nodiscard]] std::size_t usual_bytes() const noexcept { return peak_live_ + peak_live_ * usual_slack / slack_scale; }
+  [[nodiscard]] std::size_t usual_bytes() const noexcept {
+    return peak_live_ + peak_live_ * usual_slack / slack_scale;
+  }
 
   std::size_t peak_live_ = 0;
   std::size_t slack_ = usual_slack;

@@ -8,7 +8,8 @@
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
-/// Unmaps the aliases whose work has ended. Says whether there were any, and so whether it released the mutex.
+/// Unmaps the aliases whose work has ended. Says whether there were any, and so whether it released the
+/// mutex.
 inline bool unmap_aliases(pool_lock& lock) noexcept CUPOOL_LOCKED {
   cache_state& cache = lock.cache;
   std::list<page_alias> ended;
@@ -26,8 +27,9 @@ inline bool unmap_aliases(pool_lock& lock) noexcept CUPOOL_LOCKED {
   return true;
 }
 
-/// Whole pages in the heap's free blocks, until they make `enough`. A new hole keeps blocks from merging, so those
-/// at the ends of runs come first. Among equals the highest do, which leaves the older addresses as they are.
+/// Whole pages in the heap's free blocks, until they make `enough`. A new hole keeps blocks from merging, so
+/// those at the ends of runs come first. Among equals the highest do, which leaves the older addresses as
+/// they are.
 inline std::vector<free_stretch> free_pages_of(cache_state& cache, stream_heap& owner, std::size_t enough,
                                                const block* except = nullptr) CUPOOL_LOCKED
     CUPOOL_REQUIRES(owner.lock) {
@@ -50,15 +52,17 @@ inline std::vector<free_stretch> free_pages_of(cache_state& cache, stream_heap& 
   return found;
 }
 
-/// A page that is partly live cannot be released. So that its free part does not make a full pool refuse what the
-/// driver's would serve, this takes such parts off the books until `needed` fits the limit. Follows `release_pages`.
+/// A page that is partly live cannot be released. So that its free part does not make a full pool refuse what
+/// the driver's would serve, this takes such parts off the books until `needed` fits the limit. Follows
+/// `release_pages`.
 inline void set_scraps_aside(cache_state& cache, std::size_t needed) CUPOOL_LOCKED {
   stream_heap& orphans = cache.heaps.orphans();
   const heap_lock locked{orphans};
   std::vector<segment*> scraps;
   std::size_t bytes = 0;
   orphans.blocks().search_runs(1, [&](const block& roomy) {
-    if (needed <= cache.store.room() + bytes || cache.store.aside_bytes() + bytes + roomy.size > most_scraps_aside)
+    if (needed <= cache.store.room() + bytes ||
+        cache.store.aside_bytes() + bytes + roomy.size > most_scraps_aside)
       return true;
     if (roomy.parent->idle()) scraps.push_back(roomy.parent), bytes += roomy.size;
     return false;
@@ -71,7 +75,8 @@ inline void set_scraps_aside(cache_state& cache, std::size_t needed) CUPOOL_LOCK
 }
 
 inline void take_back_scraps(cache_state& cache) noexcept CUPOOL_LOCKED {
-  while (segment_store::map::node_type record = cache.store.take_back()) restore_run(cache, std::move(record));
+  while (segment_store::map::node_type record = cache.store.take_back())
+    restore_run(cache, std::move(record));
 }
 
 /// Gives the machine at least `excess` bytes of free pages, as far as they have finished. Releases the mutex.
@@ -99,8 +104,8 @@ inline void release_pages(pool_lock& lock, std::size_t excess) CUPOOL_LOCKED {
   lock.flush();
 }
 
-/// For a threshold that was lowered below the pages that are mapped: releases what it can. Until that is enough,
-/// no free on pages is a hit.
+/// For a threshold that was lowered below the pages that are mapped: releases what it can. Until that is
+/// enough, no free on pages is a hit.
 inline void shrink_to_threshold(pool_lock& lock) CUPOOL_LOCKED {
   cache_state& cache = lock.cache;
   if (cache.pages == nullptr) return;

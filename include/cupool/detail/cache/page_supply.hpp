@@ -40,7 +40,8 @@ class page_supply {
       observe();
       const std::size_t shortfall = find_shortfall();
       if (shortfall != 0 && !std::exchange(has_gathered_, true) && gather(shortfall)) continue;
-      const page_wait::outcome waited = is_worth_a_wait(shortfall) ? waits_.wait() : page_wait::outcome::pointless;
+      const page_wait::outcome waited =
+          is_worth_a_wait(shortfall) ? waits_.wait() : page_wait::outcome::pointless;
       if (waited == page_wait::outcome::stalled) return nullptr;
       if (waited == page_wait::outcome::progress) {
         has_gathered_ = false;
@@ -60,14 +61,15 @@ class page_supply {
     std::size_t new_bytes = 0;
   };
 
-  /// The heap whose runs serve the request. A graph can be launched on any stream, so a capture takes finished
-  /// memory. Its lane has no runs, and so no page that it names ever moves.
+  /// The heap whose runs serve the request. A graph can be launched on any stream, so a capture takes
+  /// finished memory. Its lane has no runs, and so no page that it names ever moves.
   [[nodiscard]] stream_heap& home() const noexcept CUPOOL_LOCKED {
     return attempt_.in_capture() || apart_ ? cache_.heaps.orphans() : attempt_.own_heap();
   }
 
-  /// A small segment lasts long, and keeps the large blocks on its two sides from merging. So while that costs
-  /// little, it takes the place of an earlier one, or pages that the orphans' heap maps at its own addresses.
+  /// A small segment lasts long, and keeps the large blocks on its two sides from merging. So while that
+  /// costs little, it takes the place of an earlier one, or pages that the orphans' heap maps at its own
+  /// addresses.
   void* serve_apart() CUPOOL_LOCKED {
     if (void* found = take(largest_page)) return found;
     apart_ = true;
@@ -87,8 +89,10 @@ class page_supply {
       return roomy != nullptr || item.size > largest_run;
     });
     if (roomy == nullptr) return nullptr;
-    if (!in_run_) roomy = &from.blocks().solidify(isolate(cache_, from, *roomy, {roomy->address, size_}), wanted_.kind());
-    if (&from == &attempt_.own_heap()) return from.blocks().take_from(*roomy, wanted_.size(), wanted_.alignment).pointer();
+    if (!in_run_)
+      roomy = &from.blocks().solidify(isolate(cache_, from, *roomy, {roomy->address, size_}), wanted_.kind());
+    if (&from == &attempt_.own_heap())
+      return from.blocks().take_from(*roomy, wanted_.size(), wanted_.alignment).pointer();
     stream_heap& own = attempt_.own_heap();
     const heap_lock also{own};
     own.blocks().adopt(*roomy->parent);
@@ -211,7 +215,8 @@ class page_supply {
       if (made.new_bytes > room_for_pages(cache_)) return false;
       if (made.moved.empty() && made.new_bytes == 0) return true;  // A hit has freed enough meanwhile.
       // Cost goes by pages, so a large heap takes only full ones.
-      const std::size_t step = std::min(page_size, page_size_for(cache_, own.owned_bytes(segment_kind::large)));
+      const std::size_t step =
+          std::min(page_size, page_size_for(cache_, own.owned_bytes(segment_kind::large)));
       const std::size_t full = exhausted_ ? made.new_bytes : round_up(made.new_bytes, step);
       mapping.emplace(attempt_.lock, std::min(full, room_for_pages(cache_)), page_size);
       std::size_t moves = 0;

@@ -1,8 +1,8 @@
 // Letting the GPU catch up, in place of growing.
 //
-// The driver's pool passes freed memory to any stream that the program orders after the free. Pages cannot see
-// that order, so the CPU waits for the free itself. If the asking stream runs out of work first, it was not
-// ordered after it, and the driver's pool would have grown too. So no stream is left idle for long.
+// The driver's pool passes freed memory to any stream that the program orders after the free. Pages cannot
+// see that order, so the CPU waits for the free itself. If the asking stream runs out of work first, it was
+// not ordered after it, and the driver's pool would have grown too. So no stream is left idle for long.
 #pragma once
 
 #include <cupool/detail/cache/attempt.hpp>
@@ -95,15 +95,17 @@ class page_wait {
   int pauses_ = 0;
 };
 
-/// After a free in a pool whose pages exceed its threshold. Nothing else would release them before its next call,
-/// so this waits for the freed memory to finish. If that times out, it is not tried again on the same work.
+/// After a free in a pool whose pages exceed its threshold. Nothing else would release them before its next
+/// call, so this waits for the freed memory to finish. If that times out, it is not tried again on the same
+/// work.
 inline void await_pages_over_threshold(pool_lock& lock) CUPOOL_LOCKED {
   cache_state& cache = lock.cache;
   lock.flush();
   shrink_to_threshold(lock);
   for (int pauses = 0; cache.shrinks_pages; shrink_to_threshold(lock)) {
     std::vector<heap_epoch> fences = find_pending_pages(cache, nullptr).fences;
-    const auto has_stalled = [](const heap_epoch& f) CUPOOL_LOCKED { return f.epoch <= f.heap->stalled_until; };
+    const auto has_stalled = [](const heap_epoch& f)
+                                 CUPOOL_LOCKED { return f.epoch <= f.heap->stalled_until; };
     fences.erase(std::remove_if(fences.begin(), fences.end(), has_stalled), fences.end());
     if (fences.empty()) return;
     while (++pauses < pauses_for_pages && !any_completed(fences)) lock.unlocked([] { pause_for_gpu(); });

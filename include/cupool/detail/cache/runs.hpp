@@ -1,5 +1,5 @@
-// Runs in the store and in their heaps: cutting a part out, joining neighbours, and changing heaps. None of it
-// calls the driver, or releases the pool's mutex.
+// Runs in the store and in their heaps: cutting a part out, joining neighbours, and changing heaps. None of
+// it calls the driver, or releases the pool's mutex.
 #pragma once
 
 #include <cupool/detail/cache/state.hpp>
@@ -25,7 +25,8 @@ inline segment& isolate(cache_state& cache, stream_heap& owner, block& roomy, ex
 inline void join_neighbours(cache_state& cache, stream_heap& owner, segment& run) noexcept CUPOOL_LOCKED
     CUPOOL_REQUIRES(owner.lock) try {
   const auto join = [&](segment* lower, segment* upper) CUPOOL_LOCKED CUPOOL_REQUIRES(owner.lock) {
-    if (lower == nullptr || upper == nullptr || lower->owner != upper->owner || !lower->is_run || !upper->is_run)
+    if (lower == nullptr || upper == nullptr || lower->owner != upper->owner || !lower->is_run ||
+        !upper->is_run)
       return;
     owner.blocks().join_runs(*lower, *upper);
     cache.store.erase_part(*upper);
@@ -68,7 +69,8 @@ inline void tidy_orphans(cache_state& cache) CUPOOL_LOCKED {
   }
 }
 
-/// Calls `visit` with each longest stretch of `roomy`, a free block in a run, whose stamps are at most `epoch`.
+/// Calls `visit` with each longest stretch of `roomy`, a free block in a run, whose stamps are at most
+/// `epoch`.
 template <class Visit>
 void for_each_stretch(const block& roomy, std::uint64_t epoch, Visit visit) {
   const segment& run = *roomy.parent;

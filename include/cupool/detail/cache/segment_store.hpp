@@ -52,7 +52,9 @@ class segment_store {
     return settings_.caching ? saturating_minus(threshold, lasting_bytes_) : 0;
   }
   [[nodiscard]] bool over_threshold() const noexcept { return lasting_bytes_ > threshold; }
-  [[nodiscard]] std::size_t bytes_over_threshold() const noexcept { return saturating_minus(lasting_bytes_, threshold); }
+  [[nodiscard]] std::size_t bytes_over_threshold() const noexcept {
+    return saturating_minus(lasting_bytes_, threshold);
+  }
 
   [[nodiscard]] segment* containing(std::uintptr_t address) noexcept {
     auto found = segments_.upper_bound(address);
@@ -74,7 +76,8 @@ class segment_store {
 
   segment& insert(map::node_type record) noexcept {
     segment& item = record.mapped();
-    item.transient = !item.on_pages() && (item.kind == segment_kind::whole || item.size > room_below_threshold());
+    item.transient =
+        !item.on_pages() && (item.kind == segment_kind::whole || item.size > room_below_threshold());
     bytes_ += item.size;
     peak_bytes_ = std::max(peak_bytes_, bytes_);
     if (!item.transient) lasting_bytes_ += item.size;

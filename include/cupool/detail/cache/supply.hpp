@@ -88,7 +88,8 @@ class supply {
     heap& blocks = from.blocks();
     if (const block* found = blocks.take(wanted_.size(), wanted_.alignment)) return found->pointer();
     block* const gap = blocks.best_fit(wanted_.size(), wanted_.alignment);
-    if (gap == nullptr || (gap->parent->idle() && !gap->parent->is_run && can_return(from, *gap->parent))) return nullptr;
+    if (gap == nullptr || (gap->parent->idle() && !gap->parent->is_run && can_return(from, *gap->parent)))
+      return nullptr;
     return blocks.take_from(*gap, wanted_.size(), wanted_.alignment).pointer();
   }
 

@@ -102,7 +102,8 @@ inline constexpr std::size_t slack_for_small_segments = 10;
 inline constexpr std::size_t most_slack = 180;
 /// A smaller pool has few blocks, and so needs relatively more. What it gains is measured as for this size.
 inline constexpr std::size_t least_size_for_slack = 256 * mebibyte;
-/// The slack doubles when a pool has moved this many pages more than it has earned, and again after half as many.
+/// The slack doubles when a pool has moved this many pages more than it has earned, and again after half as
+/// many.
 inline constexpr std::size_t credit_of_moves = 256;
 /// A few huge blocks do not make a habit, so one miss counts as at most this many.
 inline constexpr std::size_t most_moves_counted = 16;
@@ -110,7 +111,8 @@ inline constexpr std::size_t most_moves_counted = 16;
 inline constexpr std::uint64_t allocations_between_moves = 1600;
 /// and with a hundred times the time that one takes.
 inline constexpr std::chrono::milliseconds time_between_moves{5};
-/// A full pool may keep this much in the free parts of live pages beyond its limit, as the driver may in a chunk.
+/// A full pool may keep this much in the free parts of live pages beyond its limit, as the driver may in a
+/// chunk.
 inline constexpr std::size_t most_scraps_aside = 32 * mebibyte;
 /// Another thread on the same stream can take what a miss has mapped, or the hole that it had chosen.
 inline constexpr int most_mappings_in_a_miss = 4;

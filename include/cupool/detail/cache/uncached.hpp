@@ -21,7 +21,8 @@ inline bool bypasses_cache(const attempt& current) noexcept CUPOOL_LOCKED {
 inline bool is_too_large_to_cache(const attempt& current) noexcept CUPOOL_LOCKED {
   const cache_state& cache = current.cache;
   const std::size_t size = current.wanted.padded();
-  const std::size_t most = std::min(cache.store.room_below_threshold(), cache.pages != nullptr ? largest_small_block : SIZE_MAX);
+  const std::size_t most =
+      std::min(cache.store.room_below_threshold(), cache.pages != nullptr ? largest_small_block : SIZE_MAX);
   return size > largest_segment(cache.settings) || (size > most && !current.in_capture());
 }
 

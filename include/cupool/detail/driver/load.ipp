@@ -20,7 +20,9 @@ inline void open_system_driver() {
   driver_api& api = the_driver().api;
   api.resolve = [](const char* symbol) { return dlsym(the_driver().library, symbol); };
   api.pause = [] { std::this_thread::sleep_for(std::chrono::microseconds{50}); };
-  api.clock = []() -> std::chrono::nanoseconds { return std::chrono::steady_clock::now().time_since_epoch(); };
+  api.clock = []() -> std::chrono::nanoseconds {
+    return std::chrono::steady_clock::now().time_since_epoch();
+  };
   api.online_nodes = [] {
     std::string nodes;
     return std::getline(std::ifstream{"/sys/devices/system/node/online"}, nodes) ? nodes : "0";

@@ -1,6 +1,7 @@
 // Address ranges, and the physical pages that are mapped into them. All of these can block.
 //
-// On driver 580 none of them waits for running work. So the caller must know that nothing uses what it unmaps.
+// On driver 580 none of them waits for running work. So the caller must know that nothing uses what it
+// unmaps.
 #pragma once
 
 #include <cupool/detail/base/extent.hpp>

@@ -89,8 +89,8 @@ struct segment {
   /// Its live blocks' starts, in granules. Made by the first search that needs it, so that other hits are
   /// spared.
   std::unique_ptr<start_index> starts;
-  /// On pages, one for each zone that it touches. Only a run's are current: a free block there can be so large
-  /// that its own stamp, which every merge renews, would never get old.
+  /// On pages, one for each zone that it touches. Only a run's are current: a free block there can be so
+  /// large that its own stamp, which every merge renews, would never get old.
   std::vector<std::uint64_t> stamps;
   /// While the segment is on its way back to the source, this links it to the others that are.
   list_link<segment> among_idle;
@@ -103,7 +103,9 @@ struct segment {
 
   [[nodiscard]] extent span() const noexcept { return {base, size}; }
   [[nodiscard]] bool on_pages() const noexcept { return !stamps.empty(); }
-  [[nodiscard]] std::size_t zone_of(std::uintptr_t address) const noexcept { return address / zone - base / zone; }
+  [[nodiscard]] std::size_t zone_of(std::uintptr_t address) const noexcept {
+    return address / zone - base / zone;
+  }
   [[nodiscard]] std::uint64_t newest_zone_stamp() const noexcept {
     return *std::max_element(stamps.begin(), stamps.end());
   }

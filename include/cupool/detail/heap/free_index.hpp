@@ -21,8 +21,8 @@ class free_index {
     return CUPOOL_LIKELY(larger != nullptr) ? larger : find_in_bin(newest, size, SIZE_MAX);
   }
 
-  /// The smallest block of at least `size`, and the lowest of those. The order of earlier frees has no say, so
-  /// a program that repeats itself gets the same places again.
+  /// The smallest block of at least `size`, and the lowest of those. The order of earlier frees has no say,
+  /// so a program that repeats itself gets the same places again.
   [[nodiscard]] CUPOOL_INLINE block* find_tightest(std::size_t size) const noexcept {
     const unsigned bin = bin_of(size);
     block* const found = tightest_in_bin(bins_[bin], size);
@@ -105,8 +105,8 @@ class free_index {
   static block* tightest_in_bin(block* item, std::size_t size) noexcept {
     block* best = nullptr;
     for (int left = longest_search; item != nullptr && left > 0; item = item->next, --left) {
-      const bool better =
-          best == nullptr || item->size < best->size || (item->size == best->size && item->address < best->address);
+      const bool better = best == nullptr || item->size < best->size ||
+                          (item->size == best->size && item->address < best->address);
       if (item->size >= size && better) best = item;
     }
     return best;

@@ -21,8 +21,8 @@ class heap {
 
   explicit heap(record_depot& depot, std::uint64_t first_stamp = 1) : stamp_{first_stamp}, table_{depot} {}
 
-  /// Null if no free block fits. `size` is a multiple of the granule. In a heap without runs, a large block fits
-  /// only a request of its own size; `best_fit` and `take_from` can split it.
+  /// Null if no free block fits. `size` is a multiple of the granule. In a heap without runs, a large block
+  /// fits only a request of its own size; `best_fit` and `take_from` can split it.
   CUPOOL_INLINE block* take(std::size_t size) {
     CUPOOL_ASSERT(size != 0 && size % granule == 0);
     if (stash_ != nullptr && stash_->live_size() == size) return &hand_out(*std::exchange(stash_, nullptr));
@@ -30,7 +30,8 @@ class heap {
     const segment_kind kind = kind_for(size);
     free_index& index = index_of(kind);
     block* const found = kind == segment_kind::small ? index.find(size)
-                         : runs_ != 0 ? index.find_tightest(size) : index.find_exact(size);
+                         : runs_ != 0                ? index.find_tightest(size)
+                                                     : index.find_exact(size);
     if (CUPOOL_UNLIKELY(found == nullptr)) return nullptr;
     table_.reserve(1);
     index.remove(*found);
@@ -97,8 +98,8 @@ class heap {
   /// Takes on a run that is all free, and whose stamps are zero. Needs `prepare_to_add`.
   CUPOOL_API void add_run(segment& fresh) noexcept;
 
-  /// Gives the blank record `upper` the part of a run from `at`, which is in the free block `roomy` or at one of
-  /// its ends. If it throws, nothing has changed.
+  /// Gives the blank record `upper` the part of a run from `at`, which is in the free block `roomy` or at one
+  /// of its ends. If it throws, nothing has changed.
   CUPOOL_API void split_run(block& roomy, std::uintptr_t at, segment& upper);
 
   /// Makes `upper` a part of `lower`, and forgets its record. If it throws, nothing has changed.
@@ -117,7 +118,9 @@ class heap {
   /// true. It must not change the heap before that.
   template <class Visit>
   void search_runs(std::size_t size, Visit visit) {
-    index_of(segment_kind::large).search(size, [&](block& item) { return item.parent->is_run && visit(item); });
+    index_of(segment_kind::large).search(size, [&](block& item) {
+      return item.parent->is_run && visit(item);
+    });
   }
 
   [[nodiscard]] std::uint64_t current_stamp() const noexcept { return stamp_; }

@@ -93,7 +93,8 @@ void heap::dissolve(segment& idle) noexcept {
 
 void heap::relocate(segment& withheld_run, std::uintptr_t base) noexcept {
   CUPOOL_ASSERT(withheld_run.is_run && withheld_run.first().size == withheld_run.size);
-  CUPOOL_ASSERT(withheld_run.first().state == block::status::withheld && (withheld_run.base | base) % zone == 0);
+  CUPOOL_ASSERT(withheld_run.first().state == block::status::withheld &&
+                (withheld_run.base | base) % zone == 0);
   withheld_run.first().address = withheld_run.base = base;
 }
 

@@ -21,8 +21,8 @@ class pool_access : public memory_pool_base {
     with_known_layout(*interface_of(pool));
   }
 
-  /// A new device pool on `device`, or pinned pool near it, whichever device is current. Unless the properties
-  /// or the environment name a backing, it is on pages if it can be.
+  /// A new device pool on `device`, or pinned pool near it, whichever device is current. Unless the
+  /// properties or the environment name a backing, it is on pages if it can be.
   CUPOOL_API static pool_access create(memory_kind kind, int device,
                                        const memory_pool_properties& properties);
 

@@ -23,7 +23,8 @@ inline std::unique_ptr<memory_source> make_source(memory_kind kind, location pla
   const bool named = properties.backing != backing::automatic;
   const backing wanted = named ? properties.backing : backing_from_environment(usual);
   if (wanted != backing::pages && wanted != backing::driver_pool) {
-    refuse(creation_of(kind, place), "backing " + std::to_string(static_cast<int>(wanted)) + " does not exist");
+    refuse(creation_of(kind, place),
+           "backing " + std::to_string(static_cast<int>(wanted)) + " does not exist");
   }
   const char* const obstacle = what_rules_out_pages(kind, properties);
   if (wanted == backing::pages && named && obstacle != nullptr)

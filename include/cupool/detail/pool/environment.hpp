@@ -28,7 +28,8 @@ inline backing backing_from_environment(backing otherwise) {
     if (setting == name_of(which)) return which;
   }
   if (setting.empty() || setting == name_of(backing::automatic)) return otherwise;
-  refuse("create a pool", "CUPOOL_BACKING is \"" + setting + "\", but must be pages, driver_pool or automatic");
+  refuse("create a pool",
+         "CUPOOL_BACKING is \"" + setting + "\", but must be pages, driver_pool or automatic");
 }
 
 }  // namespace detail

@@ -28,9 +28,11 @@ class address_space {
 
   /// Adds a hole of at least `bytes`. False if the driver has none.
   bool widen(std::size_t bytes) CUPOOL_UNLOCKED {
-    for (std::size_t size = std::max(range_size_, 2 * bytes);; size = std::max(bytes, size / 2 / zone * zone)) {
+    for (std::size_t size = std::max(range_size_, 2 * bytes);;
+         size = std::max(bytes, size / 2 / zone * zone)) {
       // The last zone is never used, so that no block spans two ranges.
-      if (const std::uintptr_t base = try_reserve_addresses(size + zone)) return add({base, size + zone}), true;
+      if (const std::uintptr_t base = try_reserve_addresses(size + zone))
+        return add({base, size + zone}), true;
       if (size == bytes) return false;
     }
   }

@@ -49,7 +49,8 @@ class page_map {
     extent found;
     for (auto entry = std::make_reverse_iterator(table_.lower_bound(span.end()));
          entry != table_.rend() && entry->first >= span.base && found.size < enough; ++entry) {
-      if (entry->first + entry->second->size <= span.end()) found = {entry->first, found.size + entry->second->size};
+      if (entry->first + entry->second->size <= span.end())
+        found = {entry->first, found.size + entry->second->size};
     }
     return found;
   }
@@ -147,7 +148,8 @@ class page_map {
   std::vector<shared_page> gather(const page_order& order) {
     // Finding that out page by page would take long, and starve other allocators meanwhile.
     constexpr std::size_t pages_worth_a_question = 8;
-    if (order.new_bytes > pages_worth_a_question * order.page_size && order.new_bytes > read_device_memory().free)
+    if (order.new_bytes > pages_worth_a_question * order.page_size &&
+        order.new_bytes > read_device_memory().free)
       return {};
     std::vector<shared_page> pages;
     for (const extent span : order.moved) {

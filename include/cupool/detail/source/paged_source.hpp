@@ -18,7 +18,8 @@ class paged_source final : public owned_pool_source {
     const std::string action = creation_of(memory_kind::device, place()) + " with backing::pages";
     if (const std::string reason = why_no_pages(device); !reason.empty()) unsupported(action, reason);
     const std::size_t total = read_device_memory().total;
-    const std::size_t limit = properties.max_pool_size != 0 ? std::min(properties.max_pool_size, total) : total;
+    const std::size_t limit =
+        properties.max_pool_size != 0 ? std::min(properties.max_pool_size, total) : total;
     // Holes need addresses too.
     pages_.emplace(service, total, round_up(std::min(total, 4 * limit), zone));
     if (!pages_->addresses.widen(round_up(std::min(limit, least_range), zone)))
