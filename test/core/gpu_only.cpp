@@ -10,7 +10,7 @@ using namespace cupool::test;
 
 TEST_CASE("running out of memory leaves no last error") {
   checked_rig gpu;
-  const variant which{kind::device, GENERATE(true, false)};
+  const variant which = GENERATE(variant{kind::device, true}, variant{kind::device, false}, on_pages);
   CUstream stream = gpu.stream();
   CHECK_THROWS_AS(subject{which}.allocate(stream, std::size_t{1} << 42), out_of_memory);
   CHECK(cudaPeekAtLastError() == cudaSuccess);
@@ -24,6 +24,29 @@ TEST_CASE("running out of memory leaves no last error") {
   p = capped.allocate(stream, MiB);
   CHECK(cudaPeekAtLastError() == cudaSuccess);
   capped.free(stream, p);
+}
+
+TEST_CASE("copies and fills span pages, and the calls that share memory refuse them") {
+  checked_rig gpu;
+  const subject pool = cached_pool_on(backing::pages);
+  constexpr std::size_t bytes = 33 * MiB;
+  CUstream stream = gpu.stream();
+  void* const from = pool.allocate(stream, bytes);
+  void* const to = pool.allocate(stream, bytes);
+  std::vector<char> host(bytes);
+  CHECK(cudaMemsetAsync(from, 7, bytes, stream) == cudaSuccess);
+  CHECK(cudaMemcpy2DAsync(to, MiB, from, MiB, MiB, bytes / MiB, cudaMemcpyDefault, stream) == cudaSuccess);
+  CHECK(cudaMemcpyAsync(host.data(), to, bytes, cudaMemcpyDefault, stream) == cudaSuccess);
+  gpu.synchronize(stream);
+  CHECK((host == std::vector<char>(bytes, 7)));
+
+  cudaIpcMemHandle_t handle{};
+  cudaMemPoolPtrExportData exported{};
+  CHECK(cudaIpcGetMemHandle(&handle, from) != cudaSuccess);
+  CHECK(cudaMemPoolExportPointer(&exported, from) != cudaSuccess);
+  cudaGetLastError();
+  pool.free(stream, from);
+  pool.free(stream, to);
 }
 
 TEST_CASE("a texture can be made over any block") {

@@ -1,8 +1,10 @@
 // Pages on machines that the GPU cannot stand for: a failing driver, little room, and several GPUs.
+#include <core/probe.hpp>
 #include <core/scattered.hpp>
 #include <core/settings.hpp>
 #include <core/simulated.hpp>
 #include <patterns/draw.hpp>
+#include <thread>
 
 using namespace cupool;
 using namespace cupool::test;
@@ -172,4 +174,80 @@ TEST_CASE("sizes that never settle make a pool grow until it moves few pages, un
   CHECK((maps < 100) == !limited);
   CHECK(pool.statistics().peak_reserved_bytes <= peak / 100 * (limited ? 110 : 120));
   for (const auto& [pointer, bytes] : blocks) pool.free(stream, pointer);
+}
+
+TEST_CASE("a request that fails does not make a pool grow where it could move pages") {
+  simulator::machine_description description;
+  description.gpus[0].memory = 1024 * MiB;
+  checked_machine machine{description};
+  CUstream stream = machine.create_stream();
+  const scattered_pool all{stream};
+  CHECK_THROWS_AS(all.pool.allocate(stream, GENERATE(1000 * MiB, detail::largest_request)), out_of_memory);
+  all.open_gaps();
+  all.pool.free(stream, all.pool.allocate(stream, all_gaps));
+  CHECK(all.reserved() == 2 * all_gaps);
+  all.free_the_rest();
+}
+
+TEST_CASE("a driver that has no memory for a mapping is exhaustion, and no error") {
+  checked_machine machine;
+  const subject pool{on_pages};
+  machine.fail(GENERATE("cuMemCreate", "cuMemMap", "cuMemSetAccess"), CUDA_ERROR_OUT_OF_MEMORY, 1000);
+  machine.fail("cuMemAllocFromPoolAsync", CUDA_ERROR_OUT_OF_MEMORY, 1000);
+  CHECK_THROWS_AS(pool.allocate(cpu, piece), out_of_memory);
+  CHECK(pool.statistics().reserved_bytes == 0);
+}
+
+TEST_CASE("two threads that map at once keep no more than the threshold") {
+  checked_machine machine;
+  memory_pool_properties properties;
+  properties.release_threshold = 256 * MiB;
+  const subject pool{on_pages, properties};
+  CUstream first = machine.create_stream();
+  CUstream second = machine.create_stream();
+  bool has_met = false;
+  const std::uint64_t before = machine.calls("cuMemCreate");
+  machine.before_blocking_calls([&] {
+    if (machine.calls("cuMemCreate") == before || std::exchange(has_met, true)) return;
+    std::thread{[&] { pool.free(second, pool.allocate(second, 200 * MiB)); }}.join();
+  });
+  pool.free(first, pool.allocate(first, 200 * MiB));
+  machine.before_blocking_calls({});
+  machine.synchronize_all();
+  CHECK(has_met);
+  CHECK(pool.pool().attribute(attributes::reserved_mem_current) == 200 * MiB);
+}
+
+TEST_CASE(
+    "under a lowered threshold, a free waits only on a stream, and only for a page that it can release") {
+  checked_machine machine;
+  const subject pool{on_pages};
+  CUstream stream = machine.create_stream();
+  void* const kept = pool.allocate(stream, 4 * MiB + KiB);
+  void* const beside_it = pool.allocate(stream, 3 * MiB / 2);
+  void* const apart = pool.allocate(stream, piece);
+  pool.pool().set_attribute(attributes::release_threshold, 0);
+  machine.keep_busy(stream, 100);
+  pool.free(stream, beside_it);
+  for (const std::size_t bytes : {4 * KiB, 3 * MiB / 2}) pool.free(stream, pool.allocate(stream, bytes));
+  pool.free(cpu, apart);
+  CHECK(machine.is_busy(stream));
+  pool.free(stream, kept);
+  CHECK(machine.count().page_bytes == 0);
+}
+
+TEST_CASE("the pieces of a large run keep no room for all of its stamps") {
+  checked_machine machine;
+  memory_pool_properties properties;
+  properties.initial_pool_size = 8192 * MiB;
+  const subject pool{on_pages, properties};
+  std::vector<void*> blocks(200);
+  for (void*& block : blocks) block = pool.allocate(cpu, MiB);
+  const std::size_t room = inside(pool, [](auto& cache) CUPOOL_LOCKED {
+    std::size_t sum = 0;
+    for (const auto& [base, item] : cache.store.all()) sum += item.stamps.capacity();
+    return sum;
+  });
+  CHECK(room <= 2 * properties.initial_pool_size / detail::zone);
+  for (void* block : blocks) pool.free(cpu, block);
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cupool/detail/cache/follow.hpp>
-#include <cupool/detail/cache/page_wait.hpp>
+#include <cupool/detail/cache/page_threshold.hpp>
 #include <cupool/detail/cache/shed.hpp>
 #include <cupool/detail/cache/shed_foreign.hpp>
 #include <cupool/detail/cache/uncached.hpp>
@@ -147,12 +147,11 @@ inline std::optional<complaint> free_block_at(cache_state& cache, given_stream s
     owner.blocks().withhold(*item);
     add_hold(*item);
   }
+  const extent freed = item->span();
   ordered_free free{lock, *item};
   free.run(stream);
-  try {
-    if (cache.shrinks_pages && !free.in_host_function()) await_pages_over_threshold(lock);
-  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): a later call releases them.
-  }
+  if (cache.shrinks_pages && !free.in_host_function())
+    release_after_free(lock, freed, stream.known_eager ? waiting::allowed : waiting::forbidden);
   if (!free.in_host_function()) return std::nullopt;
   return complaint{"delayed",
                    "a host function cannot call CUDA, so the block comes back only at a trim or exhaustion: "

@@ -7,9 +7,11 @@
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
-/// What the limit and the threshold leave for new pages.
+/// What the limit and the threshold leave for new pages, beside those that other threads are mapping.
 inline std::size_t room_for_pages(const cache_state& cache) noexcept CUPOOL_LOCKED {
-  return std::min(cache.store.room(), cache.store.room_below_threshold()) / zone * zone;
+  return std::min(cache.store.room(),
+                  saturating_minus(cache.store.room_below_threshold(), cache.store.transit_bytes())) /
+         zone * zone;
 }
 
 /// `peak` is the pool's live peak.
@@ -70,8 +72,7 @@ class page_mapping {
     address_space& addresses = cache_.pages->addresses;
     const std::size_t bytes = order_.bytes();
     if (base == 0 || !addresses.claim({base, bytes})) base = addresses.claim_anywhere(bytes);
-    if (base == 0 && cache_.pages->could_ever_hold(bytes) && addresses.widen(bytes))
-      base = addresses.claim_anywhere(bytes);
+    if (base == 0 && addresses.widen(bytes)) base = addresses.claim_anywhere(bytes);
     if (base == 0 || !cache_.pages->fill(base, order_)) return 0;
     cache_.source->note_growth();
     return base;
@@ -121,7 +122,8 @@ class page_mapping {
 /// Maps a new pool's initial size, for any stream to take. False if there is no room.
 inline bool reserve_pages(pool_lock& lock, std::size_t bytes) CUPOOL_LOCKED {
   cache_state& cache = lock.cache;
-  bytes = std::min(round_up(std::min(bytes, largest_request), zone), room_for_pages(cache));
+  if (!cache.pages->could_ever_hold(bytes)) return false;
+  bytes = std::min(round_up(bytes, zone), room_for_pages(cache));
   return bytes == 0 || page_mapping{lock, bytes, page_size_for(cache, bytes)}.run(
                            0, [&]() -> stream_heap& { return cache.heaps.orphans(); });
 }

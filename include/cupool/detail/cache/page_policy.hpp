@@ -21,20 +21,26 @@ constexpr std::size_t page_size_within(std::size_t bytes) noexcept {
 /// using it up gets more slack, until it needs few moves.
 class page_policy {
  public:
-  /// The highest that was seen at a miss. Hits can pass it only within the memory that is mapped.
-  [[nodiscard]] std::size_t peak_live_bytes() const noexcept { return peak_live_; }
+  /// The highest live bytes that were seen at a miss, if a request makes them `live_bytes` now. Hits can pass
+  /// that only within the memory that is mapped.
+  [[nodiscard]] std::size_t peak_with(std::size_t live_bytes) const noexcept {
+    return std::max(peak_live_, live_bytes);
+  }
 
   /// Up to this size, a pool creates pages although it has free ones.
-  [[nodiscard]] std::size_t roomy_bytes() const noexcept { return std::max(usual_bytes(), granted_); }
+  [[nodiscard]] std::size_t roomy_bytes(std::size_t live_bytes) const noexcept {
+    return std::max(usual_bytes(peak_with(live_bytes)), granted_);
+  }
 
-  /// At each miss that may need pages. `live_bytes` includes the request.
+  /// After a miss has mapped pages. A request that fails must leave no peak. `live_bytes` includes the
+  /// request.
   void observe(std::size_t live_bytes, std::uint64_t allocations, std::chrono::nanoseconds now) noexcept {
     if (live_bytes > peak_live_) owed_ = 0;  // Those moves were on the way here, and may never recur.
     peak_live_ = std::max(peak_live_, live_bytes);
     const std::uint64_t by_use = allocations / allocations_between_moves;
-    const auto earned = by_use + static_cast<std::uint64_t>(now / time_between_moves);
+    const auto earned = std::max(earned_, by_use + static_cast<std::uint64_t>(now / time_between_moves));
     owed_ = saturating_minus(owed_, earned - std::exchange(earned_, earned));
-    if (granted_ < usual_bytes()) slack_ = usual_slack;
+    if (granted_ < usual_bytes(peak_live_)) slack_ = usual_slack;
   }
 
   /// For the pages that one miss has moved.
@@ -50,8 +56,8 @@ class page_policy {
   void forget_peak() noexcept { peak_live_ = granted_ = 0; }
 
  private:
-  [[nodiscard]] std::size_t usual_bytes() const noexcept {
-    return peak_live_ + peak_live_ * usual_slack / slack_scale;
+  static std::size_t usual_bytes(std::size_t peak) noexcept {
+    return peak + peak * usual_slack / slack_scale;
   }
 
   std::size_t peak_live_ = 0;

@@ -58,19 +58,21 @@ inline std::vector<free_stretch> free_pages_of(cache_state& cache, stream_heap& 
 inline void set_scraps_aside(cache_state& cache, std::size_t needed) CUPOOL_LOCKED {
   stream_heap& orphans = cache.heaps.orphans();
   const heap_lock locked{orphans};
-  std::vector<segment*> scraps;
+  std::vector<block*> scraps;
   std::size_t bytes = 0;
-  orphans.blocks().search_runs(1, [&](const block& roomy) {
+  orphans.blocks().search_runs(1, [&](block& roomy) {
     if (needed <= cache.store.room() + bytes ||
         cache.store.aside_bytes() + bytes + roomy.size > most_scraps_aside)
       return true;
-    if (roomy.parent->idle()) scraps.push_back(roomy.parent), bytes += roomy.size;
+    scraps.push_back(&roomy);
+    bytes += roomy.size;
     return false;
   });
   if (needed > cache.store.room() + bytes) return;
-  for (segment* run : scraps) {
-    orphans.blocks().withhold(*run);
-    cache.store.set_aside(*run);
+  for (block* scrap : scraps) {
+    segment& run = isolate(cache, orphans, *scrap, scrap->span());
+    orphans.blocks().withhold(run);
+    cache.store.set_aside(run);
   }
 }
 

@@ -26,6 +26,7 @@ class page_supply {
 
   /// Null if pages cannot serve the request now.
   void* serve() CUPOOL_LOCKED {
+    if (!cache_.pages->could_ever_hold(size_) || must_shrink()) return nullptr;
     take_back_scraps(cache_);
     if (attempt_.in_capture()) tidy_orphans(cache_);
     if (void* found = in_run_ || attempt_.in_capture() || exhausted_ ? nullptr : serve_apart()) return found;
@@ -37,7 +38,7 @@ class page_supply {
         attempt_.find_heap_again();
         continue;
       }
-      observe();
+      count_live();
       const std::size_t shortfall = find_shortfall();
       if (shortfall != 0 && !std::exchange(has_gathered_, true) && gather(shortfall)) continue;
       const page_wait::outcome waited =
@@ -119,24 +120,32 @@ class page_supply {
     free_stretch taken = found.front();
     // A large block takes all of it: more tend to follow, and each cut leaves a scrap that none of them fits.
     if (!in_run_) taken.span.size = size_;
-    hand_over(cache_, donor, taken, home());
+    hand_over(cache_, donor, {taken}, home());
     return true;
   }
 
-  void observe() CUPOOL_LOCKED {
-    std::size_t live = wanted_.size();
-    std::uint64_t allocations = 0;
+  /// Whether the pages still exceed a lowered threshold, so that a new block would only keep them longer.
+  bool must_shrink() CUPOOL_LOCKED {
+    if (!cache_.shrinks_pages || exhausted_) return false;
+    shrink_to_threshold(attempt_.lock);
+    attempt_.find_heap_again();
+    return cache_.shrinks_pages;
+  }
+
+  /// A graph uses all that its lanes have.
+  void count_live() CUPOOL_LOCKED {
+    live_ = wanted_.size();
+    allocations_ = 0;
     for (stream_heap& item : cache_.heaps.all()) {
       const hit_lock lock{item};
-      live += item.blocks().live_bytes() + (item.role == heap_role::lane ? item.blocks().free_bytes() : 0);
-      allocations += item.blocks().allocations();
+      live_ += item.blocks().live_bytes() + (item.role == heap_role::lane ? item.blocks().free_bytes() : 0);
+      allocations_ += item.blocks().allocations();
     }
-    cache_.policy.observe(live, allocations, read_clock());
   }
 
   /// What may be created although there are pages to move.
   [[nodiscard]] std::size_t headroom() const noexcept CUPOOL_LOCKED {
-    const std::size_t roomy = cache_.policy.roomy_bytes();
+    const std::size_t roomy = cache_.policy.roomy_bytes(live_);
     const std::size_t extra = apart_ ? roomy / slack_scale * slack_for_small_segments : 0;
     const std::size_t slack = exhausted_ ? 0 : saturating_minus(roomy + extra, cache_.store.bytes());
     return std::min(slack / zone * zone, room_for_pages(cache_));
@@ -199,15 +208,16 @@ class page_supply {
   }
 
   [[nodiscard]] bool is_worth_a_wait(std::size_t shortfall) const noexcept CUPOOL_LOCKED {
-    const std::size_t tolerated = cache_.policy.peak_live_bytes() + budget(cache_) / overdraft_divisor;
+    const std::size_t tolerated = cache_.policy.peak_with(live_) + budget(cache_) / overdraft_divisor;
     return !exhausted_ && shortfall != 0 && cache_.store.bytes() + shortfall + headroom() > tolerated;
   }
 
   /// False if there is no room.
   bool map() CUPOOL_LOCKED {
-    const std::size_t page_size = page_size_for(cache_, cache_.policy.peak_live_bytes());
+    const std::size_t page_size = page_size_for(cache_, cache_.policy.peak_with(live_));
     std::optional<page_mapping> mapping;
     std::uintptr_t base = 0;
+    std::size_t moves = 0;
     {
       stream_heap& own = home();
       const heap_lock lock{own};
@@ -219,13 +229,10 @@ class page_supply {
           std::min(page_size, page_size_for(cache_, own.owned_bytes(segment_kind::large)));
       const std::size_t full = exhausted_ ? made.new_bytes : round_up(made.new_bytes, step);
       mapping.emplace(attempt_.lock, std::min(full, room_for_pages(cache_)), page_size);
-      std::size_t moves = 0;
       for (const free_stretch& pages : made.moved) {
         mapping->move(own, pages);
         moves += cache_.pages->count_pages_in(pages.span);
       }
-      // A limit says that memory matters more than the time of any moves.
-      if (cache_.settings.capacity == SIZE_MAX) cache_.policy.note_moves(moves);
       // The old addresses are unmapped behind this fence.
       if (!made.moved.empty() && attempt_.eager_heap() != nullptr) attempt_.lock.fence(own);
       base = made.base;
@@ -236,7 +243,11 @@ class page_supply {
     });
     mapping.reset();
     attempt_.find_heap_again();
-    return mapped;
+    if (!mapped) return false;
+    cache_.policy.observe(live_, allocations_, read_clock());
+    // A limit says that memory matters more than the time of any moves.
+    if (cache_.settings.capacity == SIZE_MAX) cache_.policy.note_moves(moves);
+    return true;
   }
 
   attempt& attempt_;
@@ -246,6 +257,8 @@ class page_supply {
   const std::size_t size_;
   const bool exhausted_;
   page_wait waits_;
+  std::size_t live_ = 0;  ///< Of the pool, with the request. Zero until it is counted.
+  std::uint64_t allocations_ = 0;
   bool apart_ = false;
   bool has_unmapped_ = false;
   bool has_gathered_ = false;

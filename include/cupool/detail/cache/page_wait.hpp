@@ -66,11 +66,11 @@ class page_wait {
 
   outcome wait() CUPOOL_LOCKED {
     if (attempt_.eager_heap() == nullptr || has_caught_up_) return outcome::pointless;
-    const pending_pages pending = find_pending_pages(attempt_.cache, attempt_.eager_heap());
-    if (pending.bytes <= budget(attempt_.cache) / overdraft_divisor) return outcome::pointless;
     stream_heap& own = attempt_.own_heap();
     poll_fences(own);
     if (own.fences.completed() < own.stalled_until) return outcome::stalled;
+    const pending_pages pending = find_pending_pages(attempt_.cache, &own);
+    if (pending.bytes <= budget(attempt_.cache) / overdraft_divisor) return outcome::pointless;
 
     const profiler_range range{"wait for streams"};
     if (end_of_queue_.empty()) {
@@ -94,26 +94,6 @@ class page_wait {
   bool has_caught_up_ = false;
   int pauses_ = 0;
 };
-
-/// After a free in a pool whose pages exceed its threshold. Nothing else would release them before its next
-/// call, so this waits for the freed memory to finish. If that times out, it is not tried again on the same
-/// work.
-inline void await_pages_over_threshold(pool_lock& lock) CUPOOL_LOCKED {
-  cache_state& cache = lock.cache;
-  lock.flush();
-  shrink_to_threshold(lock);
-  for (int pauses = 0; cache.shrinks_pages; shrink_to_threshold(lock)) {
-    std::vector<heap_epoch> fences = find_pending_pages(cache, nullptr).fences;
-    const auto has_stalled = [](const heap_epoch& f)
-                                 CUPOOL_LOCKED { return f.epoch <= f.heap->stalled_until; };
-    fences.erase(std::remove_if(fences.begin(), fences.end(), has_stalled), fences.end());
-    if (fences.empty()) return;
-    while (++pauses < pauses_for_pages && !any_completed(fences)) lock.unlocked([] { pause_for_gpu(); });
-    if (pauses < pauses_for_pages) continue;
-    for (const auto& [heap, epoch] : fences) heap->stalled_until = epoch;
-    return;
-  }
-}
 
 }  // namespace detail
 CUPOOL_END_NAMESPACE

@@ -2,6 +2,7 @@
 // it calls the driver, or releases the pool's mutex.
 #pragma once
 
+#include <algorithm>
 #include <cupool/detail/cache/state.hpp>
 #include <vector>
 
@@ -64,6 +65,7 @@ inline void tidy_orphans(cache_state& cache) CUPOOL_LOCKED {
   for (const segment& owned : orphans.segments()) {
     if (owned.is_run && cache.store.containing(owned.base) == &owned) starts.push_back(owned.base);
   }
+  std::sort(starts.begin(), starts.end());
   for (const std::uintptr_t start : starts) {
     if (segment* const run = cache.store.containing(start)) join_neighbours(cache, orphans, *run);
   }
@@ -106,25 +108,38 @@ inline std::vector<free_stretch> finished_stretches(stream_heap& owner, std::siz
   return found;
 }
 
-/// Polls a heap whose runs have a free block of `least` bytes. Says whether they have.
-inline bool poll_if_roomy(stream_heap& owner, std::size_t least) noexcept CUPOOL_LOCKED {
-  bool roomy = false;
-  if (owner.runs() != 0) {
-    const heap_lock lock{owner};
-    owner.blocks().search_runs(least, [&](const block&) { return roomy = true; });
-  }
-  if (roomy) poll_fences(owner);
-  return roomy;
+inline bool has_free_run_block(stream_heap& owner, std::size_t least) noexcept CUPOOL_REQUIRES(owner.lock) {
+  bool found = false;
+  owner.blocks().search_runs(least, [&](const block&) { return found = true; });
+  return found;
 }
 
-/// Gives `to` a finished stretch of `from`, at its address. The part of its block below it keeps the record.
-inline void hand_over(cache_state& cache, stream_heap& from, const free_stretch& given,
+/// Polls a heap whose runs have a free block of `least` bytes. Says whether they have.
+inline bool poll_if_roomy(stream_heap& owner, std::size_t least) noexcept CUPOOL_LOCKED {
+  if (owner.runs() == 0) return false;
+  {
+    const heap_lock lock{owner};
+    if (!has_free_run_block(owner, least)) return false;
+  }
+  poll_fences(owner);
+  return true;
+}
+
+/// Gives `to` finished stretches of `from`, at their addresses.
+inline void hand_over(cache_state& cache, stream_heap& from, std::vector<free_stretch> given,
                       stream_heap& to) CUPOOL_LOCKED CUPOOL_REQUIRES(from.lock) {
-  segment& run = isolate(cache, from, *given.within, given.span);
-  CUPOOL_ASSERT(&from != &to && from.has_finished_with(run));  // Only finished memory changes heaps.
+  // A cut or a join takes time for the blocks above it. So cuts go from the top down, which also leaves the
+  // lower stretches of a block their record, and joins from the bottom up.
+  std::sort(given.begin(), given.end(),
+            [](const auto& a, const auto& b) { return a.span.base > b.span.base; });
   const heap_lock lock{to};
-  to.blocks().adopt(run);
-  join_neighbours(cache, to, run);
+  for (const free_stretch& stretch : given) {
+    segment& run = isolate(cache, from, *stretch.within, stretch.span);
+    CUPOOL_ASSERT(&from != &to && from.has_finished_with(run));  // Only finished memory changes heaps.
+    to.blocks().adopt(run);
+  }
+  for (auto stretch = given.rbegin(); stretch != given.rend(); ++stretch)
+    join_neighbours(cache, to, *cache.store.containing(stretch->span.base));
 }
 
 /// Gives `to` the finished stretches of `from`, the largest first, until `is_enough` says
@@ -135,10 +150,9 @@ bool hand_over_finished(cache_state& cache, stream_heap& from, stream_heap& to,
   if (&from == &to || !poll_if_roomy(from, 1)) return false;
   const heap_lock lock{from};
   const std::vector<free_stretch> all = finished_stretches(from, 1);
-  for (auto next = all.rbegin(); next != all.rend(); ++next) {
-    hand_over(cache, from, *next, to);
-    if (is_enough(next->span)) break;
-  }
+  auto first = all.end();
+  while (first != all.begin() && !is_enough((--first)->span)) continue;
+  hand_over(cache, from, {first, all.end()}, to);
   return !all.empty();
 }
 

@@ -47,6 +47,7 @@ class segment_store {
   [[nodiscard]] std::size_t aside_bytes() const noexcept { return aside_bytes_; }
   /// Whether a segment is on its way from the source, or back to it.
   [[nodiscard]] bool has_transit() const noexcept { return transit_bytes_ != 0; }
+  [[nodiscard]] std::size_t transit_bytes() const noexcept { return transit_bytes_; }
   [[nodiscard]] std::size_t room() const noexcept { return settings_.capacity - bytes_ - transit_bytes_; }
   [[nodiscard]] std::size_t room_below_threshold() const noexcept {
     return settings_.caching ? saturating_minus(threshold, lasting_bytes_) : 0;

@@ -79,8 +79,12 @@ inline leftovers find_leftovers(cache_state& cache) CUPOOL_UNLOCKED {
   for (stream_heap& item : cache.heaps.all()) {
     if (!item.holds.empty() || has_idle_segments(item) || item.has_pending_return())
       return leftovers::may_still_go_back;
-    // The orphans have been given all free pages that had finished.
-    if (&item != &cache.heaps.orphans() && poll_if_roomy(item, 1)) return leftovers::may_still_go_back;
+    // The orphans have been given all free memory that had finished, and keep what is no whole page.
+    if (item.runs() == 0) continue;
+    const heap_lock lock{item};
+    if (&item == &cache.heaps.orphans() ? !free_pages_of(cache, item, 1).empty()
+                                        : has_free_run_block(item, 1))
+      return leftovers::may_still_go_back;
   }
   if (!cache.graphs.empty() || !cache.aliases.empty()) return leftovers::may_still_go_back;
   return cache.store.bytes() != 0 ? leftovers::never_freed : leftovers::none;

@@ -54,13 +54,10 @@ inline void free_addresses(extent reserved) noexcept CUPOOL_UNLOCKED {
   driver().address_free(reserved.base, reserved.size);
 }
 
-/// Empty if the device has no room.
-inline std::optional<page_handle> create_page(int device, std::size_t bytes) CUPOOL_UNLOCKED {
+inline page_handle create_page(int device, std::size_t bytes) CUPOOL_UNLOCKED {
   const CUmemAllocationProp wanted = page_properties(device);
   page_handle made = 0;
-  const CUresult result = driver().page_create(&made, bytes, &wanted, 0);
-  if (result == CUDA_ERROR_OUT_OF_MEMORY) return std::nullopt;
-  if (result != CUDA_SUCCESS) throw_cuda_error(result, driver().page_create.symbol);
+  driver().page_create.or_throw(&made, bytes, &wanted, 0);
   return made;
 }
 

@@ -41,7 +41,8 @@ block* heap::find_live_around(segment& parent, std::uintptr_t address) {
       32;  // In used blocks. An index would cost such a segment's hits more than it saves.
   CUPOOL_ASSERT(stash_ == nullptr && parent.owner == this && address - parent.base < parent.size);
   block* item = table_.find(address);
-  if (item == nullptr && parent.used <= longest_walk) {
+  // A run has few blocks for its size, and each cut or join would spoil its index.
+  if (item == nullptr && (parent.used <= longest_walk || parent.is_run)) {
     item = parent.find_block([&](const block& b) { return address - b.address < b.size; });
   } else if (item == nullptr) {
     if (parent.starts == nullptr) {

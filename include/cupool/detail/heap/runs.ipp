@@ -21,6 +21,11 @@ void heap::split_run(block& roomy, std::uintptr_t at, segment& upper) {
   table_.reserve(1);
   upper.stamps.assign(lower.stamps.begin() + static_cast<std::ptrdiff_t>(lower.zone_of(at)),
                       lower.stamps.end());
+  const auto zones_below = static_cast<std::ptrdiff_t>(zones_in({lower.base, at - lower.base}));
+  std::vector<std::uint64_t>
+      fitted;  // Or each small piece of a large run would keep room for all its stamps.
+  if (4 * static_cast<std::size_t>(zones_below) < lower.stamps.capacity())
+    fitted.assign(lower.stamps.begin(), lower.stamps.begin() + zones_below);
 
   block* first = at == roomy.address ? &roomy : roomy.upper;
   if (at != roomy.address && at != roomy.span().end()) {
@@ -37,6 +42,7 @@ void heap::split_run(block& roomy, std::uintptr_t at, segment& upper) {
   upper.is_run = true;
   upper.one_off = lower.one_off;
   lower.size -= upper.size;
+  if (!fitted.empty()) lower.stamps.swap(fitted);
   lower.stamps.resize(zones_in(lower.span()));
   hand_blocks(*first, upper);
   own(lower);
@@ -87,6 +93,7 @@ void heap::dissolve(segment& idle) noexcept {
   disown(idle);
   idle.kind = segment_kind::large;
   idle.is_run = true;
+  idle.starts.reset();
   own(idle);
   index_of(idle.kind).insert(idle.first());
 }
@@ -114,8 +121,6 @@ void heap::hand_blocks(block& first, segment& to) noexcept {
   first.lower->upper = &first;
   last.upper = &to.edge;
   to.edge.lower = &last;
-  from.starts.reset();
-  to.starts.reset();
 }
 
 }  // namespace detail

@@ -55,6 +55,15 @@ class page_map {
     return found;
   }
 
+  /// The page that is mapped at `address`, or nothing. Never blocks.
+  [[nodiscard]] extent page_at(std::uintptr_t address) const noexcept {
+    const mutex_lock lock{table_mutex_};
+    const auto above = table_.upper_bound(address);
+    if (above == table_.begin()) return {};
+    const extent below{std::prev(above)->first, std::prev(above)->second->size};
+    return address < below.end() ? below : extent{};
+  }
+
   /// Never blocks.
   [[nodiscard]] std::size_t count_pages_in(extent whole) const noexcept {
     const mutex_lock lock{table_mutex_};
@@ -86,6 +95,10 @@ class page_map {
       }
       for (const int device : readers_) set_page_access(target, device, permission::granted);
       return true;
+    } catch (const cuda_error& error) {
+      undo();
+      if (error.code() != cudaErrorMemoryAllocation) throw;
+      return false;  // Page tables need memory too.
     } catch (...) {
       undo();
       throw;
@@ -144,7 +157,7 @@ class page_map {
   using shared_page = std::shared_ptr<page>;
   using table = std::map<std::uintptr_t, shared_page>;
 
-  /// Empty if the device has no room.
+  /// Empty if the device clearly has no room.
   std::vector<shared_page> gather(const page_order& order) {
     // Finding that out page by page would take long, and starve other allocators meanwhile.
     constexpr std::size_t pages_worth_a_question = 8;
@@ -159,9 +172,7 @@ class page_map {
     }
     for (std::size_t left = order.new_bytes; left != 0; left -= pages.back()->size) {
       page& made = *pages.emplace_back(std::make_shared<page>(bytes_, std::min(left, order.page_size)));
-      const std::optional<page_handle> handle = create_page(service_.device(), made.size);
-      if (!handle) return {};
-      made.handle = *handle;
+      made.handle = create_page(service_.device(), made.size);
       made.exists = true;
       bytes_ += made.size;
     }
