@@ -59,16 +59,16 @@ inline void set_scraps_aside(cache_state& cache, std::size_t needed) CUPOOL_LOCK
   stream_heap& orphans = cache.heaps.orphans();
   const heap_lock locked{orphans};
   std::vector<block*> scraps;
+  const std::size_t lacking = saturating_minus(needed, cache.store.room());
+  const std::size_t most = most_scraps_aside - cache.store.aside_bytes();
   std::size_t bytes = 0;
   orphans.blocks().search_runs(1, [&](block& roomy) {
-    if (needed <= cache.store.room() + bytes ||
-        cache.store.aside_bytes() + bytes + roomy.size > most_scraps_aside)
-      return true;
+    if (bytes >= lacking || bytes + roomy.size > most) return true;
     scraps.push_back(&roomy);
     bytes += roomy.size;
     return false;
   });
-  if (needed > cache.store.room() + bytes) return;
+  if (bytes < lacking) return;
   for (block* scrap : scraps) {
     segment& run = isolate(cache, orphans, *scrap, scrap->span());
     orphans.blocks().withhold(run);

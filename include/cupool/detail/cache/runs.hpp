@@ -150,9 +150,11 @@ bool hand_over_finished(cache_state& cache, stream_heap& from, stream_heap& to,
   if (&from == &to || !poll_if_roomy(from, 1)) return false;
   const heap_lock lock{from};
   const std::vector<free_stretch> all = finished_stretches(from, 1);
-  auto first = all.end();
-  while (first != all.begin() && !is_enough((--first)->span)) continue;
-  hand_over(cache, from, {first, all.end()}, to);
+  std::vector<free_stretch> given;
+  for (auto next = all.rbegin(); next != all.rend(); ++next) {
+    if (is_enough(given.emplace_back(*next).span)) break;
+  }
+  hand_over(cache, from, std::move(given), to);
   return !all.empty();
 }
 

@@ -69,7 +69,8 @@ class address_space {
         std::any_of(ranges_.begin(), ranges_.end(), [&](extent range) { return range.base == hole.base; });
     const std::size_t below = has_nothing_below ? 0 : (hole.size - bytes) / 2 / zone * zone;
     if (below + bytes != hole.size) holes_.emplace(hole.base + below + bytes, hole.size - below - bytes);
-    if ((largest->second = below) == 0) holes_.erase(largest);
+    largest->second = below;
+    if (below == 0) holes_.erase(largest);
     return hole.base + below;
   }
 
