@@ -66,18 +66,20 @@ def speed_table(results: Results) -> str:
     for workload in timed_workloads(results):
         median = medians(results, workload)
         own = [median.pop(name, None) for name in ("cupool", "pages")]
-        median.pop("floor", None)
+        floor = median.pop("floor", None)
         fastest = min(median, key=lambda name: median[name])
         ratios = [
             " / ".join(f"{median[other] / time:.1f}" for time in own if time) for other in ("driver", fastest)
         ]
         ratios[-1] += f" ({fastest})"
         rows.append([workload, *times(results, workload, list(OWN_COLUMNS)), *ratios])
+        rows[-1].append(f"{medians(results, workload)['cupool'] / floor:.2f}" if floor else "")
     header = [
         "Allocate + free, ns",
         *OWN_COLUMNS,
         "driver ÷ cupool / pages",
         "fastest other ÷ cupool / pages",
+        "cupool ÷ floor",
     ]
     return table(header, rows)
 

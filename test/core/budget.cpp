@@ -67,6 +67,7 @@ TEST_CASE("a trim that the driver's own free memory satisfies waits for nothing,
   gpu.synchronize(stream);
   gpu.block(blocked);
   pool.trim(64 * MiB);
+  CAPTURE(pool.has_pages());
   CHECK(gpu.is_busy(blocked));
   CHECK(reserved_now(pool) <= 64 * MiB);
   CHECK(pool.statistics().cached_bytes != 0);

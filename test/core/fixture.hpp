@@ -26,7 +26,9 @@ struct checked_rig : skip_without_machine, rig {
   checked_rig(const checked_rig&) = delete;
   checked_rig& operator=(const checked_rig&) = delete;
   ~checked_rig() {
-    if (std::uncaught_exceptions() == 0) CHECK(faults() == nothing);
+    if (std::uncaught_exceptions() != 0) return;
+    CHECK(faults() == nothing);
+    finish_ending_pools();
   }
 };
 

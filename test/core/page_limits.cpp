@@ -251,3 +251,25 @@ TEST_CASE("the pieces of a large run keep no room for all of its stamps") {
   CHECK(room <= 2 * properties.initial_pool_size / detail::zone);
   for (void* block : blocks) pool.free(cpu, block);
 }
+
+TEST_CASE("a job whose moves take little of its time keeps moving pages, and stays near its live peak") {
+  checked_machine machine;
+  const subject pool{on_pages};
+  CUstream stream = machine.create_stream();
+  const bool is_slow = GENERATE(false, true);
+  patterns::draw random{1};
+  std::vector<std::pair<void*, std::size_t>> blocks(12);
+  std::size_t live = 0, peak = 0;
+  for (int step = 0; step < 2000; ++step) {
+    auto& [pointer, bytes] = blocks[random.below(blocks.size())];
+    pool.free(stream, pointer);
+    live -= std::exchange(bytes, random.between(64 * MiB, 512 * MiB));
+    pointer = pool.allocate(stream, bytes);
+    peak = std::max(peak, live += bytes);
+    if (is_slow) machine.advance(500);
+  }
+  const std::size_t reserved = pool.statistics().peak_reserved_bytes;
+  CAPTURE(is_slow, peak, reserved);
+  CHECK((reserved <= peak / 100 * 103) == is_slow);
+  for (const auto& [pointer, bytes] : blocks) pool.free(stream, pointer);
+}

@@ -52,6 +52,24 @@ TEST_CASE("free pages move to a large block while earlier work still uses their 
   CHECK(all.pool.drains());
 }
 
+TEST_CASE("mapping, unmapping and releasing pages wait for no running kernel") {
+  checked_rig gpu;
+  CUstream stream = gpu.stream();
+  CUstream blocked = gpu.stream();
+  const scattered_pool all{stream};
+  for (void* block : all.gaps) gpu.write(stream, block, piece, 1);
+  all.open_gaps();
+  gpu.block(blocked);
+  void* const moved = all.pool.allocate(stream, all_gaps + piece);
+  gpu.write(stream, moved, all_gaps + piece, 2);
+  all.pool.free(stream, moved);
+  gpu.synchronize(stream);
+  all.pool.trim(all_gaps);
+  CHECK(all.reserved() == all_gaps);
+  CHECK(gpu.is_busy(blocked));
+  all.free_the_rest();
+}
+
 TEST_CASE("a page that has moved still waits for the work at its old address", "[moves]") {
   checked_rig gpu;
   CUstream stream = gpu.stream();

@@ -88,6 +88,8 @@ bool no_pool_is_ending() {
   return all.ended.empty();
 }
 
+void finish_ending_pools() { detail::sweep_ended_pools(detail::waiting::allowed); }
+
 CUmemoryPool create_driver_pool() {
   return detail::create_at(kind::device, location::device(0), {}, "").handle;
 }

@@ -70,6 +70,9 @@ inline bool overlap(const void* a, const void* b, std::size_t bytes) {
 /// Whether every pool that has lost its last handle has been destroyed.
 bool no_pool_is_ending();
 
+/// Waits for them. Otherwise the next test's trim would.
+void finish_ending_pools();
+
 /// A driver pool on device 0 that cupool knows nothing of.
 CUmemoryPool create_driver_pool();
 

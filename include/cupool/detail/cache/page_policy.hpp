@@ -17,10 +17,12 @@ constexpr std::size_t page_size_within(std::size_t bytes) noexcept {
   return size;
 }
 
-/// A pool has a credit of moves, which its allocations and the passing of time renew. A program that keeps
-/// using it up gets more slack, until it needs few moves.
+/// A pool earns moves with time and with allocations. A program that keeps making more than that gets more
+/// slack, until it needs few.
 class page_policy {
  public:
+  explicit page_policy(std::chrono::nanoseconds now) noexcept : birth_{now} {}
+
   /// The highest live bytes that were seen at a miss, if a request makes them `live_bytes` now. Hits can pass
   /// that only within the memory that is mapped.
   [[nodiscard]] std::size_t peak_with(std::size_t live_bytes) const noexcept {
@@ -35,19 +37,21 @@ class page_policy {
   /// After a miss has mapped pages. A request that fails must leave no peak. `live_bytes` includes the
   /// request.
   void observe(std::size_t live_bytes, std::uint64_t allocations, std::chrono::nanoseconds now) noexcept {
-    if (live_bytes > peak_live_) owed_ = 0;  // Those moves were on the way here, and may never recur.
+    // Moves on the way to a new peak may never recur.
+    if (live_bytes > peak_live_) balance_ = std::max<std::int64_t>(balance_, 0);
     peak_live_ = std::max(peak_live_, live_bytes);
-    const std::uint64_t by_use = allocations / allocations_between_moves;
-    const auto earned = std::max(earned_, by_use + static_cast<std::uint64_t>(now / time_between_moves));
-    owed_ = saturating_minus(owed_, earned - std::exchange(earned_, earned));
+    const std::int64_t earned =
+        std::max<std::int64_t>(earned_, static_cast<std::int64_t>(allocations / allocations_between_moves) +
+                                            (now - birth_) / time_between_moves);
+    balance_ = std::min(balance_ + earned - std::exchange(earned_, earned), most_saved_moves);
     if (granted_ < usual_bytes(peak_live_)) slack_ = usual_slack;
   }
 
   /// For the pages that one miss has moved.
   void note_moves(std::size_t pages) noexcept {
-    owed_ += std::min(pages, most_moves_counted);
-    if (owed_ <= credit_of_moves) return;
-    owed_ = credit_of_moves / 2;
+    balance_ -= static_cast<std::int64_t>(std::min(pages, most_moves_counted));
+    if (-balance_ <= static_cast<std::int64_t>(moves_for_usual_slack * slack_ / usual_slack)) return;
+    balance_ = 0;
     slack_ = std::min(2 * slack_, most_slack);
     granted_ = peak_live_ + std::max(peak_live_, least_size_for_slack) * slack_ / slack_scale;
   }
@@ -60,11 +64,12 @@ class page_policy {
     return peak + peak * usual_slack / slack_scale;
   }
 
+  const std::chrono::nanoseconds birth_;
   std::size_t peak_live_ = 0;
   std::size_t slack_ = usual_slack;
-  std::size_t granted_ = 0;  ///< What the slack came to when it last doubled. A higher peak starts afresh.
-  std::size_t owed_ = 0;
-  std::uint64_t earned_ = 0;
+  std::size_t granted_ = 0;   ///< What the slack came to when it last doubled. A higher peak starts afresh.
+  std::int64_t balance_ = 0;  ///< Moves that were earned, less those that were made.
+  std::int64_t earned_ = 0;
 };
 
 }  // namespace detail

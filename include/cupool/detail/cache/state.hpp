@@ -60,7 +60,7 @@ struct cache_state {
   /// Set once a block whose birth has no fence was freed off its stream, and so could not go back at once.
   bool fences_every_birth CUPOOL_POOL_GUARDED = false;
   recent_sizes missed_sizes CUPOOL_POOL_GUARDED;
-  page_policy policy CUPOOL_POOL_GUARDED;
+  page_policy policy CUPOOL_POOL_GUARDED{read_clock()};
   std::list<page_alias> aliases CUPOOL_POOL_GUARDED;
   /// Its pages exceed a threshold that was lowered. Their segments are then all `one_off`.
   bool shrinks_pages CUPOOL_POOL_GUARDED = false;

@@ -88,29 +88,30 @@ inline constexpr std::size_t most_stream_heaps = 1024;
 // Pages. The driver's cost goes by their number, and a page that is partly live cannot move.
 
 /// A page is about this part of the pool's live peak,
-inline constexpr std::size_t pages_in_peak = 384;
+inline constexpr std::size_t pages_in_peak = 320;
 /// at most this part of `max_pool_size`,
 inline constexpr std::size_t pages_in_capacity = 1024;
 /// and at most as large as the driver's own chunks.
 inline constexpr std::size_t largest_page = 32 * mebibyte;
 /// The slack is what a pool may have beyond its live peak before it moves pages, in these parts of that peak.
 inline constexpr std::size_t slack_scale = 1000;
-inline constexpr std::size_t usual_slack = 12;
+inline constexpr std::size_t usual_slack = 10;
 /// Small segments may add this much, rather than lie among the large blocks.
 inline constexpr std::size_t slack_for_small_segments = 10;
 /// Sizes that are drawn at random need about this much to get by without moves.
 inline constexpr std::size_t most_slack = 180;
 /// A smaller pool has few blocks, and so needs relatively more. What it gains is measured as for this size.
 inline constexpr std::size_t least_size_for_slack = 256 * mebibyte;
-/// The slack doubles when a pool has moved this many pages more than it has earned, and again after half as
-/// many.
-inline constexpr std::size_t credit_of_moves = 256;
+/// Each further `usual_slack` is granted for this many moves that the pool has not earned. The slack doubles.
+inline constexpr std::size_t moves_for_usual_slack = 32;
 /// A few huge blocks do not make a habit, so one miss counts as at most this many.
 inline constexpr std::size_t most_moves_counted = 16;
-/// A pool earns a move with the allocations that cost four times as much,
-inline constexpr std::uint64_t allocations_between_moves = 1600;
-/// and with a hundred times the time that one takes.
+/// A move takes about 55 microseconds. A pool earns one in a hundred times that,
 inline constexpr std::chrono::milliseconds time_between_moves{5};
+/// and with the hits that cost ten times that.
+inline constexpr std::uint64_t allocations_between_moves = 8000;
+/// A job's moves come in bursts, so it can save up for this many.
+inline constexpr std::int64_t most_saved_moves = 512;
 /// A full pool may keep this much in the free parts of live pages beyond its limit, as the driver may in a
 /// chunk.
 inline constexpr std::size_t most_scraps_aside = 32 * mebibyte;

@@ -245,7 +245,9 @@ class heap {
   }
 
   void stamp_zones(const block& item) noexcept {
-    stamped_run_bytes_ += unstamped_bytes(item);
+    const std::size_t renewed = unstamped_bytes(item);
+    if (renewed == 0) return;
+    stamped_run_bytes_ += renewed;
     std::fill_n(&item.parent->stamps[item.parent->zone_of(item.address)], zones_in(item.span()),
                 current_stamp());
   }
