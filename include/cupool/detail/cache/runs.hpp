@@ -1,5 +1,5 @@
 // Runs in the store and in their heaps: cutting a part out, joining neighbours, and changing heaps. None of
-// it calls the driver, or releases the pool's mutex.
+// it can block, or releases the pool's mutex.
 #pragma once
 
 #include <algorithm>
