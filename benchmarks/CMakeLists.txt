@@ -25,7 +25,7 @@ function(cupool_add_benchmark name)
   add_dependencies(${name} cupool_benchmark_runtime)
 endfunction()
 
-foreach(part core compare thrust ipc replay)
+foreach(part core compare idioms thrust ipc replay)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${part}/CMakeLists.txt)
     add_subdirectory(${part})
   endif()

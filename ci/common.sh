@@ -82,6 +82,11 @@ need_benchmark() {
   [[ -d $CUPOOL_DEPS/benchmark/lib ]] || system_has benchmark 1.7 || conda_install benchmark benchmark=1.8.4 || true
 }
 
+# RMM's package brings its own CCCL. Without it, what needs RMM is left out of the build.
+need_rmm() {
+  pip_install rmm --python-version 3.12 --only-binary=:all: librmm-cu13==26.10.0 rapids-logger==0.3.0
+}
+
 # Pinned, since both change their verdicts between releases.
 need_linters() {
   pip_program clang-format 23.1.5

@@ -16,8 +16,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-# These need other allocators' headers, which only ci/compare brings.
-PEERS = ROOT / "benchmarks/core/peers"
+# These need other allocators' headers, and so are checked only where the build has them.
+OPTIONAL = re.compile(r"/benchmarks/core/peers/|/rmm\.cpp$")
 LOCK_MISUSE = ROOT / "test/headers/lock_misuse.cpp"
 INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)[>"]', re.MULTILINE)
 
@@ -107,7 +107,7 @@ def main() -> int:
         return check(source, flags, args.cache, version)
 
     sources = [file.resolve() for file in args.files if file.suffix in (".cpp", ".cu")]
-    sources = [source for source in sources if source in known or source.parent != PEERS]
+    sources = [source for source in sources if source in known or not OPTIONAL.search(str(source))]
     with ThreadPoolExecutor(args.jobs) as pool:
         failures = list(pool.map(check_source, sources)).count(False)
     print(f"clang-tidy: findings in {failures} of {len(sources)} sources")

@@ -46,6 +46,19 @@ else()
   set(cupool_deps ${PROJECT_SOURCE_DIR}/.deps)
 endif()
 
+# cupool_use_rmm(<target>): RMM from its Python package, with the CCCL that it brings. Needs CUPOOL_HAS_RMM.
+set(cupool_rmm ${cupool_deps}/rmm)
+if(EXISTS ${cupool_rmm}/.installed AND CUDAToolkit_VERSION_MAJOR EQUAL 13 AND NOT CUPOOL_SANITIZE AND NOT CUPOOL_EXPECTED_CCCL)
+  set(CUPOOL_HAS_RMM ON)
+endif()
+function(cupool_use_rmm target)
+  # Plain -I, so that these come before the toolkit's CCCL.
+  target_include_directories(${target} BEFORE PRIVATE ${cupool_rmm}/librmm/include ${cupool_rmm}/librmm/include/rapids
+                             ${cupool_rmm}/rapids_logger/include)
+  target_link_libraries(${target} PUBLIC -Wl,--push-state,--no-as-needed ${cupool_rmm}/librmm/lib64/librmm.so
+                        ${cupool_rmm}/rapids_logger/lib64/librapids_logger.so -Wl,--pop-state)
+endfunction()
+
 # Warnings and sanitizers: every target of the project links this.
 add_library(cupool_options INTERFACE)
 target_compile_options(cupool_options INTERFACE

@@ -15,7 +15,7 @@ target_link_libraries(cupool_asserting PRIVATE cupool_options)
 target_compile_options(cupool_asserting PRIVATE $<$<CONFIG:Release>:-O1>)
 
 # Optimising the tests themselves only slows their build.
-add_compile_options($<$<AND:$<CONFIG:Release>,$<COMPILE_LANGUAGE:CXX>>:-O0>)
+add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O0>)
 set(CMAKE_CUDA_FLAGS_RELEASE -O0)
 
 # Other projects' headers take most of a test file's build. clang-tidy does without this, and so finds a missing include.
@@ -26,14 +26,17 @@ target_precompile_headers(cupool_test_prefix PRIVATE <catch2/catch_test_macros.h
   <catch2/matchers/catch_matchers_string.hpp> <cuda/memory_resource> <cuda/std/mdspan> <cuda/std/span>
   <deque> <filesystem> <functional> <list> <map> <memory_resource> <mutex> <random> <set> <sstream> <thread>)
 
+# Catch2 exits with the number of failed checks, and 4 would pass for a skip.
+set(cupool_catch_options --abortx 3)
+
 add_custom_target(cupool_sanitized_tests)
 add_custom_target(cupool_version_tests)
 
-# cupool_add_test(<name> [GPU | SANITIZE] [VERSIONS] SOURCES <file>... [LIBRARIES <target>...] [CUPOOL <target>])
+# cupool_add_test(<name> [GPU | SANITIZE] [VERSIONS] [ONLY <filter>] SOURCES <file>... [LIBRARIES <target>...] [CUPOOL <target>])
 # A Catch2 program whose cases each become a CTest test. SANITIZE marks the host tests that ci/sanitize runs, and
 # VERSIONS the tests that ci/versions runs on every CCCL. The label spells these out, as in host-sanitize-versions.
 function(cupool_add_test name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "GPU;SANITIZE;VERSIONS" CUPOOL "SOURCES;LIBRARIES")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "GPU;SANITIZE;VERSIONS" "CUPOOL;ONLY" "SOURCES;LIBRARIES")
   if(NOT arg_CUPOOL)
     set(arg_CUPOOL cupool_asserting)
   endif()
@@ -54,11 +57,11 @@ function(cupool_add_test name)
     string(APPEND label -versions)
     add_dependencies(cupool_version_tests ${name})
   endif()
-  catch_discover_tests(${name} TEST_PREFIX "${name}: " DISCOVERY_MODE PRE_TEST
-                       PROPERTIES LABELS ${label} SKIP_RETURN_CODE 4 TIMEOUT 300)
+  catch_discover_tests(${name} TEST_PREFIX "${name}: " DISCOVERY_MODE PRE_TEST EXTRA_ARGS ${cupool_catch_options}
+                       TEST_SPEC ${arg_ONLY} PROPERTIES LABELS ${label} SKIP_RETURN_CODE 4 TIMEOUT 300)
 endfunction()
 
-foreach(part core heap adapters released packaging replay ipc headers docs)
+foreach(part core heap adapters rmm released packaging replay ipc headers docs)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${part}/CMakeLists.txt)
     add_subdirectory(${part})
   endif()

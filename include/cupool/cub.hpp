@@ -12,12 +12,14 @@ CUPOOL_BEGIN_NAMESPACE
 /// Runs `cudaError_t call(void* temp, std::size_t& bytes)` twice: with null, to learn the size, and then with
 /// scratch space that is freed in the order of `stream`. Does not synchronise.
 /// `call` must queue its work on `stream`. If it returns an error, this throws `cuda_error`.
-template <class Pool, class Call>
-void with_temp_storage(cuda::stream_ref stream, const detail::basic_resource<Pool>& resource, Call&& call) {
+/// `resource` is whatever a `unique_buffer` takes.
+template <class Resource, class Call>
+void with_temp_storage(cuda::stream_ref stream, Resource&& resource, Call&& call,
+                       detail::null_stream meaning = detail::null_stream_here) {
   std::size_t bytes = 0;
   detail::check_runtime(call(static_cast<void*>(nullptr), bytes), "the size query of with_temp_storage");
   // Never null, which CUB would take for a second size query.
-  unique_buffer<std::byte> temp{stream, resource, std::max<std::size_t>(bytes, 1)};
+  unique_buffer<std::byte> temp{stream, resource, std::max<std::size_t>(bytes, 1), meaning};
   detail::check_runtime(call(static_cast<void*>(temp.data()), bytes), "the algorithm of with_temp_storage");
 }
 

@@ -2,20 +2,21 @@
 #pragma once
 
 #include <cupool/detail/base/function.hpp>
+#include <cupool/detail/pool/allocating.hpp>
 #include <cupool/detail/pool/creation.hpp>
-#include <cupool/detail/pool/pool_state.hpp>
+#include <cupool/detail/pool/defaults.hpp>
+#include <cupool/detail/pool/devices.hpp>
 #include <cupool/errors.hpp>
 #include <cupool/properties.hpp>
 #include <cupool/snapshot.hpp>
-#include <memory>
+#include <initializer_list>
+#include <utility>
 
 CUPOOL_BEGIN_NAMESPACE
 
-class memory_pool_base;
-
 namespace detail {
 
-inline const std::shared_ptr<pool_interface>& interface_of(const memory_pool_base& pool) noexcept;
+inline const pool_ref& interface_of(const memory_pool_base& pool) noexcept;
 
 /// Selects the constructor that wraps someone else's driver pool.
 struct foreign_pool {
@@ -29,33 +30,67 @@ struct foreign_pool {
 class memory_pool_base {
  public:
   /// With `backing::pages`, few blocks or none come from this pool, and its settings do not reach the rest.
+  /// Null with `backing::plain`.
   [[nodiscard]] cudaMemPool_t get() const noexcept { return state_->handle(); }
 
   /// The one in effect, which is never `automatic`.
-  [[nodiscard]] cupool::backing backing() const noexcept {
-    return state_->revision >= 2 ? state_->backing_in_effect() : cupool::backing::driver_pool;
-  }
+  [[nodiscard]] cupool::backing backing() const noexcept { return state_->backing_in_effect(); }
 
   /// Releases idle memory until at most `bytes` are reserved, or nothing idle is left. Waits for the work
   /// that still uses freed memory, if need be on the whole device, and so can invalidate an open capture.
   void trim_to(std::size_t bytes) const { state_->trim_to(bytes); }
 
-  template <cudaMemPoolAttr Id, class Value, bool Settable>
+  template <int Id, class Value, bool Settable>
   [[nodiscard]] Value attribute(detail::pool_attribute<Id, Value, Settable>) const {
     return static_cast<Value>(state_->attribute(static_cast<CUmemPool_attribute>(Id)));
   }
 
-  template <cudaMemPoolAttr Id, class Value, bool Settable>
+  template <int Id, class Value, bool Settable>
   void set_attribute(detail::pool_attribute<Id, Value, Settable>,
                      typename detail::pool_attribute<Id, Value, Settable>::type value) const {
     static_assert(Settable, "cupool: this attribute is read-only");
     state_->set_attribute(static_cast<CUmemPool_attribute>(Id), value);
   }
 
+  // `devices` is a number, a `cuda::device_ref`, or a range or braced list of either. If one is refused, none
+  // changes.
+
   /// Covers present and future blocks. cudaDeviceEnablePeerAccess does not apply to pools.
-  void enable_access_from(int device) const { state_->set_access_from(device, true); }
-  void disable_access_from(int device) const { state_->set_access_from(device, false); }
+  void enable_access_from(int device) const { enable_access_from(device, peer_access::read_write); }
+  template <class Devices, detail::if_devices<Devices> = 0>
+  void enable_access_from(const Devices& devices, peer_access access) const {
+    set_access(devices, access == peer_access::read_only ? CU_MEM_ACCESS_FLAGS_PROT_READ
+                                                         : CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
+  }
+  template <class Devices, detail::if_devices_but_no_number<Devices> = 0>
+  void enable_access_from(const Devices& devices) const {
+    enable_access_from(devices, peer_access::read_write);
+  }
+  template <class Device>
+  void enable_access_from(std::initializer_list<Device> devices,
+                          peer_access access = peer_access::read_write) const {
+    enable_access_from(detail::numbers_of(devices), access);
+  }
+
+  void disable_access_from(int device) const { set_access(device, CU_MEM_ACCESS_FLAGS_PROT_NONE); }
+  template <class Devices, detail::if_devices_but_no_number<Devices> = 0>
+  void disable_access_from(const Devices& devices) const {
+    set_access(devices, CU_MEM_ACCESS_FLAGS_PROT_NONE);
+  }
+  template <class Device>
+  void disable_access_from(std::initializer_list<Device> devices) const {
+    set_access(devices, CU_MEM_ACCESS_FLAGS_PROT_NONE);
+  }
+
+  /// Whether it can at least read.
   [[nodiscard]] bool is_accessible_from(int device) const { return state_->is_accessible_from(device); }
+  template <class Device, detail::if_device_ref<Device> = 0>
+  [[nodiscard]] bool is_accessible_from(Device device) const {
+    return is_accessible_from(device.get());
+  }
+
+  /// Whether `pointer`, which may be any, lies in a live block.
+  [[nodiscard]] bool owns(const void* pointer) const { return state_->owns(pointer); }
 
   /// All zero after exit has begun, and in a forked child.
   [[nodiscard]] pool_statistics statistics() const {
@@ -78,7 +113,7 @@ class memory_pool_base {
   }
 
   friend bool operator==(const memory_pool_base& a, const memory_pool_base& b) noexcept {
-    return a.state_ == b.state_;
+    return a.state_.get() == b.state_.get();
   }
   friend bool operator!=(const memory_pool_base& a, const memory_pool_base& b) noexcept { return !(a == b); }
 
@@ -88,6 +123,7 @@ class memory_pool_base {
       : state_{detail::make_pool(kind, place, properties, usual)} {}
   memory_pool_base(detail::memory_kind kind, detail::foreign_pool native)
       : state_{detail::wrap_pool(kind, native.handle)} {}
+  explicit memory_pool_base(detail::pool_ref state) noexcept : state_{std::move(state)} {}
 
   // There are no moves, so that no handle is ever empty.
   memory_pool_base(const memory_pool_base&) noexcept = default;
@@ -95,18 +131,23 @@ class memory_pool_base {
   ~memory_pool_base() = default;
 
  private:
-  friend const std::shared_ptr<detail::pool_interface>& detail::interface_of(
-      const memory_pool_base& pool) noexcept;
+  friend const detail::pool_ref& detail::interface_of(const memory_pool_base& pool) noexcept;
 
-  std::shared_ptr<detail::pool_interface> state_;
+  template <class Devices>
+  void set_access(const Devices& devices, CUmemAccess_flags flags) const {
+    const std::vector<int> numbers = detail::numbers_of(devices);
+    state_->set_access_from(numbers.data(), numbers.size(), flags);
+  }
+
+  detail::pool_ref state_;
 };
 
-inline const std::shared_ptr<detail::pool_interface>& detail::interface_of(
-    const memory_pool_base& pool) noexcept {
+inline const detail::pool_ref& detail::interface_of(const memory_pool_base& pool) noexcept {
   return pool.state_;
 }
 
-class device_memory_pool : public memory_pool_base {
+class device_memory_pool : public memory_pool_base,
+                           public detail::allocating<device_memory_pool, cuda::mr::device_accessible> {
  public:
   device_memory_pool() : device_memory_pool{memory_pool_properties{}} {}
   /// On the current device.
@@ -114,15 +155,26 @@ class device_memory_pool : public memory_pool_base {
       : device_memory_pool{detail::default_device(), properties} {}
   explicit device_memory_pool(int device, const memory_pool_properties& properties = {})
       : memory_pool_base{detail::memory_kind::device, location::device(device), properties} {}
+  template <class Device, detail::if_device_ref<Device> = 0>
+  explicit device_memory_pool(Device device, const memory_pool_properties& properties = {})
+      : device_memory_pool{device.get(), properties} {}
   explicit device_memory_pool(detail::foreign_pool native)
       : memory_pool_base{detail::memory_kind::device, native} {}
+  explicit device_memory_pool(detail::pool_ref state) noexcept : memory_pool_base{std::move(state)} {}
+
+  /// Takes ownership of a driver pool of this kind, unless it throws. The pool keeps its release threshold.
+  [[nodiscard]] static device_memory_pool from_native_handle(cudaMemPool_t native) {
+    return device_memory_pool{detail::adopt_pool(detail::memory_kind::device, native)};
+  }
 
   /// For a wrapped pool, the device that was current when it was first wrapped.
   [[nodiscard]] int device() const noexcept { return detail::interface_of(*this)->device(); }
 };
 
 /// Page-locked host memory that every GPU can reach.
-class pinned_memory_pool : public memory_pool_base {
+class pinned_memory_pool
+    : public memory_pool_base,
+      public detail::allocating<pinned_memory_pool, cuda::mr::device_accessible, cuda::mr::host_accessible> {
  public:
   pinned_memory_pool() : pinned_memory_pool{memory_pool_properties{}} {}
   /// On the node nearest the current GPU. If that is unknown or refused, `numa_id` shows what was used
@@ -131,17 +183,28 @@ class pinned_memory_pool : public memory_pool_base {
       : memory_pool_base{detail::memory_kind::pinned, location::none(), properties} {}
   explicit pinned_memory_pool(numa_node node, const memory_pool_properties& properties = {})
       : memory_pool_base{detail::memory_kind::pinned, location::numa(node.id), properties} {}
+  /// `location::host()` is on no particular node, and `location::device(d)` on the one nearest that GPU.
+  explicit pinned_memory_pool(location place, const memory_pool_properties& properties = {})
+      : memory_pool_base{detail::memory_kind::pinned, place, properties} {}
   explicit pinned_memory_pool(detail::foreign_pool native)
       : memory_pool_base{detail::memory_kind::pinned, native} {}
+  explicit pinned_memory_pool(detail::pool_ref state) noexcept : memory_pool_base{std::move(state)} {}
 
-  /// -1 if the pool is wrapped, or on no particular node.
+  /// Takes ownership of a driver pool of this kind, unless it throws. The pool keeps its release threshold.
+  [[nodiscard]] static pinned_memory_pool from_native_handle(cudaMemPool_t native) {
+    return pinned_memory_pool{detail::adopt_pool(detail::memory_kind::pinned, native)};
+  }
+
+  /// -1 if someone else has created the pool, or it is on no particular node.
   [[nodiscard]] int numa_id() const noexcept {
     const location place = detail::interface_of(*this)->where();
     return place.type == location::kind::numa ? place.id : -1;
   }
 };
 
-class managed_memory_pool : public memory_pool_base {
+class managed_memory_pool
+    : public memory_pool_base,
+      public detail::allocating<managed_memory_pool, cuda::mr::device_accessible, cuda::mr::host_accessible> {
  public:
   managed_memory_pool() : managed_memory_pool{memory_pool_properties{}} {}
   explicit managed_memory_pool(const memory_pool_properties& properties)
@@ -150,21 +213,68 @@ class managed_memory_pool : public memory_pool_base {
       : memory_pool_base{detail::memory_kind::managed, preferred, properties} {}
   explicit managed_memory_pool(detail::foreign_pool native)
       : memory_pool_base{detail::memory_kind::managed, native} {}
+  explicit managed_memory_pool(detail::pool_ref state) noexcept : memory_pool_base{std::move(state)} {}
+
+  /// Takes ownership of a driver pool of this kind, unless it throws. The pool keeps its release threshold.
+  [[nodiscard]] static managed_memory_pool from_native_handle(cudaMemPool_t native) {
+    return managed_memory_pool{detail::adopt_pool(detail::memory_kind::managed, native)};
+  }
 
   [[nodiscard]] location preferred_location() const noexcept { return detail::interface_of(*this)->where(); }
 
-  /// Whether there is a CUDA 13 driver, and every device has concurrent managed access.
+  /// Whether the driver has managed pools: it is for CUDA 13, and every device has concurrent managed access.
+  /// `backing::plain` needs neither.
   [[nodiscard]] static bool is_supported() noexcept { return detail::has_managed_pools(); }
 };
 
-/// cupool's own pools, not the driver's default ones. Each is made at first use and lasts until exit.
-CUPOOL_API device_memory_pool& default_device_pool(int device = detail::default_device());
+// The default pools are cupool's own, not the driver's. Each is made at first use. A reference to one stays
+// valid until exit, and so its pool lasts that long too.
 
-/// On the NUMA node nearest `device`.
-CUPOOL_API pinned_memory_pool& default_pinned_pool(int device = detail::default_device());
+inline device_memory_pool& default_device_pool(int device = detail::default_device()) {
+  return static_cast<device_memory_pool&>(detail::lasting_default_pool(detail::memory_kind::device, device));
+}
 
-/// With no preferred location.
-CUPOOL_API managed_memory_pool& default_managed_pool(int device = detail::default_device());
+/// Unless it was replaced, on the NUMA node nearest `device`.
+inline pinned_memory_pool& default_pinned_pool(int device = detail::default_device()) {
+  return static_cast<pinned_memory_pool&>(detail::lasting_default_pool(detail::memory_kind::pinned, device));
+}
+
+/// Unless it was replaced, with no preferred location.
+inline managed_memory_pool& default_managed_pool(int device = detail::default_device()) {
+  return static_cast<managed_memory_pool&>(
+      detail::lasting_default_pool(detail::memory_kind::managed, device));
+}
+
+// These are thread-safe. Resources that exist keep their pool.
+
+/// For the pool's own device.
+inline void set_default_pool(const device_memory_pool& pool) {
+  detail::set_default(detail::memory_kind::device, pool.device(), pool);
+}
+inline void set_default_pool(const pinned_memory_pool& pool, int device = detail::default_device()) {
+  detail::set_default(detail::memory_kind::pinned, device, pool);
+}
+inline void set_default_pool(const managed_memory_pool& pool, int device = detail::default_device()) {
+  detail::set_default(detail::memory_kind::managed, device, pool);
+}
+
+// The same for a `cuda::device_ref`.
+template <class Device, detail::if_device_ref<Device> = 0>
+device_memory_pool& default_device_pool(Device device) {
+  return default_device_pool(device.get());
+}
+template <class Device, detail::if_device_ref<Device> = 0>
+pinned_memory_pool& default_pinned_pool(Device device) {
+  return default_pinned_pool(device.get());
+}
+template <class Device, detail::if_device_ref<Device> = 0>
+managed_memory_pool& default_managed_pool(Device device) {
+  return default_managed_pool(device.get());
+}
+template <class Pool, class Device, detail::if_device_ref<Device> = 0>
+void set_default_pool(const Pool& pool, Device device) {
+  set_default_pool(pool, device.get());
+}
 
 CUPOOL_END_NAMESPACE
 

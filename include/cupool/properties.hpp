@@ -6,8 +6,19 @@
 #include <cstddef>
 #include <cstdint>
 #include <cupool/detail/base/abi.hpp>
+#include <type_traits>
+#include <utility>
 
 CUPOOL_BEGIN_NAMESPACE
+
+namespace detail {
+
+/// Takes `cuda::device_ref` by its shape, since older CCCL releases lack it.
+template <class Device>
+using if_device_ref =
+    std::enable_if_t<std::is_same_v<decltype(std::declval<const Device&>().get()), int>, int>;
+
+}  // namespace detail
 
 /// Every block is aligned to at least this, and its size is counted as a multiple of it.
 inline constexpr std::size_t default_alignment = 256;
@@ -17,7 +28,10 @@ enum class backing {
   automatic,    ///< What `CUPOOL_BACKING` names, if that can serve the pool. Otherwise `driver_pool`.
   driver_pool,  ///< The driver's pool, which `get()` returns.
   pages,  ///< Pages that cupool maps and moves itself. For device pools that cache and are not shareable.
+  plain,  ///< Ordinary allocations, which every CUDA call accepts. For pools that are not shareable.
 };
+
+enum class peer_access { read_write, read_only };
 
 struct memory_pool_properties {
   /// Reserved when the pool is created.
@@ -38,7 +52,7 @@ struct numa_node {
   int id;
 };
 
-/// Where managed memory prefers to be.
+/// Where pinned memory is, or managed memory prefers to be.
 struct location {
   enum class kind { none, device, host, numa };
 
@@ -47,6 +61,10 @@ struct location {
 
   static constexpr location none() noexcept { return {}; }
   static constexpr location device(int id) noexcept { return {kind::device, id}; }
+  template <class Device, detail::if_device_ref<Device> = 0>
+  static constexpr location device(Device ref) noexcept {
+    return device(ref.get());
+  }
   static constexpr location host() noexcept { return {kind::host, 0}; }
   static constexpr location numa(int node) noexcept { return {kind::numa, node}; }
 
@@ -64,16 +82,31 @@ struct pool_statistics {
   std::uint64_t allocations = 0;        ///< Since the pool was created.
   std::uint64_t driver_calls =
       0;  ///< Allocations and frees that reached the driver pool, and pages mapped or unmapped.
+  std::size_t peak_live_bytes = 0;  ///< Reset by setting `attributes::used_mem_high` to 0.
 };
 
 namespace detail {
 
+inline constexpr backing all_backings[]{backing::automatic, backing::driver_pool, backing::pages,
+                                        backing::plain};
+
 /// As `CUPOOL_BACKING` spells it.
 constexpr const char* name_of(backing which) noexcept {
+  if (which == backing::plain) return "plain";
   return which == backing::pages ? "pages" : which == backing::driver_pool ? "driver_pool" : "automatic";
 }
 
-template <cudaMemPoolAttr Id, class Value, bool Settable>
+/// The numbers of the attributes that CUDA 13.3 adds, which say how a pool was made.
+enum fixed_attribute : int {
+  allocation_type_attribute = 9,
+  export_handle_types_attribute,
+  location_id_attribute,
+  location_type_attribute,
+  max_pool_size_attribute,
+  hw_decompress_attribute,
+};
+
+template <int Id, class Value, bool Settable>
 struct pool_attribute {
   using type = Value;
 };
@@ -95,6 +128,18 @@ inline constexpr detail::pool_attribute<cudaMemPoolAttrReservedMemCurrent, std::
 inline constexpr detail::pool_attribute<cudaMemPoolAttrReservedMemHigh, std::size_t, true> reserved_mem_high;
 inline constexpr detail::pool_attribute<cudaMemPoolAttrUsedMemCurrent, std::size_t, false> used_mem_current;
 inline constexpr detail::pool_attribute<cudaMemPoolAttrUsedMemHigh, std::size_t, true> used_mem_high;
+
+// cupool answers these itself, with any toolkit and driver, for the pools that it has created.
+inline constexpr detail::pool_attribute<detail::allocation_type_attribute, cudaMemAllocationType, false>
+    allocation_type;
+inline constexpr detail::pool_attribute<detail::export_handle_types_attribute, cudaMemAllocationHandleType,
+                                        false>
+    export_handle_types;
+inline constexpr detail::pool_attribute<detail::location_id_attribute, int, false> location_id;
+inline constexpr detail::pool_attribute<detail::location_type_attribute, cudaMemLocationType, false>
+    location_type;
+inline constexpr detail::pool_attribute<detail::max_pool_size_attribute, std::size_t, false> max_pool_size;
+inline constexpr detail::pool_attribute<detail::hw_decompress_attribute, bool, false> hw_decompress_enabled;
 
 }  // namespace attributes
 CUPOOL_END_NAMESPACE

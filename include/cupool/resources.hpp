@@ -96,6 +96,10 @@ class basic_resource {
   basic_resource(const Pool& pool, null_stream meaning) noexcept : pool_{pool}, null_stream_{meaning} {
     process();  // Lets `has_known_layout` say yes, also in a program whose pools come from a shared library.
   }
+  basic_resource(pool_ref&& pool, null_stream meaning) noexcept
+      : pool_{std::move(pool)}, null_stream_{meaning} {
+    process();
+  }
 
  private:
   [[nodiscard]] pool_interface& state() const noexcept { return *interface_of(pool_); }
@@ -116,11 +120,6 @@ class sliced_resource : public basic_resource<any_pool> {
       : basic_resource{any_pool{resource.pool()}, null_stream_of(resource)} {}
 };
 
-template <class Resource, class Property>
-struct with_property {
-  friend constexpr void get_property(const Resource&, Property) noexcept {}
-};
-
 /// All of `Resource` but its default constructor, which cannot be inherited.
 template <class Resource, class Pool, class... Properties>
 class pool_resource : public basic_resource<Pool>,
@@ -135,6 +134,10 @@ class pool_resource : public basic_resource<Pool>,
       : basic_resource<Pool>{Pool{foreign_pool{native}}, meaning} {}
   pool_resource(int) = delete;
   pool_resource(std::nullptr_t) = delete;
+
+ protected:
+  pool_resource(memory_kind kind, null_stream meaning)
+      : basic_resource<Pool>{default_pool(kind, default_device()), meaning} {}
 };
 
 }  // namespace detail
@@ -147,7 +150,7 @@ class device_memory_resource
  public:
   using pool_resource::pool_resource;
   device_memory_resource(detail::null_stream meaning = detail::null_stream_here)
-      : pool_resource{default_device_pool(), meaning} {}
+      : pool_resource{detail::memory_kind::device, meaning} {}
 };
 static_assert(detail::is_resource_with<device_memory_resource, cuda::mr::device_accessible>);
 
@@ -157,7 +160,7 @@ class pinned_memory_resource
  public:
   using pool_resource::pool_resource;
   pinned_memory_resource(detail::null_stream meaning = detail::null_stream_here)
-      : pool_resource{default_pinned_pool(), meaning} {}
+      : pool_resource{detail::memory_kind::pinned, meaning} {}
 };
 static_assert(
     detail::is_resource_with<pinned_memory_resource, cuda::mr::device_accessible, cuda::mr::host_accessible>);
@@ -168,7 +171,7 @@ class managed_memory_resource
  public:
   using pool_resource::pool_resource;
   managed_memory_resource(detail::null_stream meaning = detail::null_stream_here)
-      : pool_resource{default_managed_pool(), meaning} {}
+      : pool_resource{detail::memory_kind::managed, meaning} {}
 };
 static_assert(detail::is_resource_with<managed_memory_resource, cuda::mr::device_accessible,
                                        cuda::mr::host_accessible>);

@@ -13,10 +13,11 @@ cupool_add_objects(core_subject subject.cpp)
 cupool_add_objects(core_conformance conformance.cpp)
 cupool_add_objects(core_common streams.cpp graphs.cpp exhaustion.cpp pools.cpp contexts.cpp edges.cpp uses.cpp
                                backlog.cpp driver_behaviour.cpp stress.cpp footprint.cpp budget.cpp backing.cpp
-                               pages.cpp per_thread_file.cpp)
+                               pages.cpp plain.cpp groups.cpp buffers.cpp defaults.cpp per_thread_file.cpp)
 cupool_add_objects(core_simulated_only topology.cpp scale.cpp failures.cpp contention.cpp property.cpp
-                                       returns.cpp validation.cpp footprint_property.cpp page_limits.cpp)
-cupool_add_objects(core_gpu_only gpu_only.cpp)
+                                       returns.cpp validation.cpp footprint_property.cpp page_limits.cpp
+                                       machines.cpp growth_failures.cpp)
+cupool_add_objects(core_gpu_only gpu_only.cpp runtime_calls.cpp)
 cupool_add_objects(core_scenarios scenarios.cpp)
 cupool_add_objects(core_rig_simulated rig_simulated.cpp)
 cupool_add_objects(core_rig_gpu rig_gpu.cu)
@@ -45,8 +46,13 @@ foreach(rig simulated gpu)
                          LABELS $<IF:$<STREQUAL:${rig},gpu>,gpu,host-sanitize> SKIP_RETURN_CODE 4 TIMEOUT 60)
   endforeach()
 
+  add_test(NAME "scenario_${rig}: reset-plain" COMMAND scenario_${rig} reset-plain)
+  set_tests_properties("scenario_${rig}: reset-plain" PROPERTIES
+                       LABELS $<IF:$<STREQUAL:${rig},gpu>,gpu,host-sanitize> SKIP_RETURN_CODE 4 TIMEOUT 60)
+
   set(name "core_${rig}: the hazards, with large blocks")
-  add_test(NAME "${name}" COMMAND core_${rig} --filenames-as-tags "[#streams],[#graphs],[#contexts],[#edges],[#uses]")
+  add_test(NAME "${name}" COMMAND core_${rig} ${cupool_catch_options}
+           --filenames-as-tags "[#streams],[#graphs],[#contexts],[#edges],[#uses]")
   set_tests_properties("${name}" PROPERTIES LABELS $<IF:$<STREQUAL:${rig},gpu>,gpu,host> SKIP_RETURN_CODE 4
                        ENVIRONMENT CUPOOL_TEST_BLOCK_KIB=3072 TIMEOUT 300)
 endforeach()
@@ -73,7 +79,7 @@ endif()
 # A pool knows the tool by its variables, and takes other paths under it.
 add_test(NAME "core_simulated: as under compute-sanitizer"
          COMMAND core_simulated --filenames-as-tags
-                 "[#streams],[#graphs],[#exhaustion],[#pools],[#uses],[#stress],[#budget],[#backing]")
+                 "[#streams],[#graphs],[#exhaustion],[#pools],[#uses],[#stress],[#budget],[#backing],[#plain],[#groups],[#buffers]")
 set_tests_properties("core_simulated: as under compute-sanitizer" PROPERTIES
                      LABELS host ENVIRONMENT NV_SANITIZER_INJECTION_SIMULATED=1)
 

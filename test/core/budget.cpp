@@ -37,7 +37,7 @@ TEST_CASE("trim_to leaves at most its figure") {
   for (const std::size_t keep : {100 * MiB, 64 * MiB, MiB}) {
     pool.trim(keep);
     CHECK(reserved_now(pool) <= keep);
-    CHECK(reserved_now(pool) + 32 * MiB > keep);
+    CHECK(reserved_now(pool) + (pool.is_plain() ? 64 : 32) * MiB > keep);
   }
 }
 
@@ -76,6 +76,7 @@ TEST_CASE("a trim that the driver's own free memory satisfies waits for nothing,
 TEST_CASE("memory above the release threshold goes back with no later call") {
   checked_rig gpu;
   FOR_EVERY_POOL();
+  if (which.backing == backing::plain) return;  // plain.cpp has its rule.
   const std::size_t threshold = GENERATE(0U, 32 * MiB);
   const bool at_creation = GENERATE(true, false);
   const subject pool{which, keeping_at_most(at_creation ? threshold : SIZE_MAX)};
@@ -101,6 +102,7 @@ TEST_CASE("memory above the release threshold goes back with no later call") {
 TEST_CASE("a synchronous free above the release threshold goes back at once") {
   checked_rig gpu;
   FOR_EVERY_POOL();
+  if (which.backing == backing::plain) return;  // plain.cpp has its rule.
   const std::size_t threshold = GENERATE(0U, 32 * MiB);
   const subject pool{which, keeping_at_most(threshold)};
   std::vector<void*> blocks(20);
@@ -122,8 +124,8 @@ TEST_CASE("a large block that is freed unused on an unordered stream still waits
   pool.free(second, pool.allocate(first, bytes));
 
   void* const next = pool.allocate(second, bytes);
-  // Under the tool and on pages, the block is held until the work of both streams has ended.
-  if (!detail::under_compute_sanitizer() && !pool.has_pages()) CHECK(next == used);
+  // Under the tool and without the driver's pool, the block is held until the work of both streams has ended.
+  if (!detail::under_compute_sanitizer() && pool.has_driver_pool()) CHECK(next == used);
   gpu.write(second, next, size, 7);
   CHECK(gpu.faults() == nothing);
   gpu.expect(second, next, size, 7);
@@ -146,7 +148,7 @@ TEST_CASE("a free on another stream does not put it behind work that came after 
   for (void* block : blocks) pool.free(second, block);
   gpu.synchronize(second);
   CHECK(gpu.is_busy(first));
-  if (!pool.has_pages()) CHECK(pool.statistics().cached_bytes <= 48 * MiB);
+  if (pool.has_driver_pool()) CHECK(pool.statistics().cached_bytes <= 48 * MiB);
 }
 
 TEST_CASE("a segment whose neighbours wait for other streams does not go back with the last free") {

@@ -249,6 +249,7 @@ TEST_CASE("running out of memory in a capture does not break it") {
 TEST_CASE("a finite release threshold bounds the cache") {
   checked_rig gpu;
   FOR_EVERY_POOL();
+  if (which.backing == backing::plain) return;  // plain.cpp has its rule.
   constexpr std::size_t threshold = 32 * MiB;
   const bool at_creation = GENERATE(true, false);
   memory_pool_properties properties;

@@ -9,9 +9,12 @@ TEST_CASE("a driver failure is thrown with the call's name, and the pool goes on
   FOR_EVERY_POOL();
   const subject pool{which};
   CUstream stream = machine.create_stream();
-  const std::string call = pool.has_pages() ? "cuMemCreate" : "cuMemAllocFromPoolAsync";
+  const std::string call = pool.has_driver_pool()         ? "cuMemAllocFromPoolAsync"
+                           : pool.has_pages()             ? "cuMemCreate"
+                           : which.memory == kind::device ? "cuMemAlloc_v2"
+                                                          : "cuMemHostRegister_v2";
   machine.fail(call, CUDA_ERROR_UNKNOWN);
-  CHECK_THROWS_SAYING(pool.allocate(stream, MiB), cuda_error, call + " failed");
+  CHECK_THROWS_SAYING(pool.allocate(stream, MiB), cuda_error, call.substr(0, call.find("_v2")) + " failed");
   pool.free(stream, pool.allocate(stream, MiB));
   CHECK(pool.drains());
 }

@@ -3,6 +3,7 @@
 
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
+#include <catch2/generators/catch_generators_range.hpp>
 #include <catch2/matchers/catch_matchers_exception.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <core/rig.hpp>
@@ -48,7 +49,9 @@ struct recorded_invalid_frees {
 };
 
 inline variant if_supported(variant which) {
-  if (which.memory == kind::managed && !managed_memory_pool::is_supported()) SKIP("no managed pools");
+  if (which.memory == kind::managed && which.backing != backing::plain &&
+      !managed_memory_pool::is_supported())
+    SKIP("no managed pools");
   return which;
 }
 
@@ -58,21 +61,26 @@ inline subject cached_pool_on(backing which, const memory_pool_properties& prope
   return made;
 }
 
-/// Runs the rest of the test case on both backings.
+/// Runs the rest of the test case on the driver's pool and on pages.
 inline subject cached_device_pool(const memory_pool_properties& properties = {}) {
   return cached_pool_on(GENERATE(backing::driver_pool, backing::pages), properties);
 }
 
 inline variant every_variant() {
   constexpr backing usual = backing::driver_pool;
-  return if_supported(GENERATE(variant{kind::device, true, usual}, variant{kind::device, false, usual},
-                               on_pages, variant{kind::pinned, true}, variant{kind::pinned, false},
-                               variant{kind::managed, true}, variant{kind::managed, false}));
+  std::vector<variant> all{{kind::device, true, usual}, {kind::device, false, usual}, on_pages,
+                           {kind::pinned, true},        {kind::pinned, false},        {kind::managed, true},
+                           {kind::managed, false}};
+  // The tool switches the cache off, and any call on plain allocations can then wait for the device.
+  if (!detail::under_compute_sanitizer())
+    all.insert(all.begin(), {on_plain, {kind::pinned, true, backing::plain}});
+  return if_supported(GENERATE_COPY(from_range(all)));
 }
 
 }  // namespace cupool::test
 
-/// Runs the rest of the test case for each kind of pool, with the cache on and off, and on pages, as `which`.
+/// Runs the rest of the test case for each kind of pool, with the cache on and off, on pages and on plain
+/// allocations, as `which`.
 #define FOR_EVERY_POOL()                 \
   const variant which = every_variant(); \
   INFO(which.name())

@@ -45,3 +45,9 @@ TEST_CASE("random programs on pages get no page early, use no unmapped address a
   run_programs(backing::pages, 400'000,
                {"cuMemCreate", "cuMemMap", "cuMemSetAccess", "cuMemUnmap", "cuEventRecord", "cuEventQuery"});
 }
+
+TEST_CASE("random programs on plain allocations get no memory early, span no two of them and leak nothing",
+          "[property]") {
+  run_programs(backing::plain, 200'000,
+               {"cuMemAlloc_v2", "cuMemFree_v2", "cuMemHostRegister_v2", "cuMemAllocManaged"});
+}

@@ -8,6 +8,7 @@
 #include <map>
 #include <optional>
 #include <random>
+#include <set>
 #include <simulator/machine.hpp>
 
 namespace cupool::test {
@@ -21,6 +22,7 @@ class random_program {
     cap_ = properties.max_pool_size;
     const variant other{std::array{kind::device, kind::pinned, kind::managed}[below(3)], !one_in(6), source};
     pool_.emplace(source == backing::pages ? on_pages : other, properties);
+    if (one_in(2)) group_.emplace(pool_->pool());
     largest_shift_ = (source == backing::pages ? 13 : 10) + below(7);
     most_blocks_ = std::size_t{4} << below(6);
     streams_ = {{CU_STREAM_LEGACY}, {CU_STREAM_PER_THREAD}};
@@ -124,7 +126,8 @@ class random_program {
       return blocks_.size() < most_blocks_ ? allocate(one_in(12) ? the_cpu : on) : free_any();
     block& item = blocks_[below(blocks_.size())];
     if (choice < 620) return free_any();
-    if (choice < 700) return use(item);
+    if (choice < 680) return use(item);
+    if (choice < 700) return resize(item);
     if (choice < 760) return hand_over(item, on);
     if (choice < 790) return read_elsewhere(item, on);
     if (choice < 800) return add_early_edge(on, any_stream());
@@ -167,9 +170,7 @@ class random_program {
 
     const auto address = reinterpret_cast<std::uintptr_t>(pointer);
     require(address % std::max<std::size_t>(alignment, 256) == 0, "a block is misaligned");
-    const auto next = ends_.upper_bound(address);
-    require(next == ends_.end() || next->second >= address + bytes, "two live blocks overlap");
-    ends_.emplace_hint(next, address + bytes, address);
+    enter(pointer, bytes);
     blocks_.push_back({pointer, bytes, on, capture_of(on)});
     if (!one_in(4)) use(blocks_.back());
   }
@@ -182,6 +183,40 @@ class random_program {
       machine_.write(handle(item.user), item.pointer, item.bytes, item.value = ++last_value_);
     }
     item.touched = item.user != the_cpu;
+  }
+
+  void resize(block& item) {
+    if (!usable(item) || item.user == the_cpu) return;
+    const std::size_t bytes = 1 + below(std::min(2 * item.bytes, 256 * MiB));
+    ends_.erase(reinterpret_cast<std::uintptr_t>(item.pointer) + item.bytes);
+    const std::size_t before = item.bytes;
+    const auto check = [&] {
+      enter(item.pointer, item.bytes);
+      if (item.value != 0)
+        machine_.expect(handle(item.user), item.pointer, std::min(before, item.bytes), item.value);
+      if (item.bytes > before) {
+        // Its own readers may still be reading what an earlier, larger size had in its last granules.
+        const std::size_t own = std::min(detail::round_up(before, 512), item.bytes);
+        if (own != item.bytes)
+          machine_.expect_unused(handle(item.user), static_cast<char*>(item.pointer) + own, item.bytes - own);
+        item.value = 0;
+      }
+      item.touched = true;
+    };
+    try {
+      if (pool_->resize(handle(item.user), item.pointer, before, bytes)) item.bytes = bytes;
+    } catch (...) {
+      check();
+      throw;
+    }
+    check();
+  }
+
+  void enter(const void* pointer, std::size_t bytes) {
+    const auto address = reinterpret_cast<std::uintptr_t>(pointer);
+    const auto next = ends_.upper_bound(address);
+    require(next == ends_.end() || next->second >= address + bytes, "two live blocks overlap");
+    ends_.emplace_hint(next, address + bytes, address);
   }
 
   void free_any() {
@@ -310,6 +345,9 @@ class random_program {
     if (on == 0 || capture_of(on) != 0) return;
     machine_.begin_capture(handle(on));
     streams_[on].capture = ++last_capture_;
+    if (!group_ || one_in(4)) return;
+    grouped_.insert(last_capture_);
+    group_->join(handle(on));
   }
 
   void join_capture(int on, int other) {
@@ -342,7 +380,10 @@ class random_program {
     std::swap(graphs_[below(graphs_.size())], graphs_.back());
     const graph item = graphs_.back();
     const bool launched = !one_in(4);
+    const bool takes_turns = launched && grouped_.count(item.capture) != 0;
+    if (takes_turns) machine_.wait(handle(on), group_order_);
     if (launched) machine_.launch(item.handle, handle(on));
+    if (takes_turns) machine_.wait(group_order_, handle(on));
     if (launched && one_in(3)) return;
     machine_.destroy_graph(item.handle);
     graphs_.pop_back();
@@ -368,6 +409,7 @@ class random_program {
 
   void finish() {
     bystander_.reset();
+    group_.reset();
     for (int on = 0; on < static_cast<int>(streams_.size()); ++on) end_capture(on);
     while (!blocks_.empty()) free_any();
     if (loan_) {
@@ -385,13 +427,16 @@ class random_program {
     const simulator::census left = machine_.count();
     require(left.allocations + left.pools + left.ranges + left.pages + left.mappings == 0, "memory leaked");
     require(left.events + left.user_objects == 0, "an event or a user object leaked");
-    require(left.streams == streams_.size() - 1, "a stream leaked");
+    require(left.streams == streams_.size(), "a stream leaked");
   }
 
   std::mt19937_64 random_;
   simulator::machine machine_;
   CUstream importer_ = machine_.create_stream();
+  CUstream group_order_ = machine_.create_stream();  ///< Follows the group's last launch.
   std::optional<subject> pool_;
+  std::optional<graph_group> group_;
+  std::set<int> grouped_;  ///< Captures.
   std::optional<bystander> bystander_;
   std::size_t cap_ = 0, largest_shift_ = 0, most_blocks_ = 0, last_size_ = 1;
   bool failing_ = false;

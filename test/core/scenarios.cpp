@@ -166,6 +166,34 @@ void device_reset() {
   }
 }
 
+/// The same reset destroys plain allocations, and their addresses pass to others.
+void reset_of_plain_pools() {
+  setenv("CUPOOL_BACKING", "plain", 1);
+  for (const kind memory : {kind::device, kind::pinned, kind::managed}) {
+    std::optional<subject> pool{variant{memory, true}};
+    const subject old_default{detail::sliced_resource{device_memory_resource{}}};
+    void* const lost = pool->allocate(cpu, MiB);
+    pool->free(cpu, pool->allocate(cpu, MiB));
+    old_default.free(cpu, old_default.allocate(cpu, MiB));
+    gpu().reset_device();
+    gpu().restart_device();
+    REQUIRE(says(cuda_error_of([&] { (void)pool->allocate(cpu, MiB); }), "device reset"));
+
+    const subject fresh{{memory, true}};
+    CUstream stream = gpu().stream();
+    void* const block = fresh.allocate(stream, MiB);
+    gpu().write(stream, block, MiB, 9);
+    pool->free(cpu, lost);
+    REQUIRE(pool->drains() && old_default.drains());
+    pool.reset();
+    gpu().expect(stream, block, MiB, 9);
+    fresh.free(stream, block);
+    round_trip(subject{detail::sliced_resource{device_memory_resource{}}}, stream);
+    REQUIRE(gpu().faults().empty() && fresh.drains() && default_device_pool() != old_default.pool());
+  }
+  unsetenv("CUPOOL_BACKING");
+}
+
 void sticky_error() {
   const subject pool{{kind::device, true}, capped_at(64 * MiB)};
   CUstream stream = gpu().stream();
@@ -262,6 +290,7 @@ int main(int argc, char** argv) {
                                                     {"fork", forked_child},
                                                     {"fork-from-worker", fork_from_worker},
                                                     {"reset", device_reset},
+                                                    {"reset-plain", reset_of_plain_pools},
                                                     {"sticky-error", sticky_error},
                                                     {"first-call-in-capture", first_call_in_capture},
                                                     {"thread-exit", thread_exit},

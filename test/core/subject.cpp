@@ -20,7 +20,9 @@ detail::sliced_resource make_resource(variant which, memory_pool_properties prop
 
 std::string variant::name() const {
   return std::string{name_of(memory)} + (cache ? ", cached" : ", uncached") +
-         (backing == backing::pages ? ", on pages" : "");
+         (backing == backing::pages   ? ", on pages"
+          : backing == backing::plain ? ", plain"
+                                      : "");
 }
 
 subject::subject(variant which, memory_pool_properties properties)
@@ -37,6 +39,10 @@ void* subject::allocate(CUstream stream, std::size_t bytes, std::size_t alignmen
 
 void subject::free(CUstream stream, void* pointer) const noexcept {
   stream != nullptr ? resource_.deallocate(stream, pointer, 0) : resource_.deallocate_sync(pointer, 0);
+}
+
+bool subject::resize(CUstream stream, void*& pointer, std::size_t old_bytes, std::size_t bytes) const {
+  return detail::interface_of(pool())->resize(stream, pointer, old_bytes, bytes);
 }
 
 void subject::record_stream(const void* pointer, CUstream stream) const {
@@ -91,7 +97,7 @@ bool no_pool_is_ending() {
 void finish_ending_pools() { detail::sweep_ended_pools(detail::waiting::allowed); }
 
 CUmemoryPool create_driver_pool() {
-  return detail::create_at(kind::device, location::device(0), {}, "").handle;
+  return detail::create_at(kind::device, location::device(0), 0, {}, "").handle;
 }
 
 }  // namespace cupool::test

@@ -21,6 +21,7 @@ struct variant {
 };
 
 inline constexpr variant on_pages{kind::device, true, backing::pages};
+inline constexpr variant on_plain{kind::device, true, backing::plain};
 
 class subject {
  public:
@@ -32,6 +33,8 @@ class subject {
   /// A null stream means the synchronous call.
   [[nodiscard]] void* allocate(CUstream stream, std::size_t bytes, std::size_t alignment = 256) const;
   void free(CUstream stream, void* pointer) const noexcept;
+  /// What a buffer tries before it copies.
+  bool resize(CUstream stream, void*& pointer, std::size_t old_bytes, std::size_t bytes) const;
   void record_stream(const void* pointer, CUstream stream) const;
   void record_use(const void* pointer, CUstream stream) const;
   void trim(std::size_t keep = 0) const;
@@ -47,6 +50,8 @@ class subject {
   /// False under compute-sanitizer, whatever the variant.
   [[nodiscard]] bool caches() const { return access().settings().caching; }
   [[nodiscard]] bool has_pages() const { return pool().backing() == backing::pages; }
+  [[nodiscard]] bool has_driver_pool() const { return pool().backing() == backing::driver_pool; }
+  [[nodiscard]] bool is_plain() const { return pool().backing() == backing::plain; }
   [[nodiscard]] const memory_pool_base& pool() const { return resource_.pool(); }
   [[nodiscard]] detail::pool_access access() const { return detail::pool_access{pool()}; }
   [[nodiscard]] const detail::sliced_resource& resource() const { return resource_; }

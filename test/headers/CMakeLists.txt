@@ -1,6 +1,7 @@
 # The target cupool_headers compiles each header on its own: with the host compiler, unless it needs nvcc.
 file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/include
      ${PROJECT_SOURCE_DIR}/include/*.hpp)
+list(REMOVE_ITEM headers cupool/rmm.hpp)  # test/rmm includes it first.
 if(CUPOOL_EXPECTED_CCCL)
   # The internal ones stand alone on one CCCL if they do on any.
   list(FILTER headers EXCLUDE REGEX /detail/)

@@ -27,7 +27,7 @@ def patterns_for(path):
     if path.startswith("python/native/"):
         return [PUBLIC, ACCESS]
     if inside.startswith(("detail/trace/", "detail/adapters/")):
-        return [PUBLIC, "detail/(base|trace|adapters)/.*"]
+        return [PUBLIC, "detail/(base|trace|adapters)/.*", r"detail/pool/stream_calls\.hpp"]
     if re.fullmatch(PUBLIC, inside):
         return [PUBLIC, r"detail/(base|pool|trace|adapters)/.*", r"detail/driver/(?!table).*"]
     return None if inside.startswith("compiled/") else []
@@ -43,7 +43,7 @@ def violations(path, text):
     if "/detail/driver/" not in path:
         table = r"\b(?:the_)?(?:driver|sharing)\(\)|\bentry_point\b|\bcu[A-Z]\w+\("
         found += [f"{path} uses {use}" for use in re.findall(table, code)]
-    if not re.match(r"include/cupool/(detail/(pool|cache)/|\w+\.hpp)", path):
+    if not re.match(r"include/cupool/(detail/(pool|cache|adapters)/|\w+\.hpp)", path):
         insides = r"\b(?:pool_state|block_cache|interface_of|with_known_layout)\b"
         found += [f"{path} uses {use}" for use in re.findall(insides, code)]
     return found

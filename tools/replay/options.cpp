@@ -4,7 +4,7 @@
 
 #include <array>
 #include <cctype>
-#include <charconv>
+#include <cupool/detail/base/size_units.hpp>
 #include <string_view>
 
 #include "reader/fields.hpp"
@@ -17,23 +17,8 @@ constexpr std::uint64_t unlimited = std::numeric_limits<std::uint64_t>::max();
 
 std::uint64_t parse_bytes(const std::string& flag, std::string_view text) {
   if (const auto plain = whole_number(text)) return *plain;
-  double value = -1;
-  const char* const begin = text.data();
-  const char* const end = std::from_chars(begin, begin + text.size(), value, std::chars_format::fixed).ptr;
-  const std::string_view unit = trim(text.substr(static_cast<std::size_t>(end - begin)));
-  double binary = 1;
-  double decimal = 1;
-  double bytes = is_word(unit, "b") ? value : -1;
-  for (const std::string letter : {"k", "m", "g", "t"}) {
-    binary *= 1024;
-    decimal *= 1000;
-    if (is_word(unit, letter) || is_word(unit, letter + "ib")) bytes = value * binary;
-    if (is_word(unit, letter + "b")) bytes = value * decimal;
-  }
-  if (!(bytes == 0 || (bytes >= 1 && bytes < 0x1p64))) {
-    throw usage_error(flag + " is " + cite(text) + ": expected a size such as 1048576, 512MiB or 1.5GiB");
-  }
-  return static_cast<std::uint64_t>(bytes);
+  if (const auto with_unit = detail::parse_size(text)) return *with_unit;
+  throw usage_error(flag + " is " + cite(text) + ": expected a size such as " + detail::size_examples);
 }
 
 memory_kind parse_pool(std::string_view text) {
@@ -44,10 +29,10 @@ memory_kind parse_pool(std::string_view text) {
 }
 
 backing parse_backing(std::string_view text) {
-  for (const backing which : {backing::automatic, backing::driver_pool, backing::pages}) {
+  for (const backing which : detail::all_backings) {
     if (is_word(text, detail::name_of(which))) return which;
   }
-  throw usage_error("--backing is " + cite(text) + ": expected driver_pool, pages or automatic");
+  throw usage_error("--backing is " + cite(text) + ": expected driver_pool, pages, plain or automatic");
 }
 
 int parse_device(std::string_view text) {
@@ -147,6 +132,8 @@ options parse_options(int argc, char** argv) {
       (result.pool != memory_kind::device || !result.cache || result.shareable)) {
     throw usage_error("--backing pages needs a device pool, without --no-cache and --shareable");
   }
+  if (result.backing == backing::plain && result.shareable)
+    throw usage_error("--backing plain cannot go with --shareable");
   return result;
 }
 
@@ -163,8 +150,8 @@ Replay:
   --retry-failures           also make the requests that failed in the trace
 Pool:
   --pool KIND                device (default), pinned or managed
-  --backing NAME             driver_pool or pages (default: automatic, which is
-                             CUPOOL_BACKING, or else driver_pool)
+  --backing NAME             driver_pool, pages or plain (default: automatic,
+                             which is CUPOOL_BACKING, or else driver_pool)
   --initial-pool-size SIZE   reserve this much at the start (default 0)
   --max-pool-size SIZE       fail rather than hold more (default: no limit)
   --release-threshold SIZE   idle memory above this is released (default max)
@@ -189,6 +176,7 @@ Example: would the job have fitted in 13 GiB, and what held the memory?
 std::string describe_pool(const options& options) {
   std::string text = name_of(options.pool);
   if (options.backing == backing::pages) text += ", on pages";
+  if (options.backing == backing::plain) text += ", on plain allocations";
   if (options.initial_pool_size != 0) text += ", initial size " + bytes_text(options.initial_pool_size);
   if (options.max_pool_size != 0) text += ", at most " + bytes_text(options.max_pool_size);
   if (options.release_threshold != unlimited) {

@@ -47,13 +47,32 @@ inline std::vector<range> translate(world& w, range where) {
   return {where};
 }
 
-inline void read(world& w, range physical, const work& done, std::uint32_t value) {
+inline void read(world& w, range physical, const work& done, std::optional<std::uint32_t> value) {
   w.memory.update(physical, [&](history& past) {
-    if (past.value != value) w.violate("a read found other data");
+    if (value && past.value != value) w.violate("a read found other data");
     const auto replaced = [&](const work& earlier) { return earlier.on == done.on || earlier.observed(); };
     past.reads.erase(std::remove_if(past.reads.begin(), past.reads.end(), replaced), past.reads.end());
     past.reads.push_back(done);
   });
+}
+
+/// Follows the write of `what`, and gives its target the values of its source.
+inline void finish_copy(world& w, const stream& on, const access& what, const work& done) {
+  std::vector<std::pair<range, std::optional<std::uint32_t>>> values;
+  std::uintptr_t target = what.where.begin;
+  w.pages.note_use(*what.copied_from, done);
+  for (const range piece : translate(w, *what.copied_from)) {
+    if (!w.is_ordered(piece, on.before, false)) w.violate("a copy raced with a write");
+    read(w, piece, done, std::nullopt);
+    w.memory.inspect_parts(piece, [&](range part, const history& past) {
+      values.emplace_back(range{target + part.begin - piece.begin, target + part.end - piece.begin},
+                          past.value);
+    });
+    target += piece.size();
+  }
+  for (const auto& [where, value] : values) {
+    for (const range piece : translate(w, where)) w.memory.assign(piece, {done, {}, value});
+  }
 }
 
 /// `on` is null for the CPU.
@@ -67,6 +86,7 @@ inline void perform(world& w, stream* on, const access& what) {
   if (on != nullptr) w.pages.note_use(what.where, done);
   for (const range piece : pieces)
     what.is_write ? w.memory.assign(piece, {done, {}, what.value}) : read(w, piece, done, what.value);
+  if (what.copied_from) finish_copy(w, *on, what, done);
 }
 
 inline void capture(world& w, stream& on, const access& what) {
@@ -78,6 +98,8 @@ inline void capture(world& w, stream& on, const access& what) {
     uses.push_back({on.capture, added});
   };
   for (const range piece : translate(w, what.where)) w.graph_memory.update(piece, note);
+  if (!what.copied_from) return;
+  for (const range piece : translate(w, *what.copied_from)) w.graph_memory.update(piece, note);
 }
 
 inline void check_unused(world& w, const stream* on, range physical) {

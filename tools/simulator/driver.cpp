@@ -1,5 +1,6 @@
 // The simulated driver's entry points. test/core/driver_behaviour.cpp holds them to the real ones.
 #include <cupool/detail/driver/device.hpp>
+#include <simulator/accesses.hpp>
 #include <simulator/entry_point.hpp>
 #include <thread>
 
@@ -33,6 +34,13 @@ CUresult device_attribute(world& w, int* value, CUdevice_attribute attribute, CU
       return answer(value, described.memory_pools);
     case CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS:
       return answer(value, described.concurrent_managed_access);
+    case CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY:
+      return answer(value, 1);
+    case CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED:
+    case CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM:
+      return answer(value, described.registered_memory);
+    case CU_DEVICE_ATTRIBUTE_MEM_DECOMPRESS_ALGORITHM_MASK:
+      return answer(value, described.decompression);
     case CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID:
       return answer(value, described.numa_node);
     case CU_DEVICE_ATTRIBUTE_MEMPOOL_SUPPORTED_HANDLE_TYPES:
@@ -69,6 +77,17 @@ CUresult record_context(world& w, CUcontext handle, CUevent recorded) {
     });
     return ok;
   });
+}
+
+CUresult copy(world& w, CUdeviceptr to, CUdeviceptr from, std::size_t bytes, CUstream handle) {
+  if (const CUresult status = w.context_status()) return status;
+  stream* on = nullptr;
+  if (const CUresult result = w.find(handle, on)) return result;
+  if (legacy_is_blocked(w, handle, true)) return CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
+  const access what{{to, to + bytes}, true, 0, range{from, from + bytes}};
+  w.copied_bytes += bytes;
+  on->capture ? capture(w, *on, what) : perform(w, on, what);
+  return ok;
 }
 
 void define_devices(const detail::driver_api& api) {
@@ -167,6 +186,7 @@ void define_streams(const detail::driver_api& api) {
          [](world& w, CUstream handle, CUstreamCaptureStatus* out) {
            return capture_info(w, handle, out, nullptr, nullptr, nullptr, nullptr, nullptr);
          });
+  define(api.copy, fails::with_the_gpu, calling<copy>);
   define(api.stream_capture_info, fails::with_the_gpu, calling<capture_info>);
 }
 
@@ -232,7 +252,7 @@ void define_graphs(const detail::driver_api& api) {
 void install_driver() {
   detail::driver_api& api = detail::the_driver().api;
   for (const auto part : {define_devices, define_contexts, define_streams, define_events, define_graphs,
-                          define_pools, define_pages}) {
+                          define_pools, define_pages, define_plain}) {
     part(api);
   }
   api.resolve = [](const char* symbol) {
@@ -249,6 +269,14 @@ void install_driver() {
     return std::chrono::microseconds{200} * the_world->now;
   };
   api.online_nodes = [] { return the_world->description.numa_nodes; };
+  api.prefer_node = [](void* base, std::size_t, int node) {
+    const std::lock_guard lock{the_world->mutex};
+    const std::vector<int>& refused = the_world->description.refused_nodes;
+    if (std::count(refused.begin(), refused.end(), node) != 0) return false;
+    the_world->preferred_nodes[reinterpret_cast<std::uintptr_t>(base)] = node;
+    return true;
+  };
+  api.populate = [](void*, std::size_t, void (*pin)(void*), void* context) { pin(context); };
   api.bind();
   detail::the_driver().ready = true;
 }

@@ -39,6 +39,8 @@ CUresult create(world& w, CUmemGenericAllocationHandle* handle, std::size_t byte
   *handle = ++w.serial;
   w.pages.handles[*handle] =
       std::make_shared<page>(device, range{begin, begin + bytes}, w.pages.bytes[device]);
+  w.pages.handles[*handle]->decompresses =
+      (wanted->allocFlags.usage & CU_MEM_CREATE_USAGE_HW_DECOMPRESS) != 0;
   return ok;
 }
 
@@ -72,10 +74,7 @@ CUresult set_access(world& w, CUdeviceptr base, std::size_t bytes, const CUmemAc
   if (!is_device(w, wanted->location.id)) return CUDA_ERROR_INVALID_DEVICE;
   if (!w.pages.is_whole_mappings(where))
     return w.violate("access was set on something else than whole mappings");
-  w.pages.for_each(where, [&](range, mapping& item) {
-    item.access.erase(wanted->location.id);
-    if (wanted->flags != CU_MEM_ACCESS_FLAGS_PROT_NONE) item.access.insert(wanted->location.id);
-  });
+  w.pages.for_each(where, [&](range, mapping& item) { item.access.set(wanted->location.id, wanted->flags); });
   return ok;
 }
 

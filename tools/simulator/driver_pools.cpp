@@ -18,6 +18,7 @@ CUresult pool_create(world& w, CUmemoryPool* handle, const CUmemPoolProps* wante
   const bool anywhere = wanted->location.type == CU_MEM_LOCATION_TYPE_HOST;
   const std::vector<int>& refused = w.description.refused_nodes;
   if ((managed && wanted->maxSize != 0) ||
+      (anywhere && wanted->usage != 0 && !w.description.host_decompression) ||
       ((managed || anywhere) && (w.description.driver_version < 13000 || wanted->handleTypes != 0)) ||
       (wanted->location.type == CU_MEM_LOCATION_TYPE_HOST_NUMA &&
        (wanted->location.id < 0 || std::count(refused.begin(), refused.end(), wanted->location.id) != 0))) {
@@ -29,15 +30,15 @@ CUresult pool_create(world& w, CUmemoryPool* handle, const CUmemPoolProps* wante
     std::tie(*handle, pool->access) = w.dead_pools.back();
     w.dead_pools.pop_back();
   }
-  if (pool->on_device()) pool->access.insert(wanted->location.id);
+  if (pool->on_device()) pool->access.set(wanted->location.id, CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
   w.pools[*handle] = pool;
   return ok;
 }
 
 CUresult pool_destroy(world& w, CUmemoryPool handle) {
   return on_pool(w, handle, [&](memory_pool& pool) {
-    pool.access.erase(pool.properties.location.id);
-    w.dead_pools.emplace_back(handle, pool.on_device() ? pool.access : std::set<int>{});
+    pool.access.set(pool.properties.location.id, CU_MEM_ACCESS_FLAGS_PROT_NONE);
+    w.dead_pools.emplace_back(handle, pool.on_device() ? pool.access : access_list{});
     if (pool.last_free_at > w.now) w.violate("a pool was destroyed before its frees had ended, which leaks");
     w.pools.erase(handle);
     return ok;
@@ -49,12 +50,11 @@ CUresult pool_set_access(world& w, CUmemoryPool handle, const CUmemAccessDesc* w
   return on_pool(w, handle, [&](memory_pool& pool) {
     const int device = wanted->location.id;
     if (!is_device(w, device)) return CUDA_ERROR_INVALID_DEVICE;
-    if (wanted->flags != CU_MEM_ACCESS_FLAGS_PROT_NONE) {
-      pool.access.insert(device);
-      return ok;
-    }
-    if (pool.on_device() && pool.properties.location.id == device) return CUDA_ERROR_INVALID_DEVICE;
-    pool.access.erase(device);
+    if (wanted->flags != CU_MEM_ACCESS_FLAGS_PROT_READWRITE && pool.on_device() &&
+        pool.properties.location.id == device)
+      return CUDA_ERROR_INVALID_DEVICE;
+    if (wanted->flags == CU_MEM_ACCESS_FLAGS_PROT_READ && !pool.on_device()) return CUDA_ERROR_NOT_SUPPORTED;
+    pool.access.set(device, wanted->flags);
     return ok;
   });
 }
@@ -78,7 +78,7 @@ CUresult pool_free(world& w, CUdeviceptr address, CUstream on) {
   if (const CUresult result = unsafe_call(w)) return result;
   return queue_on(w, on, [&](stream& target) {
     const auto found = w.allocations.find(address);
-    if (found == w.allocations.end())
+    if (found == w.allocations.end() || !found->second.pool)
       return w.violate("the driver was asked to free what it had not allocated");
     const range where{address, found->second.end};
     if (!w.is_ordered(where, target.before)) w.violate("memory went back to the driver ahead of work on it");
@@ -103,6 +103,7 @@ void define_pools(const detail::driver_api& api) {
   define(api.pool_attribute, fails::when_told,
          [](world& w, CUmemoryPool handle, CUmemPool_attribute which, void* out) {
            return on_pool(w, handle, [&](memory_pool& pool) {
+             if (which > CU_MEMPOOL_ATTR_USED_MEM_HIGH) return CUDA_ERROR_INVALID_VALUE;
              return which < CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
                         ? answer(static_cast<int*>(out), pool.attributes.at(which))
                         : answer(static_cast<cuuint64_t*>(out), pool.attributes.at(which));
@@ -118,10 +119,8 @@ void define_pools(const detail::driver_api& api) {
          });
   define(api.pool_access, fails::when_told,
          [](world& w, CUmemAccess_flags* out, CUmemoryPool handle, CUmemLocation* where) {
-           return on_pool(w, handle, [&](memory_pool& pool) {
-             return answer(out, pool.access.count(where->id) != 0 ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-                                                                  : CU_MEM_ACCESS_FLAGS_PROT_NONE);
-           });
+           return on_pool(w, handle,
+                          [&](memory_pool& pool) { return answer(out, pool.access.of(where->id)); });
          });
   define(api.pool_set_access, fails::when_told, calling<pool_set_access>);
   define(api.pool_allocate, fails::with_the_gpu, calling<pool_allocate>);

@@ -158,6 +158,7 @@ template <auto Function>
 constexpr auto calling = [](world& w, auto... args) { return Function(w, args...); };
 
 void define_pages(const detail::driver_api& api);
+void define_plain(const detail::driver_api& api);
 void define_pools(const detail::driver_api& api);
 
 }  // namespace cupool::simulator

@@ -1,4 +1,5 @@
 // The program's side of the simulation: streams, kernels, graphs and injected failures.
+#include <cupool/detail/pool/default_table.hpp>
 #include <cupool/detail/pool/registry.hpp>
 #include <simulator/accesses.hpp>
 #include <stdexcept>
@@ -15,7 +16,7 @@ stream& stream_of(world& w, CUstream handle) {
 
 graph& graph_of(CUgraph handle) { return *reinterpret_cast<graph*>(handle); }
 
-/// Its streams and events go with it.
+/// Its streams, events and plain allocations go with it.
 void end_context(world& w, context& ended) {
   if (ended.primary == nullptr) w.wait_for(ended);
   ended.active = false;
@@ -37,6 +38,8 @@ void end_context(world& w, context& ended) {
   drop(w.streams);
   drop(w.default_streams);
   drop(w.events);
+  for (auto entry = w.allocations.begin(); entry != w.allocations.end();)
+    entry = entry->second.owner == &ended ? w.end_plain_allocation(entry) : std::next(entry);
 }
 
 CUcontext add_context(world& w, context* primary) {
@@ -52,11 +55,33 @@ void submit(world& w, CUstream handle, const access& what) {
   on != nullptr && on->capture ? capture(w, *on, what) : perform(w, on, what);
 }
 
-// No other thread uses the registry when a machine ends, and destroying a pool takes its locks.
-void forget_default_pools() CUPOOL_UNANALYSED { detail::registry().defaults.clear(); }
+const allocation* allocation_at(const world& w, const void* pointer) {
+  const auto address = reinterpret_cast<std::uintptr_t>(pointer);
+  const auto after = w.allocations.upper_bound(address);
+  return after != w.allocations.begin() && address < std::prev(after)->second.end ? &std::prev(after)->second
+                                                                                  : nullptr;
+}
 
+const mapping* mapping_at(world& w, const void* pointer) {
+  const mapping* found = nullptr;
+  w.pages.for_each(range::of(pointer, 1), [&](range, const mapping& item) { found = &item; });
+  return found;
+}
+
+CUmemAccess_flags access_at(world& w, int device, const void* pointer) {
+  if (const mapping* const mapped = mapping_at(w, pointer)) return mapped->access.of(device);
+  const allocation* const found = allocation_at(w, pointer);
+  if (found != nullptr && found->pool) return found->pool->access.of(device);
+  const bool can = found != nullptr && (found->owner->index == device ||
+                                        w.gpus.at(device).reaches.count(found->owner->index) != 0);
+  return can ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : CU_MEM_ACCESS_FLAGS_PROT_NONE;
+}
+
+// No other thread uses the registry when a machine ends, and destroying a pool takes its locks.
 void forget_unfinished_pools() CUPOOL_UNANALYSED {
   detail::registry().ended.clear();
+  for (const auto& [handle, entry] : detail::registry().wrapped)
+    detail::registry().in_use.erase(entry.pool.get());
   detail::registry().wrapped.clear();
 }
 
@@ -84,7 +109,7 @@ machine::~machine() {
 }
 
 void machine::end_pools() {
-  forget_default_pools();
+  detail::defaults().clear();
   synchronize_all();
   detail::sweep_ended_pools(detail::waiting::allowed);
 }
@@ -215,15 +240,33 @@ void machine::expect_unused(CUstream stream, const void* pointer, std::size_t by
 
 bool machine::can_reach(int device, const void* pointer) {
   const std::lock_guard lock{world_->mutex};
-  return world_->pages.can_reach(device, reinterpret_cast<std::uintptr_t>(pointer));
+  return access_at(*world_, device, pointer) != CU_MEM_ACCESS_FLAGS_PROT_NONE;
+}
+
+bool machine::can_write(int device, const void* pointer) {
+  const std::lock_guard lock{world_->mutex};
+  return access_at(*world_, device, pointer) == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+}
+
+bool machine::can_decompress(const void* pointer) {
+  const std::lock_guard lock{world_->mutex};
+  if (const mapping* const mapped = mapping_at(*world_, pointer)) return mapped->target->decompresses;
+  const allocation* const found = allocation_at(*world_, pointer);
+  return found != nullptr && (!found->pool || found->pool->properties.usage != 0);
+}
+
+int machine::preferred_place(const void* pointer) {
+  const std::lock_guard lock{world_->mutex};
+  const allocation* const found = allocation_at(*world_, pointer);
+  return found != nullptr ? found->preferred : -1;
 }
 
 bool machine::is_managed(const void* pointer) {
   const std::lock_guard lock{world_->mutex};
-  const auto address = reinterpret_cast<std::uintptr_t>(pointer);
-  const auto after = world_->allocations.upper_bound(address);
-  return !world_->pages.is_reserved(address) && after != world_->allocations.begin() &&
-         std::prev(after)->second.pool->properties.allocType != CU_MEM_ALLOCATION_TYPE_PINNED;
+  const allocation* const found = allocation_at(*world_, pointer);
+  if (found == nullptr) return false;
+  return found->pool ? found->pool->properties.allocType != CU_MEM_ALLOCATION_TYPE_PINNED
+                     : found->memory == allocation::kind::managed;
 }
 
 void machine::begin_capture(CUstream stream) {
@@ -334,9 +377,9 @@ std::vector<std::string> machine::failed_symbols() {
 census machine::count() {
   const world& w = *world_;
   const std::lock_guard lock{world_->mutex};
-  return {w.streams.size(),       w.events.size(),         w.pools.size(),
-          w.allocations.size(),   w.user_objects.size(),   w.pages.ranges.size(),
-          w.pages.handles.size(), w.pages.mappings.size(), w.pages.bytes_on(0)};
+  return {w.streams.size(),      w.events.size(),       w.pools.size(),         w.allocations.size(),
+          w.user_objects.size(), w.pages.ranges.size(), w.pages.handles.size(), w.pages.mappings.size(),
+          w.pages.bytes_on(0),   w.copied_bytes};
 }
 
 std::vector<std::string> machine::take_violations() {

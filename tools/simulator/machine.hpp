@@ -25,6 +25,8 @@ struct gpu_description {
   bool host_memory_pools = true;
   bool fabric_handles = false;
   bool virtual_memory = true;
+  bool registered_memory = true;
+  bool decompression = false;
 };
 
 struct machine_description {
@@ -35,6 +37,7 @@ struct machine_description {
   std::size_t most_pools = 400;                      ///< Before address space runs out.
   std::size_t address_space = std::size_t{1} << 46;  ///< For pages, in all.
   std::size_t largest_range = SIZE_MAX;              ///< Of that, in one reservation.
+  bool host_decompression = true;                    ///< Whether a pool on no node may ask for it.
   bool recycle_stream_handles = true;
   /// Off, only streams and the pools' sizes are simulated, which is quicker.
   bool check_order = true;
@@ -48,6 +51,7 @@ struct machine_description {
 struct census {
   std::size_t streams = 0, events = 0, pools = 0, allocations = 0, user_objects = 0;
   std::size_t ranges = 0, pages = 0, mappings = 0, page_bytes = 0;
+  std::size_t copied_bytes = 0;
 };
 
 /// What a graph's edge waits for. Only a plain one waits for its node to end.
@@ -105,8 +109,13 @@ class machine {
   /// A violation unless a new owner on `stream`, or on any stream if it is null, could use the memory now.
   void expect_unused(CUstream stream, const void* pointer, std::size_t bytes);
 
-  /// For an address on a page.
+  // These take an address in any device memory.
   [[nodiscard]] bool can_reach(int device, const void* pointer);
+  [[nodiscard]] bool can_write(int device, const void* pointer);
+  [[nodiscard]] bool can_decompress(const void* pointer);
+  /// For plain allocations: the node of pinned memory, or the location's id for managed memory. -1 if none
+  /// was asked for.
+  [[nodiscard]] int preferred_place(const void* pointer);
   [[nodiscard]] bool is_managed(const void* pointer);
 
   /// Captures in global mode.

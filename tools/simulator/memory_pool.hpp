@@ -13,7 +13,7 @@
 #include <array>
 #include <map>
 #include <new>
-#include <set>
+#include <simulator/access_list.hpp>
 #include <simulator/fit_index.hpp>
 #include <simulator/order.hpp>
 #include <variant>
@@ -45,7 +45,7 @@ class memory_pool {
   }
 
   CUmemPoolProps properties;
-  std::set<int> access;
+  access_list access;
   std::uint64_t last_free_at = 0;
   /// By CUmemPool_attribute.
   std::array<std::uint64_t, 9> attributes{0, 1, 1, 1};

@@ -1,6 +1,7 @@
 // A value for each range of addresses.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <iterator>
@@ -30,6 +31,14 @@ class range_map {
          ++it) {
       visit(it->second.value);
     }
+  }
+
+  /// The same, with the part of `where` that each covers.
+  template <class Visit>
+  void inspect_parts(range where, Visit visit) const {
+    for (auto it = pieces_.upper_bound(where.begin); it != pieces_.end() && it->second.begin < where.end;
+         ++it)
+      visit(range{std::max(where.begin, it->second.begin), std::min(where.end, it->first)}, it->second.value);
   }
 
   /// Visits values that cover exactly `where`, making empty ones for the gaps.

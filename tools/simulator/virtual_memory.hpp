@@ -6,7 +6,7 @@
 #include <map>
 #include <memory>
 #include <optional>
-#include <set>
+#include <simulator/access_list.hpp>
 #include <simulator/order.hpp>
 #include <simulator/range_map.hpp>
 #include <vector>
@@ -25,11 +25,12 @@ struct page {
   const int device;
   const range physical;  ///< No other page ever has these addresses, and no program sees them.
   std::size_t& total;
+  bool decompresses = false;
 };
 
 struct mapping {
   std::shared_ptr<page> target;
-  std::set<int> access{};
+  access_list access{};
   clock uses{};  ///< The work that has named this address of the page.
 };
 
@@ -77,7 +78,7 @@ struct virtual_memory {
     std::vector<range> pieces;
     std::size_t found = 0;
     for_each(where, [&](range mapped, const mapping& item) {
-      if (item.access.count(item.target->device) == 0) return;
+      if (item.access.of(item.target->device) != CU_MEM_ACCESS_FLAGS_PROT_READWRITE) return;
       const std::uintptr_t shift = item.target->physical.begin - mapped.begin;
       const range piece{std::max(where.begin, mapped.begin) + shift, std::min(where.end, mapped.end) + shift};
       found += piece.size();
@@ -89,13 +90,6 @@ struct virtual_memory {
 
   void note_use(range where, const work& done) {
     for_each(where, [&](range, mapping& item) { item.uses.add(done); });
-  }
-
-  [[nodiscard]] bool can_reach(int device, std::uintptr_t address) {
-    bool can = false;
-    for_each({address, address + 1},
-             [&](range, const mapping& item) { can = item.access.count(device) != 0; });
-    return can;
   }
 };
 

@@ -9,6 +9,7 @@
 #include <mutex>
 #include <optional>
 #include <random>
+#include <set>
 #include <simulator/edges.hpp>
 #include <simulator/machine.hpp>
 #include <simulator/memory_pool.hpp>
@@ -27,6 +28,7 @@ struct context {
   std::uint64_t ends_at = 0;
   context* primary = nullptr;  ///< Of a green context. Its work is that one's, and so outlives it.
   clock of_ended_green_streams{};
+  std::set<int> reaches{};  ///< The other GPUs whose plain allocations it can use.
 
   context& regular() { return primary != nullptr ? *primary : *this; }
 };
@@ -35,6 +37,7 @@ struct access {
   range where;
   bool is_write;
   std::uint32_t value;
+  std::optional<range> copied_from{};  ///< For a write, in place of `value`.
 };
 
 struct node {
@@ -95,7 +98,11 @@ struct graph_use {
 
 struct allocation {
   std::uintptr_t end;
-  std::shared_ptr<memory_pool> pool;  ///< A destroyed pool lasts until its last free.
+  std::shared_ptr<memory_pool> pool;  ///< Null if it is plain. A destroyed pool lasts until its last free.
+  // The rest is for a plain one.
+  enum class kind { device, managed, host, registered } memory = kind::device;
+  context* owner = nullptr;
+  int preferred = -1;
 };
 
 struct symbol_state {
@@ -122,8 +129,12 @@ struct world {
   std::list<std::shared_ptr<graph>> graphs;
   std::unordered_map<CUuserObject, user_object> user_objects;
   std::map<CUmemoryPool, std::shared_ptr<memory_pool>> pools;
-  std::vector<std::pair<CUmemoryPool, std::set<int>>> dead_pools;  ///< With the peers that they leave behind.
+  std::vector<std::pair<CUmemoryPool, access_list>> dead_pools;  ///< With the peers that they leave behind.
   std::map<std::uintptr_t, allocation> allocations;
+  std::map<std::uintptr_t, int> preferred_nodes;  ///< Of host mappings that are about to be registered.
+  std::uintptr_t next_plain = std::uintptr_t{1} << 60;
+  std::map<int, std::size_t> plain_bytes;  ///< By GPU.
+  std::size_t copied_bytes = 0;
   virtual_memory pages;
   // These two go by physical address.
   range_map<history> memory;
@@ -304,12 +315,25 @@ struct world {
     return any;
   }
 
-  /// What the pools and pages leave of a GPU's memory.
+  /// What all allocations leave of a GPU's memory.
   [[nodiscard]] std::size_t free_memory(int device) const {
-    std::size_t used = pages.bytes_on(device);
+    std::size_t used = pages.bytes_on(device) + (plain_bytes.count(device) != 0 ? plain_bytes.at(device) : 0);
     for (const auto& [handle, pool] : pools)
       used += pool->on_device() && pool->properties.location.id == device ? pool->reserved() : 0;
     return gpus[device].description.memory - used;
+  }
+
+  /// Gives the next entry.
+  auto end_plain_allocation(std::map<std::uintptr_t, allocation>::iterator entry) {
+    const range where{entry->first, entry->second.end};
+    memory.clear(where);
+    graph_memory.clear(where);
+    if (entry->second.memory == allocation::kind::device) {
+      plain_bytes[entry->second.owner->index] -= where.size();
+    } else if (entry->second.memory != allocation::kind::registered) {
+      munmap(reinterpret_cast<void*>(where.begin), where.size());
+    }
+    return allocations.erase(entry);
   }
 
   /// Whether all earlier work on `where` comes before `point`; with `reads` off, only the writes must.

@@ -5,8 +5,10 @@
 
 #include <cupool/detail/base/process.ipp>
 #include <cupool/detail/base/process_wide.ipp>
+#include <cupool/detail/base/seats.ipp>
 #include <cupool/detail/base/spin_lock.ipp>
 #include <cupool/detail/cache/block_cache.ipp>
+#include <cupool/detail/cache/live_gauge.ipp>
 #include <cupool/detail/driver/load.ipp>
 #include <cupool/detail/driver/table.ipp>
 #include <cupool/detail/heap/block_table.ipp>
@@ -17,6 +19,9 @@
 #include <cupool/detail/pool/access.ipp>
 #include <cupool/detail/pool/creation.ipp>
 #include <cupool/detail/pool/defaults.ipp>
+#include <cupool/detail/pool/drop_in.ipp>
+#include <cupool/detail/pool/handle_counts.ipp>
 #include <cupool/detail/pool/pool_state.ipp>
 #include <cupool/detail/pool/snapshot.ipp>
+#include <cupool/detail/pool/stream_calls.ipp>
 #include <cupool/detail/trace/control.ipp>

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstdint>
 #include <cupool/detail/base/process_wide.hpp>
+#include <cupool/detail/base/seats.hpp>
 
 CUPOOL_BEGIN_NAMESPACE
 
@@ -33,9 +34,18 @@ struct process_state {
   std::atomic<void (*)(const invalid_free&)> invalid_free_handler{nullptr};
   std::atomic<std::uint64_t> pools{0};  ///< How many have been made.
   std::atomic<bool> watched{false};     ///< For exit and fork.
+  seating seats{[](void* ticket) { process_wide<process_state>().seats.release(ticket); }};
 };
 
 CUPOOL_INLINE process_state& process() noexcept { return process_wide<process_state>(); }
+
+CUPOOL_HIDDEN inline thread_local unsigned seat_known_here = all_seats;
+
+/// The calling thread's.
+CUPOOL_INLINE unsigned own_seat() noexcept {
+  const unsigned known = seat_known_here;
+  return CUPOOL_LIKELY(known != all_seats) ? known : seat_known_here = process().seats.claim();
+}
 
 /// False once exit has begun, when even an event query can crash, and in a forked child.
 inline bool driver_usable() noexcept {

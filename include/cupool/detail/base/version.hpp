@@ -8,6 +8,7 @@
 #include <cuda/memory_resource>
 #include <cuda/version>
 #include <cupool/detail/base/abi.hpp>
+#include <type_traits>
 
 #define CUPOOL_CCCL_AT_LEAST(major, minor) (CCCL_VERSION >= (major) * 1000000 + (minor) * 1000)
 
@@ -28,6 +29,62 @@ inline constexpr bool is_resource_with =
 #else
     cuda::mr::async_resource_with<Resource, Properties...>;
 #endif
+
+template <class Resource>
+inline constexpr bool is_synchronous_resource =
+#if CUPOOL_CCCL_AT_LEAST(3, 1)
+    cuda::mr::synchronous_resource<Resource>;
+#else
+    cuda::mr::resource<Resource>;
+#endif
+
+template <class Resource>
+inline constexpr bool is_stream_resource =
+#if CUPOOL_CCCL_AT_LEAST(3, 1)
+    cuda::mr::resource<Resource>;
+#else
+    cuda::mr::async_resource<Resource>;
+#endif
+
+// Anyone's resource, through the names that this CCCL gives its methods. One that has no stream-ordered
+// methods ignores `stream`.
+
+template <class Resource>
+void* allocate_with(Resource& resource, [[maybe_unused]] cuda::stream_ref stream, std::size_t bytes,
+                    std::size_t alignment) {
+#if CUPOOL_CCCL_AT_LEAST(3, 1)
+  if constexpr (is_stream_resource<std::remove_const_t<Resource>>)
+    return resource.allocate(stream, bytes, alignment);
+  else
+    return resource.allocate_sync(bytes, alignment);
+#else
+  if constexpr (is_stream_resource<std::remove_const_t<Resource>>)
+    return resource.allocate_async(bytes, alignment, stream);
+  else
+    return resource.allocate(bytes, alignment);
+#endif
+}
+
+template <class Resource>
+void deallocate_with(Resource& resource, [[maybe_unused]] cuda::stream_ref stream, void* pointer,
+                     std::size_t bytes, std::size_t alignment) {
+#if CUPOOL_CCCL_AT_LEAST(3, 1)
+  if constexpr (is_stream_resource<std::remove_const_t<Resource>>)
+    resource.deallocate(stream, pointer, bytes, alignment);
+  else
+    resource.deallocate_sync(pointer, bytes, alignment);
+#else
+  if constexpr (is_stream_resource<std::remove_const_t<Resource>>)
+    resource.deallocate_async(pointer, bytes, alignment, stream);
+  else
+    resource.deallocate(pointer, bytes, alignment);
+#endif
+}
+
+template <class Resource, class Property>
+struct with_property {
+  friend constexpr void get_property(const Resource&, Property) noexcept {}
+};
 
 /// What newer CCCL releases ask of a resource besides its methods.
 template <class Resource, class... Properties>

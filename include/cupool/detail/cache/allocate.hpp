@@ -20,10 +20,11 @@ inline void warm_up(cache_state& cache) CUPOOL_UNLOCKED {
   const std::size_t bytes = cache.settings.initial_size;
   if (bytes == 0) return;
   const profiler_range range{"grow"};
-  const bool reserved = cache.pages != nullptr ? reserve_pages(lock, bytes)
-                                               : lock.unlocked([&] { return source.reserve(bytes); });
+  const bool reserved = cache.pages != nullptr   ? reserve_pages(lock, bytes)
+                        : cache.plain != nullptr ? reserve_plain(lock, bytes)
+                                                 : lock.unlocked([&] { return source.reserve(bytes); });
   if (!reserved) throw out_of_memory{bytes, 0, 0, 0};
-  if (cache.pages == nullptr) cache.store.source_calls += 2;
+  if (cache.runs == nullptr) cache.store.source_calls += 2;
 }
 
 inline void* first_try(cache_state& cache, const request& wanted) CUPOOL_UNLOCKED {
@@ -139,7 +140,10 @@ inline bool ask_for_room(cache_state& cache, const out_of_memory& error) CUPOOL_
 inline void* allocate_or_throw(cache_state& cache, CUstream stream, std::size_t bytes,
                                std::size_t alignment) CUPOOL_UNLOCKED {
   for (;;) {
-    if (void* found = allocate_or_null(cache, stream, bytes, alignment)) return found;
+    if (void* found = allocate_or_null(cache, stream, bytes, alignment)) {
+      cache.gauge.add(own_seat(), round_up(bytes, granule));
+      return found;
+    }
     const pool_statistics now = read_statistics(cache);
     const std::size_t capacity = cache.settings.capacity;
     const out_of_memory error{bytes,

@@ -65,6 +65,7 @@ class attempt {
     segment& fresh = record.mapped();
     fresh.size = round_up(bytes, granule);
     fresh.kind = kind;
+    fresh.must_finish = !cache.source->releases_in_order();
     fresh.one_off =
         kind == segment_kind::large && eager_heap() != nullptr && !cache.missed_sizes.recurs(fresh.size);
     if (fresh.size > cache.store.room()) return nullptr;

@@ -1,6 +1,7 @@
 // The cache's facade, and the hit. Nothing outside this folder includes any other header of it.
 #pragma once
 
+#include <cupool/detail/cache/live_gauge.hpp>
 #include <cupool/detail/cache/terms.hpp>
 #include <cupool/detail/order/locked_heap.hpp>
 #include <cupool/detail/source/waiting.hpp>
@@ -12,6 +13,7 @@ CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
 class memory_source;
+class scratch_group;
 struct cache_state;
 
 /// Thread-safe. Everywhere here, a null stream means a synchronous call.
@@ -28,19 +30,21 @@ class block_cache {
 
   /// The hit, or null. Size and alignment are from 1 to `largest_request`.
   CUPOOL_INLINE void* try_allocate(CUstream stream, std::size_t bytes, std::size_t alignment) {
-    locked_heap* from = synchronous_;
     unsigned long long id = locked_heap::no_stream;
-    if (stream != nullptr) {
-      if (CUPOOL_UNLIKELY(!surely_not_capturing(stream) || !try_get_id(stream, id))) return nullptr;
-      from = directory_.find(heap_directory::key_of(stream, id));
-      if (CUPOOL_UNLIKELY(from == nullptr)) return nullptr;
-    }
+    if (stream != nullptr && CUPOOL_UNLIKELY(!surely_not_capturing(stream) || !try_get_id(stream, id)))
+      return nullptr;
+    const unsigned seat = own_seat();
+    locked_heap* const from = stream != nullptr ? directory_.find(heap_directory::key_of(stream, id))
+                                                : directory_.synchronous(seat);
+    if (CUPOOL_UNLIKELY(from == nullptr)) return nullptr;
     const hit_lock lock{*from};
     if (CUPOOL_UNLIKELY(from->stream_id != id)) return nullptr;
     const std::size_t size = round_up(bytes, granule);
     const block* const found = CUPOOL_LIKELY(alignment <= granule) ? from->blocks().take(size)
                                                                    : from->blocks().take(size, alignment);
-    return found != nullptr ? found->pointer() : nullptr;
+    if (CUPOOL_UNLIKELY(found == nullptr)) return nullptr;
+    gauge_.add(seat, size);
+    return found->pointer();
   }
 
   /// Takes any size but zero, and throws `out_of_memory`.
@@ -56,6 +60,20 @@ class block_cache {
     deallocate_on_miss(stream, known_eager, pointer, bytes);
   }
 
+  /// Only the hit of a free on a stream. It says no to any pointer that is not a live block of this pool.
+  CUPOOL_INLINE bool deallocate_if_hit(CUstream stream, void* pointer) noexcept {
+    return surely_not_capturing(stream) && try_deallocate(stream, pointer);
+  }
+
+  /// Changes a live block's size in the order of `stream`, with its contents and without copying all of them.
+  /// False if it cannot. Even then, or if it throws, the block may have moved, which `pointer` shows.
+  CUPOOL_API bool resize(CUstream stream, void*& pointer, std::size_t bytes);
+
+  /// Null if this pool's graphs cannot share memory.
+  [[nodiscard]] CUPOOL_API std::shared_ptr<scratch_group> make_group();
+  /// Throws `std::invalid_argument` unless `stream` captures, and that capture has not allocated yet.
+  CUPOOL_API void join_group(const std::shared_ptr<scratch_group>& group, CUstream stream);
+
   // These three throw `std::invalid_argument` unless the memory is inside a live block.
   CUPOOL_API void record_use(const void* pointer, CUstream stream);
   CUPOOL_API void record_stream(const void* pointer, CUstream stream);
@@ -70,7 +88,12 @@ class block_cache {
 
   /// Whether `pointer` lies in a segment.
   [[nodiscard]] CUPOOL_API bool spans(const void* pointer) const;
+  /// Whether it lies in a live block.
+  [[nodiscard]] CUPOOL_API bool owns(const void* pointer) const;
+  /// Whether a live block starts there.
+  [[nodiscard]] CUPOOL_API bool has_block_at(const void* pointer) const;
 
+  void reset_live_peak() noexcept { gauge_.reset(); }
   CUPOOL_API void set_threshold(std::size_t bytes);
   CUPOOL_API void set_handler(out_of_memory_handler handler);
   CUPOOL_API void trim_to(std::size_t bytes);
@@ -96,12 +119,12 @@ class block_cache {
   friend struct cache_probe;  // For the cache's own tests.
 
   /// Null unless the block is live in `from`, and its free concerns no one else.
-  CUPOOL_INLINE static block* find_plain_block(heap& from, void* pointer) noexcept {
+  CUPOOL_INLINE static block* find_simple_block(heap& from, void* pointer) noexcept {
     from.settle();
     block* const item = from.find_live(reinterpret_cast<std::uintptr_t>(pointer));
-    const bool plain =
+    const bool simple =
         item != nullptr && item->hold_count == 0 && !item->parent->transient && !item->parent->one_off;
-    return CUPOOL_LIKELY(plain) ? item : nullptr;
+    return CUPOOL_LIKELY(simple) ? item : nullptr;
   }
 
   /// The hit, for an eager stream. It records no event: only this heap's stream gets the block.
@@ -115,33 +138,39 @@ class block_cache {
     locked_heap* const to = directory_.find(key);
     if (CUPOOL_UNLIKELY(to == nullptr)) return false;
 
+    const unsigned seat = own_seat();
     const hit_lock lock{*to};
     if (CUPOOL_UNLIKELY(to->key.load(std::memory_order_relaxed) != key)) return false;
     heap& blocks = to->blocks();
-    block* const item = find_plain_block(blocks, pointer);
+    block* const item = find_simple_block(blocks, pointer);
     if (CUPOOL_UNLIKELY(item == nullptr)) return false;
     if (CUPOOL_UNLIKELY(blocks.kept_with(*item) >= to->fence_limit ||
                         blocks.touched_bytes() >= to->touch_limit))
       return false;
+    gauge_.remove(seat, item->live_size());
     blocks.stamp(*item);
     blocks.stash(*item);
     return true;
   }
 
   CUPOOL_INLINE bool try_deallocate_sync(void* pointer) noexcept {
-    locked_heap& to = *synchronous_;
-    const hit_lock lock{to};
-    block* const item = find_plain_block(to.blocks(), pointer);
-    if (item != nullptr) to.blocks().stash(*item);
-    return item != nullptr;
+    const unsigned seat = own_seat();
+    locked_heap* const to = directory_.synchronous(seat);
+    if (CUPOOL_UNLIKELY(to == nullptr)) return false;
+    const hit_lock lock{*to};
+    block* const item = find_simple_block(to->blocks(), pointer);
+    if (CUPOOL_UNLIKELY(item == nullptr)) return false;
+    gauge_.remove(seat, item->live_size());
+    to->blocks().stash(*item);
+    return true;
   }
 
   CUPOOL_SLOW_PATH void deallocate_on_miss(CUstream stream, bool known_eager, void* pointer,
                                            std::size_t bytes) noexcept;
 
+  live_gauge gauge_;
   heap_directory directory_;
   std::unique_ptr<cache_state> state_;
-  locked_heap* const synchronous_;
 };
 
 }  // namespace detail

@@ -5,6 +5,8 @@
 #include <cupool/detail/cache/block_cache.hpp>
 #include <cupool/detail/cache/borrow.hpp>
 #include <cupool/detail/cache/deallocate.hpp>
+#include <cupool/detail/cache/groups.hpp>
+#include <cupool/detail/cache/resize.hpp>
 #include <cupool/detail/cache/trim.hpp>
 #include <cupool/detail/cache/validate.hpp>
 
@@ -13,8 +15,8 @@ namespace detail {
 
 block_cache::block_cache(std::unique_ptr<memory_source> source, const cache_settings& settings,
                          void (*reclaim_ended_pools)(waiting) noexcept)
-    : state_{std::make_unique<cache_state>(std::move(source), settings, directory_, reclaim_ended_pools)},
-      synchronous_{&state_->heaps.synchronous()} {
+    : state_{std::make_unique<cache_state>(std::move(source), settings, directory_, gauge_,
+                                           reclaim_ended_pools)} {
   // Wrapping a pool is as frequent as making a resource, and must not block.
   if (!state_->source->has_other_users()) warm_up(*state_);
 }
@@ -33,6 +35,16 @@ void* block_cache::allocate_on_miss(CUstream stream, std::size_t bytes, std::siz
 void block_cache::deallocate_on_miss(CUstream stream, bool known_eager, void* pointer,
                                      std::size_t bytes) noexcept {
   deallocate_in_order(*state_, {stream, known_eager}, pointer, bytes);
+}
+
+bool block_cache::resize(CUstream stream, void*& pointer, std::size_t bytes) {
+  return resize_block(*state_, stream, pointer, bytes);
+}
+
+std::shared_ptr<scratch_group> block_cache::make_group() { return detail::make_group(*state_); }
+
+void block_cache::join_group(const std::shared_ptr<scratch_group>& group, CUstream stream) {
+  detail::join_group(*state_, group, stream);
 }
 
 void block_cache::record_use(const void* pointer, CUstream stream) {
@@ -78,7 +90,14 @@ bool block_cache::spans(const void* pointer) const {
   return state_->store.containing(reinterpret_cast<std::uintptr_t>(pointer)) != nullptr;
 }
 
+bool block_cache::owns(const void* pointer) const { return live_block_around(*state_, pointer) != nullptr; }
+
+bool block_cache::has_block_at(const void* pointer) const {
+  return pointer != nullptr && live_block_around(*state_, pointer) == pointer;
+}
+
 void block_cache::set_threshold(std::size_t bytes) {
+  if (state_->plain != nullptr) return;
   pool_lock lock{*state_};
   apply_threshold(lock, bytes);
   shrink_to_threshold(lock);

@@ -10,7 +10,7 @@ namespace detail {
 
 inline void send_back(pool_lock& lock, stream_heap& owner, segment& idle,
                       stream_heap* via) noexcept CUPOOL_LOCKED CUPOOL_REQUIRES(owner.lock) {
-  if (idle.on_pages()) return dissolve(lock.cache, owner, idle);
+  if (idle.from_runs()) return dissolve(lock.cache, owner, idle);
   owner.blocks().withhold(idle);
   lock.give_back(idle, via);
 }
@@ -30,9 +30,10 @@ std::size_t give_back(pool_lock& lock, stream_heap& from, stream_heap* via, Choo
   const heap_lock locked{from};
   for (segment& idle : from.blocks().idle_segments()) {
     const bool finished = from.has_finished_with(idle.first());
-    if (idle.export_count != 0 || (&from != via && !finished) || !choose(idle)) continue;
+    if (idle.export_count != 0 || ((&from != via || idle.must_finish) && !finished) || !choose(idle))
+      continue;
     returned += idle.size;
-    send_back(lock, from, idle, limited && finished ? nullptr : via);
+    send_back(lock, from, idle, (limited || idle.must_finish) && finished ? nullptr : via);
   }
   return returned;
 }
@@ -41,7 +42,8 @@ std::size_t give_back(pool_lock& lock, stream_heap& from, stream_heap* via, Choo
 /// so whether its record may be gone.
 inline bool give_back_one(pool_lock& lock, segment& item, stream_heap& on) noexcept CUPOOL_LOCKED {
   const heap_lock locked{on};
-  if (item.is_run || !item.idle() || item.export_count != 0 || !on.stream_takes_returns()) return false;
+  if (item.is_run || item.must_finish || !item.idle() || item.export_count != 0 || !on.stream_takes_returns())
+    return false;
   send_back(lock, on, item, &on);
   return true;
 }
@@ -91,7 +93,7 @@ inline void apply_threshold(pool_lock& lock, std::size_t threshold) CUPOOL_LOCKE
       if (!cache.store.over_threshold()) break;
       stream_heap& owner = owner_of(item);
       const heap_lock locked{owner};
-      if (item.on_pages() || (only_idle && !item.idle())) continue;
+      if (item.from_runs() || (only_idle && !item.idle())) continue;
       cache.store.make_transient(item);
       owner.fence_limit = 0;
     }

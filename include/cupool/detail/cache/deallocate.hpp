@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cupool/detail/cache/follow.hpp>
+#include <cupool/detail/cache/groups.hpp>
 #include <cupool/detail/cache/page_threshold.hpp>
 #include <cupool/detail/cache/shed.hpp>
 #include <cupool/detail/cache/shed_foreign.hpp>
@@ -30,11 +31,18 @@ class ordered_free {
     stream_heap& owner = owner_of(item_);
     const bool transient = item_.parent->transient;
     if (item_.parent->birth == 0 && owner.unfenced_traffic != 0) cache_.fences_every_birth = true;
+    segment& parent = *item_.parent;
     drop_hold(item_);
-    if (transient) return_finished(owner);
+    // Any free but one in the block's own open capture leaves a hold for its graph.
+    if (parent.for_group && owner.role == heap_role::lane && parent.idle()) {
+      left_unmapped_ = share_with_group(lock_, parent) == page_map::replacement::left_unmapped;
+    } else if (transient) {
+      return_finished(owner);
+    }
   }
 
   [[nodiscard]] bool in_host_function() const noexcept { return in_host_function_; }
+  [[nodiscard]] bool left_unmapped() const noexcept { return left_unmapped_; }
 
  private:
   /// The freeing stream is the last that the block has to follow.
@@ -125,6 +133,7 @@ class ordered_free {
   stream_follower follower_;
   bool done_ = false;  ///< This has no hold any more, so the block may be gone.
   bool in_host_function_ = false;
+  bool left_unmapped_ = false;
 };
 
 /// What to tell the user about a free, once no lock is held.
@@ -144,6 +153,7 @@ inline std::optional<complaint> free_block_at(cache_state& cache, given_stream s
     const heap_lock locked{owner};
     item = owner.blocks().find_live(address);
     if (item == nullptr) return complaint{"ignored", "it was freed already, or is not the start of a block"};
+    cache.gauge.remove(own_seat(), item->live_size());
     owner.blocks().withhold(*item);
     add_hold(*item);
   }
@@ -152,6 +162,9 @@ inline std::optional<complaint> free_block_at(cache_state& cache, given_stream s
   free.run(stream);
   if (cache.shrinks_pages && !free.in_host_function())
     release_after_free(lock, freed, stream.known_eager ? waiting::allowed : waiting::forbidden);
+  if (free.left_unmapped())
+    return complaint{"failed in",
+                     "the driver left its addresses unmapped, so this capture's graph must not be launched"};
   if (!free.in_host_function()) return std::nullopt;
   return complaint{"delayed",
                    "a host function cannot call CUDA, so the block comes back only at a trim or exhaustion: "

@@ -118,6 +118,8 @@ class stream_follower {
       graph_set::hold(graph, item_);
     } else if (&cache_.graphs.lane_of(stream) != &owner_of(item_) || !has_ended(stream.position)) {
       graph_set::hand_over(graph, item_, stream.position);
+    } else if (graph.scratch) {
+      graph_set::accept_handovers(owner_of(item_), stream);  // The group can have only what has no hold.
     }
     capture_ = nullptr;
     return own;

@@ -28,10 +28,12 @@ inline pool_statistics count_blocks(cache_state& cache) CUPOOL_UNLOCKED {
     result.live_bytes += item.blocks().live_bytes();
     result.allocations += item.blocks().allocations();
   }
-  result.cached_bytes = cache.store.bytes() - result.live_bytes;
-  result.driver_calls = cache.store.source_calls + (cache.pages != nullptr ? cache.pages->calls() : 0);
-  result.reserved_bytes = cache.store.bytes();
-  result.peak_reserved_bytes = cache.store.peak_bytes();
+  result.reserved_bytes = cache.store.bytes() + cache.store.shared_bytes();
+  result.cached_bytes = result.reserved_bytes - result.live_bytes;
+  result.driver_calls = cache.store.source_calls + (cache.runs != nullptr ? cache.runs->calls() : 0) +
+                        (cache.scratch != nullptr ? cache.scratch->calls() : 0);
+  result.peak_reserved_bytes = std::max(cache.store.peak_bytes(), result.reserved_bytes);
+  result.peak_live_bytes = std::max(cache.gauge.peak(), result.live_bytes);
   return result;
 }
 
@@ -42,6 +44,18 @@ inline pool_statistics read_statistics(cache_state& cache) CUPOOL_UNLOCKED {
     result.peak_reserved_bytes = std::max(reserved->peak_bytes, reserved->bytes);
   }
   return result;
+}
+
+/// The start of the live block that has `pointer`, or null.
+inline const void* live_block_around(cache_state& cache, const void* pointer) CUPOOL_UNLOCKED {
+  const auto address = reinterpret_cast<std::uintptr_t>(pointer);
+  const pool_guard guard{cache};
+  segment* const parent = cache.store.containing(address);
+  if (parent == nullptr) return nullptr;
+  stream_heap& owner = owner_of(*parent);
+  const heap_lock lock{owner};
+  const block* const item = owner.blocks().find_live_around(*parent, address);
+  return item != nullptr ? item->pointer() : nullptr;
 }
 
 /// Of those that are not a graph's.

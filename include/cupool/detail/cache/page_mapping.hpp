@@ -19,6 +19,29 @@ inline std::size_t page_size_for(const cache_state& cache, std::size_t peak) noe
   return page_size_within(std::min(peak / pages_in_peak, cache.settings.capacity / pages_in_capacity));
 }
 
+/// Gives memory that has just been made to the heap that `home` names, which may release the mutex. If that
+/// throws, the memory goes back.
+template <class Home>
+void add_new_run(pool_lock& lock, segment_store::map::node_type record, extent made,
+                 Home home) CUPOOL_LOCKED {
+  cache_state& cache = lock.cache;
+  record.mapped().base = made.base;
+  record.mapped().size = made.size;
+  try {
+    stream_heap& owner = [&]() CUPOOL_LOCKED -> stream_heap& {
+      const segment_store::transit counted{cache.store, made.size};
+      return home();
+    }();
+    record.mapped().stamps.resize(zones_in(made));
+    const heap_lock locked{owner};
+    owner.blocks().prepare_to_add();
+    join_neighbours(cache, owner, open_run(cache, owner, std::move(record)));
+  } catch (...) {
+    lock.unlocked([&] { cache.runs->unmap(made); });
+    throw;
+  }
+}
+
 /// One call to the page map. The pages that move are withheld and out of the store meanwhile, and a failure
 /// puts them back as they were.
 class page_mapping {
@@ -51,7 +74,6 @@ class page_mapping {
   bool run(std::uintptr_t base, Home home) CUPOOL_LOCKED {
     const profiler_range range{"map pages"};
     segment_store::map::node_type record = cache_.store.blank();
-    record.mapped().stamps.resize(order_.new_bytes / zone);
     {
       const segment_store::transit counted{cache_.store, order_.new_bytes};
       base = lock_.unlocked([&] { return claim_and_fill(base); });
@@ -63,7 +85,7 @@ class page_mapping {
       put_back(*run, base);
       base += size;
     }
-    if (order_.new_bytes != 0) add_new_pages(std::move(record), {base, order_.new_bytes}, home);
+    if (order_.new_bytes != 0) add_new_run(lock_, std::move(record), {base, order_.new_bytes}, home);
     return true;
   }
 
@@ -89,27 +111,6 @@ class page_mapping {
     segment_store::map::node_type record = cache_.store.recall(run);
     heap::relocate(run, base);
     restore_run(cache_, std::move(record));
-  }
-
-  template <class Home>
-  void add_new_pages(segment_store::map::node_type record, extent pages, Home home) CUPOOL_LOCKED {
-    record.mapped().base = pages.base;
-    record.mapped().size = pages.size;
-    try {
-      stream_heap& owner = [&]() CUPOOL_LOCKED -> stream_heap& {
-        const segment_store::transit counted{cache_.store, pages.size};
-        return home();
-      }();
-      const heap_lock locked{owner};
-      owner.blocks().prepare_to_add();
-      record.mapped().one_off = cache_.shrinks_pages;
-      segment& fresh = cache_.store.insert(std::move(record));
-      owner.blocks().add_run(fresh);
-      join_neighbours(cache_, owner, fresh);
-    } catch (...) {
-      lock_.unlocked([&] { cache_.pages->unmap(pages); });
-      throw;
-    }
   }
 
   pool_lock& lock_;

@@ -36,7 +36,7 @@ inline std::vector<free_stretch> free_pages_of(cache_state& cache, stream_heap& 
   std::vector<free_stretch> found;
   if (enough == 0) return found;
   std::vector<block*> blocks;
-  owner.blocks().search_runs(zone, [&](block& roomy) {
+  owner.blocks().search_runs(cache.pages != nullptr ? zone : 1, [&](block& roomy) {
     if (&roomy != except) blocks.push_back(&roomy);
     return false;
   });
@@ -45,7 +45,7 @@ inline std::vector<free_stretch> free_pages_of(cache_state& cache, stream_heap& 
   };
   std::sort(blocks.begin(), blocks.end(), [&](const block* a, const block* b) { return rank(a) > rank(b); });
   for (auto roomy = blocks.begin(); roomy != blocks.end() && enough != 0; ++roomy) {
-    const extent pages = cache.pages->whole_pages_in((*roomy)->span(), enough);
+    const extent pages = cache.runs->whole_pages_in((*roomy)->span(), enough);
     if (pages.size != 0) found.push_back({*roomy, pages});
     enough = saturating_minus(enough, pages.size);
   }
@@ -82,16 +82,17 @@ inline void take_back_scraps(cache_state& cache) noexcept CUPOOL_LOCKED {
 }
 
 /// Gives the machine at least `excess` bytes of free pages, as far as they have finished. Releases the mutex.
+/// On plain allocations, it waits for the whole device if there are any.
 inline void release_pages(pool_lock& lock, std::size_t excess) CUPOOL_LOCKED {
   cache_state& cache = lock.cache;
-  if (cache.pages == nullptr) return;
+  if (cache.runs == nullptr) return;
   // A page can lie in the free memory of several heaps.
   stream_heap& orphans = cache.heaps.orphans();
   if (excess != 0) {
     take_back_scraps(cache);
     for (stream_heap& item : cache.heaps.all()) poll_fences(item);  // Each can drop holds in any other.
     for (stream_heap& item : cache.heaps.all()) {
-      give_back(lock, item, nullptr, [](const segment& idle) { return idle.on_pages(); });
+      give_back(lock, item, nullptr, [](const segment& idle) { return idle.from_runs(); });
       hand_over_finished(cache, item, orphans, [](extent) { return false; });
     }
     tidy_orphans(cache);
@@ -116,7 +117,7 @@ inline void shrink_to_threshold(pool_lock& lock) CUPOOL_LOCKED {
   if (std::exchange(cache.shrinks_pages, over) == over) return;
   for (auto& [base, item] : cache.store.all()) {
     const heap_lock locked{owner_of(item)};
-    if (item.on_pages()) item.one_off = over;
+    if (item.from_runs()) item.one_off = over;
   }
 }
 

@@ -1,9 +1,12 @@
 // A miss in a pool on pages. In order of cost: the heap's own runs, finished memory of other heaps at its
 // address, new pages within the slack, moved pages, a wait for the GPU, and new pages beyond the slack.
+// A pool on plain allocations takes the same steps, but can move nothing.
 #pragma once
 
 #include <cupool/detail/cache/page_mapping.hpp>
+#include <cupool/detail/cache/page_plan.hpp>
 #include <cupool/detail/cache/page_wait.hpp>
+#include <cupool/detail/cache/plain_growth.hpp>
 #include <cupool/detail/cache/search.hpp>
 
 CUPOOL_BEGIN_NAMESPACE
@@ -20,20 +23,33 @@ class page_supply {
         cache_{current.cache},
         wanted_{current.wanted},
         in_run_{wanted_.kind() == segment_kind::large && !current.in_capture()},
-        size_{round_up(in_run_ ? wanted_.padded() : segment_size, block_spacing)},
+        // The last allocation that fits a limit may end between two places for a block.
+        size_{round_up(in_run_ ? wanted_.padded() : segment_size,
+                       how == pressure::exhaustion && cache_.plain != nullptr ? granule : block_spacing)},
         exhausted_{how == pressure::exhaustion},
         waits_{current} {}
 
+  /// Serves the request by adding its bytes to a live block in a run of its heap, at that block's address.
+  page_supply(attempt& current, block& grown, pressure how) noexcept CUPOOL_LOCKED
+      : attempt_{current},
+        cache_{current.cache},
+        wanted_{current.wanted},
+        in_run_{true},
+        size_{round_up(grown.live_size() + wanted_.size(), block_spacing) - grown.size},
+        exhausted_{how == pressure::exhaustion},
+        waits_{current},
+        grown_{&grown} {}
+
   /// Null if pages cannot serve the request now.
   void* serve() CUPOOL_LOCKED {
-    if (!cache_.pages->could_ever_hold(size_) || must_shrink()) return nullptr;
+    if (!cache_.runs->could_ever_hold(size_) || must_shrink()) return nullptr;
     take_back_scraps(cache_);
     if (attempt_.in_capture()) tidy_orphans(cache_);
     if (void* found = in_run_ || attempt_.in_capture() || exhausted_ ? nullptr : serve_apart()) return found;
     for (int mappings = 0;;) {
-      if (void* found = take()) return found;
-      if (mappings == most_mappings_in_a_miss) return nullptr;
-      if (borrow()) continue;
+      if (void* found = grown_ != nullptr ? extend() : take()) return found;
+      if (mappings == most_mappings_in_a_miss || (grown_ != nullptr && !can_map_above())) return nullptr;
+      if (grown_ == nullptr && borrow()) continue;
       if (!std::exchange(has_unmapped_, true) && unmap_aliases(attempt_.lock)) {
         attempt_.find_heap_again();
         continue;
@@ -43,7 +59,7 @@ class page_supply {
       if (shortfall != 0 && !std::exchange(has_gathered_, true) && gather(shortfall)) continue;
       const page_wait::outcome waited =
           is_worth_a_wait(shortfall) ? waits_.wait() : page_wait::outcome::pointless;
-      if (waited == page_wait::outcome::stalled) return nullptr;
+      if (waited == page_wait::outcome::stalled && cache_.pages != nullptr) return nullptr;
       if (waited == page_wait::outcome::progress) {
         has_gathered_ = false;
       } else if (map()) {
@@ -55,13 +71,6 @@ class page_supply {
   }
 
  private:
-  /// Where to map, and what to map there.
-  struct plan {
-    std::uintptr_t base = 0;  ///< Zero for anywhere.
-    std::vector<free_stretch> moved;
-    std::size_t new_bytes = 0;
-  };
-
   /// The heap whose runs serve the request. A graph can be launched on any stream, so a capture takes
   /// finished memory. Its lane has no runs, and so no page that it names ever moves.
   [[nodiscard]] stream_heap& home() const noexcept CUPOOL_LOCKED {
@@ -80,6 +89,10 @@ class page_supply {
     return found;
   }
 
+  [[nodiscard]] extent start_of(extent roomy) const noexcept {
+    return {roomy.base, std::min(round_up(size_, block_spacing), roomy.size)};
+  }
+
   /// From the smallest free block that has room, if its run is no larger than `largest_run`.
   void* take(std::size_t largest_run = SIZE_MAX) CUPOOL_LOCKED {
     stream_heap& from = home();
@@ -91,13 +104,27 @@ class page_supply {
     });
     if (roomy == nullptr) return nullptr;
     if (!in_run_)
-      roomy = &from.blocks().solidify(isolate(cache_, from, *roomy, {roomy->address, size_}), wanted_.kind());
+      roomy = &from.blocks().solidify(isolate(cache_, from, *roomy, start_of(roomy->span())), wanted_.kind());
     if (&from == &attempt_.own_heap())
       return from.blocks().take_from(*roomy, wanted_.size(), wanted_.alignment).pointer();
     stream_heap& own = attempt_.own_heap();
     const heap_lock also{own};
     own.blocks().adopt(*roomy->parent);
     return own.blocks().take_from(*roomy, wanted_.size(), wanted_.alignment).pointer();
+  }
+
+  void* extend() CUPOOL_LOCKED {
+    stream_heap& own = home();
+    const heap_lock lock{own};
+    const bool done =
+        &owner_of(*grown_) == &own && own.blocks().extend(*grown_, grown_->live_size() + wanted_.size());
+    return done ? grown_->pointer() : nullptr;
+  }
+
+  bool can_map_above() CUPOOL_LOCKED {
+    stream_heap& own = home();
+    const heap_lock lock{own};
+    return &owner_of(*grown_) == &own && has_hole_above(cache_, *grown_, size_);
   }
 
   /// Takes from the smallest finished stretch of another heap that has room for the request.
@@ -119,7 +146,7 @@ class page_supply {
     if (found.empty()) return false;  // A hit has taken it meanwhile.
     free_stretch taken = found.front();
     // A large block takes all of it: more tend to follow, and each cut leaves a scrap that none of them fits.
-    if (!in_run_) taken.span.size = size_;
+    if (!in_run_) taken.span = start_of(taken.span);
     hand_over(cache_, donor, {taken}, home());
     return true;
   }
@@ -151,40 +178,20 @@ class page_supply {
     return std::min(slack / zone * zone, room_for_pages(cache_));
   }
 
-  /// The free block below a hole, or null.
-  static block* tail_of(const segment& below) noexcept {
-    return below.is_run && below.edge.lower->state == block::status::free ? below.edge.lower : nullptr;
-  }
-
-  /// Uses the hole above one of the heap's segments that leaves the least to map.
-  plan make_plan(stream_heap& own) CUPOOL_LOCKED CUPOOL_REQUIRES(own.lock) {
-    plan made;
-    const block* tail = nullptr;
-    std::size_t needed = size_;
-    for (const extent hole : cache_.pages->addresses.holes()) {
-      const segment* const below = cache_.store.containing(hole.base - 1);
-      if (below == nullptr || &owner_of(*below) != &own) continue;
-      const block* const free = tail_of(*below);
-      const std::size_t rest = saturating_minus(size_, free != nullptr ? free->size : 0);
-      if (hole.size < rest + largest_page || (made.base != 0 && rest >= needed)) continue;
-      made.base = hole.base;
-      tail = free;
-      needed = rest;
-    }
-    made.moved = free_pages_of(cache_, own, saturating_minus(needed, headroom()), tail);
-    for (const free_stretch& pages : made.moved) needed = saturating_minus(needed, pages.span.size);
-    made.new_bytes = round_up(needed, zone);
-    return made;
+  page_plan make_plan(stream_heap& own) CUPOOL_LOCKED CUPOOL_REQUIRES(own.lock) {
+    return plan_pages(cache_, own, size_, headroom(), grown_ != nullptr ? grown_->parent : nullptr);
   }
 
   /// What the pool would grow by beyond its slack.
   std::size_t find_shortfall() CUPOOL_LOCKED {
+    if (cache_.plain != nullptr) return size_;
     stream_heap& own = home();
     const heap_lock lock{own};
     return saturating_minus(make_plan(own).new_bytes, headroom());
   }
 
-  /// Turns idle segments into runs, and takes other heaps' finished memory, for its pages to be moved.
+  /// Turns idle segments into runs, and takes other heaps' finished memory, for its pages to be moved or to
+  /// join its own.
   bool gather(std::size_t shortfall) CUPOOL_LOCKED {
     bool any = false;
     for (stream_heap& donor : cache_.heaps.all()) {
@@ -193,13 +200,14 @@ class page_supply {
       {
         const heap_lock lock{donor};
         for (segment& idle : donor.blocks().idle_segments()) {
-          if (!idle.on_pages()) continue;
+          if (!idle.from_runs()) continue;
           dissolve(cache_, donor, idle);
           any = true;
         }
       }
       const auto is_enough = [&](extent span) {
-        shortfall = saturating_minus(shortfall, cache_.pages->whole_pages_in(span, shortfall).size);
+        shortfall = saturating_minus(
+            shortfall, cache_.pages != nullptr ? cache_.pages->whole_pages_in(span, shortfall).size : 0);
         return shortfall == 0;
       };
       any = hand_over_finished(cache_, donor, home(), is_enough) || any;
@@ -212,8 +220,26 @@ class page_supply {
     return !exhausted_ && shortfall != 0 && cache_.store.bytes() + shortfall + headroom() > tolerated;
   }
 
+  /// For whatever has released the mutex.
+  auto home_again() noexcept {
+    return [this]() CUPOOL_LOCKED -> stream_heap& {
+      attempt_.find_heap_again();
+      return home();
+    };
+  }
+
   /// False if there is no room.
   bool map() CUPOOL_LOCKED {
+    if (cache_.plain == nullptr) return map_pages();
+    const std::size_t wanted =
+        exhausted_ || apart_ ? round_up(size_, zone) : next_allocation_size(cache_, size_, live_);
+    const bool added = add_allocation(attempt_.lock, size_, wanted, home_again());
+    attempt_.find_heap_again();
+    if (added) cache_.policy.observe(live_, allocations_, read_clock());
+    return added;
+  }
+
+  bool map_pages() CUPOOL_LOCKED {
     const std::size_t page_size = page_size_for(cache_, cache_.policy.peak_with(live_));
     std::optional<page_mapping> mapping;
     std::uintptr_t base = 0;
@@ -221,7 +247,7 @@ class page_supply {
     {
       stream_heap& own = home();
       const heap_lock lock{own};
-      const plan made = make_plan(own);
+      const page_plan made = make_plan(own);
       if (made.new_bytes > room_for_pages(cache_)) return false;
       if (made.moved.empty() && made.new_bytes == 0) return true;  // A hit has freed enough meanwhile.
       // Cost goes by pages, so a large heap takes only full ones.
@@ -237,10 +263,7 @@ class page_supply {
       if (!made.moved.empty() && attempt_.eager_heap() != nullptr) attempt_.lock.fence(own);
       base = made.base;
     }
-    const bool mapped = mapping->run(base, [&]() CUPOOL_LOCKED -> stream_heap& {
-      attempt_.find_heap_again();
-      return home();
-    });
+    const bool mapped = mapping->run(base, home_again());
     mapping.reset();
     attempt_.find_heap_again();
     if (!mapped) return false;
@@ -257,6 +280,7 @@ class page_supply {
   const std::size_t size_;
   const bool exhausted_;
   page_wait waits_;
+  block* const grown_ = nullptr;
   std::size_t live_ = 0;  ///< Of the pool, with the request. Zero until it is counted.
   std::uint64_t allocations_ = 0;
   bool apart_ = false;

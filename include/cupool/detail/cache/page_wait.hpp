@@ -26,7 +26,7 @@ inline pending_pages find_pending_pages(cache_state& cache, const stream_heap* a
     std::size_t bytes = 0;
     for (const stream_heap::hold& hold : item.holds) {
       const block& held = *hold.item;
-      if (hold.epoch <= fenced && held.state == block::status::withheld && held.parent->on_pages())
+      if (hold.epoch <= fenced && held.state == block::status::withheld && held.parent->from_runs())
         bytes += held.size;
     }
     if (&item != asking && item.runs() != 0) {

@@ -82,7 +82,7 @@ class CUPOOL_SCOPED_LOCK pool_lock {
   /// ended.
   void give_back(segment& item, stream_heap* via) noexcept CUPOOL_LOCKED {
     CUPOOL_ASSERT(item.first().state == block::status::withheld && item.first().hold_count == 0);
-    CUPOOL_ASSERT(!item.on_pages() || via == nullptr);  // Unmapping follows no stream.
+    CUPOOL_ASSERT(!(item.from_runs() || item.must_finish) || via == nullptr);  // Unmapping follows no stream.
     cache.store.begin_return(item);
     (via != nullptr ? on_stream_ : finished_).push_back(item);
     if (via == nullptr) return;
@@ -93,7 +93,9 @@ class CUPOOL_SCOPED_LOCK pool_lock {
 
   /// Says whether it released the mutex.
   bool flush() noexcept CUPOOL_LOCKED {
-    if (via_ == nullptr && finished_.empty() && cache.heaps.unreported().empty()) return false;
+    if (via_ == nullptr && finished_.empty() && cache.heaps.unreported().empty() &&
+        cache.graphs.ended_scratch().empty())
+      return false;
     do make_deferred_calls();
     while (via_ != nullptr);
     return true;
@@ -119,6 +121,8 @@ class CUPOOL_SCOPED_LOCK pool_lock {
 
   CUPOOL_NOINLINE void make_deferred_calls() noexcept CUPOOL_LOCKED {
     const std::vector<pooled_event> unreported = std::exchange(cache.heaps.unreported(), {});
+    std::vector<std::shared_ptr<graph_scratch>> ended_scratch =
+        std::exchange(cache.graphs.ended_scratch(), {});
     stream_heap* const via = std::exchange(via_, nullptr);
     const pooled_event awaited = std::exchange(awaited_, {});
     const std::optional<timeline::purpose> why = std::exchange(fence_, std::nullopt);
@@ -133,6 +137,7 @@ class CUPOOL_SCOPED_LOCK pool_lock {
     const bool returns_any = returns_on_stream || !finished_.empty();
     const auto calls = [&] {
       for (const pooled_event& entry : unreported) tell_driver(entry.event);
+      ended_scratch.clear();
       if (returns_on_stream && awaited.event != nullptr && !try_make_wait(stream, awaited.event))
         std::swap(on_stream_, refused_on_stream);
       if (returns_any) {
@@ -176,8 +181,9 @@ class CUPOOL_SCOPED_LOCK pool_lock {
   void release_all(segment_list& segments, CUstream stream,
                    segment_list& refused) const noexcept CUPOOL_UNLOCKED {
     for (segment& item : segments) {
-      if (item.on_pages()) cache.pages->unmap(item.span());
-      if (item.on_pages() || cache.source->release(item.base, stream)) continue;
+      run_memory* const mapped = item.for_group ? cache.scratch : item.from_runs() ? cache.runs : nullptr;
+      if (mapped != nullptr) mapped->unmap(item.span());
+      if (mapped != nullptr || cache.source->release(item.base, stream)) continue;
       segments.remove(item);
       refused.push_back(item);
     }

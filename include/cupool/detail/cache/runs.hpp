@@ -9,7 +9,7 @@
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
-/// Makes `part` of the free block `roomy` an idle run of its own.
+/// Makes `part` of the block `roomy` a run of its own. Unless the block is free, that is all of it.
 inline segment& isolate(cache_state& cache, stream_heap& owner, block& roomy, extent part) CUPOOL_LOCKED
     CUPOOL_REQUIRES(owner.lock) {
   const auto cut = [&](block& within, std::uintptr_t at) CUPOOL_LOCKED CUPOOL_REQUIRES(owner.lock) {
@@ -22,12 +22,13 @@ inline segment& isolate(cache_state& cache, stream_heap& owner, block& roomy, ex
   return *piece.parent;
 }
 
-/// Joins `run` to its neighbours, where those are runs of the same heap. Its record may then be gone.
+/// Joins `run` to its neighbours, where those are runs of the same heap and allocation. Its record may then
+/// be gone.
 inline void join_neighbours(cache_state& cache, stream_heap& owner, segment& run) noexcept CUPOOL_LOCKED
     CUPOOL_REQUIRES(owner.lock) try {
   const auto join = [&](segment* lower, segment* upper) CUPOOL_LOCKED CUPOOL_REQUIRES(owner.lock) {
     if (lower == nullptr || upper == nullptr || lower->owner != upper->owner || !lower->is_run ||
-        !upper->is_run)
+        !upper->is_run || lower->allocation != upper->allocation)
       return;
     owner.blocks().join_runs(*lower, *upper);
     cache.store.erase_part(*upper);
@@ -37,11 +38,22 @@ inline void join_neighbours(cache_state& cache, stream_heap& owner, segment& run
 } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): runs work apart too.
 }
 
-/// How a segment on pages goes back: it stays in its heap, as free memory for blocks of any size.
+/// How a segment that was cut from a run goes back: it stays in its heap, as free memory for blocks of any
+/// size.
 inline void dissolve(cache_state& cache, stream_heap& owner, segment& idle) noexcept CUPOOL_LOCKED
     CUPOOL_REQUIRES(owner.lock) {
   owner.blocks().dissolve(idle);
   join_neighbours(cache, owner, idle);
+}
+
+/// Enters a record that is all free memory, and has its addresses and stamps. Needs `prepare_to_add`.
+inline segment& open_run(cache_state& cache, stream_heap& owner,
+                         segment_store::map::node_type record) noexcept CUPOOL_LOCKED
+    CUPOOL_REQUIRES(owner.lock) {
+  record.mapped().one_off = cache.shrinks_pages;
+  segment& fresh = cache.store.insert(std::move(record));
+  owner.blocks().add_run(fresh);
+  return fresh;
 }
 
 /// Enters a withheld run that was hidden from the store, and makes it free.
@@ -59,7 +71,7 @@ inline void tidy_orphans(cache_state& cache) CUPOOL_LOCKED {
   stream_heap& orphans = cache.heaps.orphans();
   const heap_lock lock{orphans};
   for (segment& idle : orphans.blocks().idle_segments()) {
-    if (idle.on_pages()) dissolve(cache, orphans, idle);
+    if (idle.from_runs()) dissolve(cache, orphans, idle);
   }
   std::vector<std::uintptr_t> starts;
   for (const segment& owned : orphans.segments()) {

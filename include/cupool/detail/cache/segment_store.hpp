@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cupool/detail/base/require.hpp>
 #include <cupool/detail/cache/terms.hpp>
 #include <cupool/detail/heap/block.hpp>
@@ -31,8 +32,9 @@ class segment_store {
     const std::size_t size_;
   };
 
-  explicit segment_store(const cache_settings& settings) noexcept
-      : threshold{settings.threshold}, settings_{settings} {}
+  /// `shared`, if there is one, counts the pages of graph groups. They are in no segment, but take room.
+  segment_store(const cache_settings& settings, const std::atomic<std::size_t>* shared) noexcept
+      : threshold{settings.threshold}, settings_{settings}, shared_{shared} {}
 
   /// The limit on the segments that are not transient.
   std::size_t threshold;
@@ -48,7 +50,12 @@ class segment_store {
   /// Whether a segment is on its way from the source, or back to it.
   [[nodiscard]] bool has_transit() const noexcept { return transit_bytes_ != 0; }
   [[nodiscard]] std::size_t transit_bytes() const noexcept { return transit_bytes_; }
-  [[nodiscard]] std::size_t room() const noexcept { return settings_.capacity - bytes_ - transit_bytes_; }
+  [[nodiscard]] std::size_t shared_bytes() const noexcept { return shared_ != nullptr ? shared_->load() : 0; }
+  /// Every segment that is inserted later gets a higher one.
+  [[nodiscard]] std::uint64_t last_id() const noexcept { return last_id_; }
+  [[nodiscard]] std::size_t room() const noexcept {
+    return saturating_minus(settings_.capacity - bytes_ - transit_bytes_, shared_bytes());
+  }
   [[nodiscard]] std::size_t room_below_threshold() const noexcept {
     return settings_.caching ? saturating_minus(threshold, lasting_bytes_) : 0;
   }
@@ -77,8 +84,8 @@ class segment_store {
 
   segment& insert(map::node_type record) noexcept {
     segment& item = record.mapped();
-    item.transient =
-        !item.on_pages() && (item.kind == segment_kind::whole || item.size > room_below_threshold());
+    item.transient = !item.from_runs() && (item.kind == segment_kind::whole || item.for_group ||
+                                           item.size > room_below_threshold());
     bytes_ += item.size;
     peak_bytes_ = std::max(peak_bytes_, bytes_);
     if (!item.transient) lasting_bytes_ += item.size;
@@ -100,7 +107,7 @@ class segment_store {
     make_transient(item);
     bytes_ -= item.size;
     begin_transit(item.size);
-    source_calls += item.on_pages() ? 0 : 1;
+    source_calls += item.from_runs() || item.for_group ? 0 : 1;
     returning_.insert(extract(segments_, item));
   }
 
@@ -162,7 +169,7 @@ class segment_store {
 
  private:
   void begin_transit(std::size_t size) noexcept {
-    CUPOOL_ASSERT(size <= room());
+    CUPOOL_ASSERT(size <= settings_.capacity - bytes_ - transit_bytes_);
     transit_bytes_ += size;
   }
 
@@ -182,6 +189,7 @@ class segment_store {
   }
 
   const cache_settings& settings_;
+  const std::atomic<std::size_t>* const shared_;
   map segments_;
   map returning_;
   map aside_;

@@ -44,8 +44,8 @@ inline bool try_shed_foreign(pool_lock& lock, block& item, stream_heap& on, wait
   segment& parent = *item.parent;
   stream_heap& owner = owner_of(parent);
   // compute-sanitizer may not see that the allocation came first.
-  if (item.hold_count != 1 || parent.export_count != 0 || parent.on_pages() || !on.stream_takes_returns() ||
-      under_compute_sanitizer())
+  if (item.hold_count != 1 || parent.export_count != 0 || parent.from_runs() || parent.must_finish ||
+      !on.stream_takes_returns() || under_compute_sanitizer())
     return false;
 
   if (has_live_blocks(parent)) return false;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <cupool/detail/cache/live_gauge.hpp>
 #include <cupool/detail/cache/page_policy.hpp>
 #include <cupool/detail/cache/recurrence.hpp>
 #include <cupool/detail/cache/segment_store.hpp>
@@ -11,6 +12,7 @@
 #include <cupool/detail/order/graph_set.hpp>
 #include <cupool/detail/source/memory_source.hpp>
 #include <cupool/detail/source/page_map.hpp>
+#include <cupool/detail/source/plain_memory.hpp>
 #include <list>
 #include <memory>
 #include <thread>
@@ -35,17 +37,22 @@ struct page_alias {
 
 struct cache_state {
   cache_state(std::unique_ptr<memory_source> from, const cache_settings& wanted, heap_directory& directory,
-              void (*last_resort)(waiting) noexcept)
+              live_gauge& counts, void (*last_resort)(waiting) noexcept)
       : source{std::move(from)},
         settings{wanted},
         reclaim_ended_pools{last_resort},
-        store{settings},
+        gauge{counts},
+        store{settings, scratch != nullptr ? &scratch->shared_bytes() : nullptr},
         heaps{directory, most_stream_heaps} {}
 
   const std::unique_ptr<memory_source> source;
-  page_map* const pages = source->pages();  ///< Null unless the pool is on pages.
+  page_map* const pages = source->pages();      ///< Null unless the pool is on pages.
+  plain_memory* const plain = source->plain();  ///< Null unless it caches plain allocations.
+  run_memory* const runs = pages != nullptr ? static_cast<run_memory*>(pages) : plain;
+  page_map* const scratch = source->scratch();  ///< For graph groups. Null if the pool can have none.
   const cache_settings settings;
   void (*const reclaim_ended_pools)(waiting) noexcept;
+  live_gauge& gauge;
   std::atomic<bool> has_reclaimers{false};
 
   /// A hit does not take it, and no driver call that can block runs under it. See `pool_guard` and
@@ -59,6 +66,7 @@ struct cache_state {
   std::uint64_t shortages CUPOOL_POOL_GUARDED = 0;  ///< Frees that found their heap's share too small.
   /// Set once a block whose birth has no fence was freed off its stream, and so could not go back at once.
   bool fences_every_birth CUPOOL_POOL_GUARDED = false;
+  bool has_had_groups CUPOOL_POOL_GUARDED = false;  ///< So any heap may have a segment on their pages.
   recent_sizes missed_sizes CUPOOL_POOL_GUARDED;
   page_policy policy CUPOOL_POOL_GUARDED{read_clock()};
   std::list<page_alias> aliases CUPOOL_POOL_GUARDED;

@@ -1,6 +1,7 @@
 // Finding memory in the request's heap, in other heaps or at the source, without waiting for anybody's work.
 #pragma once
 
+#include <cupool/detail/cache/groups.hpp>
 #include <cupool/detail/cache/page_supply.hpp>
 #include <cupool/detail/cache/search.hpp>
 #include <cupool/detail/cache/uncached.hpp>
@@ -23,14 +24,16 @@ class supply {
     const ledger::selection donors = collect_some(attempt_.lock);
     if (attempt_.in_capture()) graph_set::accept_handovers(own(), *wanted_.stream);
     if (void* found = is_cramped() ? nullptr : take()) return found;
+    if (void* found = allocate_for_group(attempt_)) return found;
 
     const std::size_t size = next_segment_size(cache_, own(), wanted_.padded());
-    if (cache_.pages == nullptr || wanted_.kind() == segment_kind::small) {
+    if (cache_.runs == nullptr || wanted_.kind() == segment_kind::small) {
       for (account* donor : donors) {
         if (void* found = search_.adopt_from(static_cast<stream_heap&>(*donor), size)) return found;
       }
     }
-    if (void* found = from_pages(size, page_supply::pressure::none)) return found;
+    if (void* found = from_runs(size, page_supply::pressure::none)) return found;
+    if (cache_.plain != nullptr) return nullptr;
     make_way(donors, size);
     for (std::size_t asked = size;;
          asked = std::max(wanted_.padded(), round_up(asked / retry_divisor, granule))) {
@@ -48,7 +51,7 @@ class supply {
       request_fence(item);
     }
     collect(attempt_.lock);
-    if (void* found = from_pages(wanted_.padded(), page_supply::pressure::exhaustion)) return found;
+    if (void* found = from_runs(wanted_.padded(), page_supply::pressure::exhaustion)) return found;
     if (void* found = search_.scavenge(own())) return found;
     for (stream_heap& donor : cache_.heaps.all()) {
       if (&donor == &own() || donor.role == heap_role::lane) continue;
@@ -59,6 +62,7 @@ class supply {
     give_back(attempt_.lock, own(), attempt_.eager_heap(), [](segment&) { return true; });
     release_pages(attempt_.lock, SIZE_MAX);
     attempt_.await_releases();
+    if (cache_.plain != nullptr) return from_runs(wanted_.padded(), page_supply::pressure::exhaustion);
     set_scraps_aside(cache_, wanted_.padded());
     return grow(wanted_.padded());
   }
@@ -66,8 +70,8 @@ class supply {
  private:
   [[nodiscard]] stream_heap& own() const noexcept { return attempt_.own_heap(); }
 
-  void* from_pages(std::size_t size, page_supply::pressure how) CUPOOL_LOCKED {
-    return cache_.pages != nullptr ? page_supply{attempt_, size, how}.serve() : nullptr;
+  void* from_runs(std::size_t size, page_supply::pressure how) CUPOOL_LOCKED {
+    return cache_.runs != nullptr ? page_supply{attempt_, size, how}.serve() : nullptr;
   }
 
   /// Whether a producer has so little that it would keep asking its consumer's fences for the same few

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cupool/detail/cache/borrow.hpp>
+#include <cupool/detail/cache/inspect.hpp>
 #include <cupool/detail/cache/page_release.hpp>
 #include <cupool/detail/cache/wait.hpp>
 
@@ -24,9 +25,11 @@ inline void await_returns(cache_state& cache) CUPOOL_UNLOCKED {
 
 /// Says whether at most `keep` bytes are reserved afterwards.
 inline bool trim_source(cache_state& cache, std::size_t keep) CUPOOL_UNLOCKED {
-  if (cache.pages != nullptr) {
+  if (cache.runs != nullptr) {
     pool_lock lock{cache};
-    release_pages(lock, saturating_minus(cache.store.bytes() + cache.store.aside_bytes(), keep));
+    release_pages(
+        lock,
+        saturating_minus(cache.store.bytes() + cache.store.aside_bytes() + cache.store.shared_bytes(), keep));
     cache.policy.forget_peak();
     cache.store.reset_peak();
   }
@@ -63,7 +66,7 @@ inline void give_back_behind_fences(cache_state& cache) CUPOOL_UNLOCKED {
   // Pages must really have finished. The pool has ended, so nobody else changes its heaps while the mutex is
   // released.
   for (stream_heap& item : cache.heaps.all()) {
-    CUevent newest = cache.pages == nullptr ? item.fences.newest_event() : nullptr;
+    CUevent newest = cache.runs == nullptr && !cache.has_had_groups ? item.fences.newest_event() : nullptr;
     if (newest != nullptr && lock.unlocked([&] { return cache.source->delay_releases_until(newest); })) {
       complete_through(item, item.fences.fenced());
     }
@@ -99,9 +102,11 @@ inline bool wind_down(cache_state& cache, waiting for_users) CUPOOL_UNLOCKED {
     wait_for_device(cache);
     shrink(cache);
   }
-  {
+  if (cache.plain == nullptr || for_users == waiting::allowed) {
     pool_lock lock{cache};
     release_pages(lock, SIZE_MAX);
+  } else if (count_blocks(cache).cached_bytes != 0) {
+    return false;
   }
   if (!source.has_ended(for_users)) return false;
   const leftovers left = find_leftovers(cache);

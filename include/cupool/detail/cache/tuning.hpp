@@ -118,6 +118,28 @@ inline constexpr std::size_t most_scraps_aside = 32 * mebibyte;
 /// Another thread on the same stream can take what a miss has mapped, or the hole that it had chosen.
 inline constexpr int most_mappings_in_a_miss = 4;
 
+/// Below this, copying a buffer that grows takes too little memory to be worth the time of moving its pages.
+inline constexpr std::size_t least_pages_to_carry = 16 * mebibyte;
+
+// Plain allocations. Free memory joins only within one, and one live block keeps all of it.
+
+/// A small request gets an allocation of this part of the pool,
+inline constexpr std::size_t allocations_in_pool = 4;
+/// up to this size, which is enough for several threads to share the pinning.
+inline constexpr std::size_t largest_padded_allocation = 64 * mebibyte;
+/// A request that is larger than any before is padded to the pool's free bytes, up to this many times its
+/// size. Sizes that keep growing would otherwise leave an allocation behind at each step.
+inline constexpr std::size_t record_size_factor = 2;
+
+// The peak of the live bytes.
+
+/// A pool earns one exact recount among several threads in this time,
+inline constexpr std::chrono::milliseconds time_between_recounts{1};
+/// and can save up for this many.
+inline constexpr int most_saved_recounts = 1024;
+/// Without one, a thread may add this part of the live bytes before they are counted again.
+inline constexpr std::int64_t unseen_parts_of_peak = 256;
+
 // Waiting. A pause is about 50 microseconds.
 
 /// Other threads go on allocating and freeing, so exhaustion may never find a moment with nothing pending.

@@ -38,7 +38,7 @@ inline void* allocate_uncached(attempt& current) CUPOOL_LOCKED {
 inline bool try_deallocate_uncached(pool_lock& lock, block& item, stream_heap& on) noexcept CUPOOL_LOCKED {
   segment& parent = *item.parent;
   if (parent.kind != segment_kind::whole || item.hold_count != 1 || parent.export_count != 0) return false;
-  if (!on.stream_takes_returns()) return false;
+  if (parent.must_finish || !on.stream_takes_returns()) return false;
   item.hold_count = 0;
   lock.give_back(parent, &on);
   return true;

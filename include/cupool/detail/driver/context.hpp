@@ -97,18 +97,23 @@ inline context_ref regular_context_of(CUstream stream) {
   return context_ref::of(regular);
 }
 
-/// The primary contexts that can have work queued. Starts none.
-inline std::vector<CUcontext> active_primary_contexts() CUPOOL_UNLOCKED {
+/// The primary contexts that can have work queued, of the devices that `wanted` accepts. Starts none.
+template <class Wanted>
+std::vector<CUcontext> active_primary_contexts(Wanted wanted) CUPOOL_UNLOCKED {
   std::vector<CUcontext> contexts;
   for (int device = device_count(); device-- > 0;) {
     unsigned flags = 0;
     int active = 0;
     driver().primary_state.or_throw(device, &flags, &active);
-    if (active == 0) continue;
+    if (active == 0 || !wanted(device)) continue;
     driver().primary_retain.or_throw(&contexts.emplace_back(), device);
     driver().primary_release(device);
   }
   return contexts;
+}
+
+inline std::vector<CUcontext> active_primary_contexts() CUPOOL_UNLOCKED {
+  return active_primary_contexts([](int) { return true; });
 }
 
 /// The context is never released: that could destroy it under the program.

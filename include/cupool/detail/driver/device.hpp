@@ -20,6 +20,9 @@ inline constexpr int first_driver_with_managed_pools = 13000;
 inline constexpr int first_driver_with_host_pools = 13000;
 inline constexpr int host_pools_attribute = 144;
 
+/// Ends the reason why a driver pool cannot be had.
+inline constexpr const char* use_plain = "; backing::plain needs no pool of the driver's";
+
 inline bool means_no_context(CUresult result) noexcept {
   return result == CUDA_ERROR_INVALID_CONTEXT || result == CUDA_ERROR_CONTEXT_IS_DESTROYED;
 }
@@ -107,7 +110,7 @@ inline bool reaches_pinned_pools(int device, location place) {
 inline void require_pinned_pools(int device, location place, const std::string& action) {
   if (reaches_pinned_pools(device, place)) return;
   unsupported(action, "device " + std::to_string(device) + " does not support host memory pools" +
-                          (place.type == location::kind::numa ? " on NUMA nodes" : ""));
+                          (place.type == location::kind::numa ? " on NUMA nodes" : "") + use_plain);
 }
 
 /// Empty if managed pools work. Every device can reach their memory, so every device must support them.
@@ -123,6 +126,11 @@ inline std::string why_no_managed_pools() {
     }
   }
   return {};
+}
+
+/// Whether `device` has a decompression engine, which can use only memory that was created for it.
+inline bool has_decompression(int device) {
+  return device_attribute(CU_DEVICE_ATTRIBUTE_MEM_DECOMPRESS_ALGORITHM_MASK, device) != 0;
 }
 
 inline bool can_access_peer(int device, int peer) {

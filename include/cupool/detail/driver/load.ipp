@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 
 #include <chrono>
+#include <cupool/detail/base/host_pages.hpp>
 #include <cupool/detail/driver/load.hpp>
 #include <fstream>
 #include <thread>
@@ -27,6 +28,8 @@ inline void open_system_driver() {
     std::string nodes;
     return std::getline(std::ifstream{"/sys/devices/system/node/online"}, nodes) ? nodes : "0";
   };
+  api.prefer_node = &prefer_node_in_kernel;
+  api.populate = &touch_in_parallel;
   api.bind();
 }
 

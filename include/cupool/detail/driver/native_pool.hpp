@@ -24,14 +24,27 @@ inline std::size_t native_limit(const memory_pool_properties& properties) noexce
              : limit;
 }
 
-inline CUresult try_create_pool(CUmemoryPool& made, memory_kind kind, location place,
+inline CUmemLocation native_location(location place) noexcept {
+  CUmemLocation where{};
+  where.id = place.id;
+  if (place.type == location::kind::device) where.type = CU_MEM_LOCATION_TYPE_DEVICE;
+  if (place.type == location::kind::host) where.type = CU_MEM_LOCATION_TYPE_HOST;
+  if (place.type == location::kind::numa) where.type = CU_MEM_LOCATION_TYPE_HOST_NUMA;
+  return where;
+}
+
+struct native_pool {
+  CUmemoryPool handle = nullptr;
+  location place;
+  bool decompresses = false;
+};
+
+/// Creates `pool` at its place. If the driver refuses it decompression, it does without.
+inline CUresult try_create_pool(native_pool& pool, memory_kind kind,
                                 const memory_pool_properties& properties) CUPOOL_UNLOCKED {
   CUmemPoolProps request{};
   request.handleTypes = static_cast<CUmemAllocationHandleType>(properties.allocation_handle_type);
-  request.location.id = place.id;
-  if (place.type == location::kind::device) request.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
-  if (place.type == location::kind::host) request.location.type = CU_MEM_LOCATION_TYPE_HOST;
-  if (place.type == location::kind::numa) request.location.type = CU_MEM_LOCATION_TYPE_HOST_NUMA;
+  request.location = native_location(pool.place);
   if (kind == memory_kind::managed) {
     request.allocType = static_cast<CUmemAllocationType>(managed_allocation_type);  // These refuse a maxSize.
   } else {
@@ -39,7 +52,13 @@ inline CUresult try_create_pool(CUmemoryPool& made, memory_kind kind, location p
     request.maxSize = native_limit(properties);
   }
   const mutex_lock lock{pool_lifecycle_mutex()};
-  return driver().pool_create(&made, &request);
+  request.usage = pool.decompresses ? CU_MEM_POOL_CREATE_USAGE_HW_DECOMPRESS : 0;
+  const CUresult result = driver().pool_create(&pool.handle, &request);
+  if (!pool.decompresses || (result != CUDA_ERROR_INVALID_VALUE && result != CUDA_ERROR_NOT_SUPPORTED))
+    return result;
+  pool.decompresses = false;
+  request.usage = 0;
+  return driver().pool_create(&pool.handle, &request);
 }
 
 /// A pool that is destroyed before its frees have ended never gives back its address space.
@@ -67,17 +86,17 @@ inline void trim_pool(CUmemoryPool pool, std::size_t keep) CUPOOL_UNLOCKED {
 }
 
 inline CUmemLocation device_location(int device) noexcept {
-  CUmemLocation where{};
-  where.type = CU_MEM_LOCATION_TYPE_DEVICE;
-  where.id = device;
-  return where;
+  return native_location(location::device(device));
 }
 
-enum class permission { denied, granted };
+enum class permission {
+  denied = CU_MEM_ACCESS_FLAGS_PROT_NONE,
+  read_only = CU_MEM_ACCESS_FLAGS_PROT_READ,
+  granted = CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+};
 
 inline CUmemAccessDesc access_request(int device, permission wanted) noexcept {
-  return {device_location(device),
-          wanted == permission::granted ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : CU_MEM_ACCESS_FLAGS_PROT_NONE};
+  return {device_location(device), static_cast<CUmemAccess_flags>(wanted)};
 }
 
 inline CUresult try_set_access(CUmemoryPool pool, int device, permission wanted) noexcept {
@@ -95,7 +114,7 @@ inline bool has_access(CUmemoryPool pool, int device) {
   CUmemLocation where = device_location(device);
   CUmemAccess_flags flags{};
   driver().pool_access.or_throw(&flags, pool, &where);
-  return flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+  return flags != CU_MEM_ACCESS_FLAGS_PROT_NONE;
 }
 
 /// A new device pool inherits the peers of a destroyed one that had its address. So call this after creating
@@ -106,9 +125,11 @@ inline void revoke_peers(CUmemoryPool pool, int owner) {
   }
 }
 
-/// The three reuse policies are `int` to the driver, and the rest have 64 bits.
+/// Sizes have 64 bits to the driver, and the rest are `int`.
 inline bool is_flag(CUmemPool_attribute attribute) noexcept {
-  return attribute < CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+  const int id = attribute;
+  return id < CU_MEMPOOL_ATTR_RELEASE_THRESHOLD ||
+         (id >= allocation_type_attribute && id != max_pool_size_attribute);
 }
 
 inline std::size_t read_attribute(CUmemoryPool pool, CUmemPool_attribute attribute) {

@@ -24,6 +24,11 @@ inline unique_stream make_stream() CUPOOL_UNLOCKED {
 
 inline void synchronize(CUstream stream) CUPOOL_UNLOCKED { driver().stream_synchronize.or_throw(stream); }
 
+inline void copy_on(CUstream stream, std::uintptr_t to, std::uintptr_t from,
+                    std::size_t bytes) CUPOOL_UNLOCKED {
+  if (bytes != 0) driver().copy.or_throw(to, from, bytes, stream);
+}
+
 inline bool surely_has_no_work(CUstream stream) noexcept CUPOOL_UNLOCKED {
   return driver().stream_query(stream) == CUDA_SUCCESS;
 }

@@ -80,6 +80,16 @@ struct entry_point {
   X(pool_set_access, "cuMemPoolSetAccess", CUmemoryPool, const CUmemAccessDesc*, std::size_t)                 \
   X(pool_allocate, "cuMemAllocFromPoolAsync", CUdeviceptr*, std::size_t, CUmemoryPool, CUstream)              \
   X(pool_free, "cuMemFreeAsync", CUdeviceptr, CUstream)                                                       \
+  X(copy, "cuMemcpyAsync", CUdeviceptr, CUdeviceptr, std::size_t, CUstream)                                   \
+  X(device_allocate, "cuMemAlloc_v2", CUdeviceptr*, std::size_t)                                              \
+  X(managed_allocate, "cuMemAllocManaged", CUdeviceptr*, std::size_t, unsigned)                               \
+  X(managed_advise, "cuMemAdvise_v2", CUdeviceptr, std::size_t, CUmem_advise, CUmemLocation)                  \
+  X(device_free, "cuMemFree_v2", CUdeviceptr)                                                                 \
+  X(host_allocate, "cuMemHostAlloc", void**, std::size_t, unsigned)                                           \
+  X(host_free, "cuMemFreeHost", void*)                                                                        \
+  X(host_register, "cuMemHostRegister_v2", void*, std::size_t, unsigned)                                      \
+  X(host_unregister, "cuMemHostUnregister", void*)                                                            \
+  X(enable_peer, "cuCtxEnablePeerAccess", CUcontext, unsigned)                                                \
   X(memory_info, "cuMemGetInfo_v2", std::size_t*, std::size_t*)                                               \
   X(address_reserve, "cuMemAddressReserve", CUdeviceptr*, std::size_t, std::size_t, CUdeviceptr,              \
     unsigned long long)                                                                                       \
@@ -108,6 +118,10 @@ struct driver_api {
   std::chrono::nanoseconds (*clock)() = nullptr;
   /// The machine's NUMA nodes in the kernel's list format, such as "0-1,4".
   std::string (*online_nodes)() = nullptr;
+  /// Asks the kernel to take the pages of a mapping from a node. False if it refuses.
+  bool (*prefer_node)(void* base, std::size_t bytes, int node) = nullptr;
+  /// Gives a new mapping its pages, on several threads if it is large, and meanwhile runs `pin(context)`.
+  void (*populate)(void* base, std::size_t bytes, void (*pin)(void*), void* context) = nullptr;
 
   /// Fills in every entry point through `resolve`.
   void bind() {

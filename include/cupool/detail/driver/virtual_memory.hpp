@@ -13,10 +13,11 @@ namespace detail {
 using page_handle = CUmemGenericAllocationHandle;
 
 /// Pages ask for neither RDMA nor a shareable handle, so nothing can pin one that may later move.
-inline CUmemAllocationProp page_properties(int device) noexcept {
+inline CUmemAllocationProp page_properties(int device) {
   CUmemAllocationProp wanted{};
   wanted.type = CU_MEM_ALLOCATION_TYPE_PINNED;
   wanted.location = device_location(device);
+  if (has_decompression(device)) wanted.allocFlags.usage = CU_MEM_CREATE_USAGE_HW_DECOMPRESS;
   return wanted;
 }
 
@@ -54,8 +55,7 @@ inline void free_addresses(extent reserved) noexcept CUPOOL_UNLOCKED {
   driver().address_free(reserved.base, reserved.size);
 }
 
-inline page_handle create_page(int device, std::size_t bytes) CUPOOL_UNLOCKED {
-  const CUmemAllocationProp wanted = page_properties(device);
+inline page_handle create_page(const CUmemAllocationProp& wanted, std::size_t bytes) CUPOOL_UNLOCKED {
   page_handle made = 0;
   driver().page_create.or_throw(&made, bytes, &wanted, 0);
   return made;

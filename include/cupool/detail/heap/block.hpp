@@ -4,7 +4,8 @@
 //   block    a piece of a segment: live, free, or withheld (freed, but not to be reused yet)
 //   idle     of a segment: all of it is one free block
 //   stamp    a number on each block, which splits copy and merges take the newer of
-//   run      a segment on pages that can be cut anywhere, and joined to its neighbours
+//   run      a segment that can be cut anywhere, and joined to its neighbours: on pages, or in a plain
+//   allocation
 #pragma once
 
 #include <algorithm>
@@ -82,27 +83,30 @@ struct segment {
       0;  ///< The heap's stamp when a block of it was last freed, or it ceased to be idle.
   segment_kind kind = segment_kind::small;
   bool is_run = false;  ///< If so it is `large`, and never counts among the idle or touched segments.
-  // The heap reads none of these three, nor `id` and `birth`.
+  // The heap reads none of these five, nor `id` and `birth`.
   bool transient = false;          ///< Goes back to the source as soon as it can.
   bool one_off = false;            ///< Unlikely to be reused, so it goes back if its heap's stream frees it.
+  bool must_finish = false;        ///< The source cannot take it in a stream's order.
+  bool for_group = false;          ///< A graph group has mapped it.
   std::uint32_t export_count = 0;  ///< While above zero, another process may have it mapped.
   /// Its live blocks' starts, in granules. Made by the first search that needs it, so that other hits are
   /// spared.
   std::unique_ptr<start_index> starts;
-  /// On pages, one for each zone that it touches. Only a run's are current: a free block there can be so
-  /// large that its own stamp, which every merge renews, would never get old.
+  /// If it is a run or was cut from one, one for each zone that it touches. Only a run's are current: a free
+  /// block there can be so large that its own stamp, which every merge renews, would never get old.
   std::vector<std::uint64_t> stamps;
   /// While the segment is on its way back to the source, this links it to the others that are.
   list_link<segment> among_idle;
   list_link<segment> among_owned;
   heap* owner = nullptr;
   std::uintptr_t base = 0;
+  std::uintptr_t allocation = 0;  ///< The base of the plain allocation that it lies in, or zero.
   std::uint64_t id = 0;
   std::uint64_t birth =
       0;  ///< Its first stamp, if a fence followed at once and it has not changed heaps. Or zero.
 
   [[nodiscard]] extent span() const noexcept { return {base, size}; }
-  [[nodiscard]] bool on_pages() const noexcept { return !stamps.empty(); }
+  [[nodiscard]] bool from_runs() const noexcept { return !stamps.empty(); }
   [[nodiscard]] std::size_t zone_of(std::uintptr_t address) const noexcept {
     return address / zone - base / zone;
   }

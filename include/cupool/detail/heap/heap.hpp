@@ -95,20 +95,27 @@ class heap {
   /// Moves a segment here with all its blocks, and clears their stamps. Both heaps must be settled.
   CUPOOL_API void adopt(segment& moved);
 
-  /// Takes on a run that is all free, and whose stamps are zero. Needs `prepare_to_add`.
+  /// Takes on a run that is all free, with its stamps. Needs `prepare_to_add`.
   CUPOOL_API void add_run(segment& fresh) noexcept;
 
-  /// Gives the blank record `upper` the part of a run from `at`, which is in the free block `roomy` or at one
-  /// of its ends. If it throws, nothing has changed.
+  /// Gives the blank record `upper` the part of a run from `at`, which is at an end of `roomy`, or inside
+  /// it if it is free. If it throws, nothing has changed.
   CUPOOL_API void split_run(block& roomy, std::uintptr_t at, segment& upper);
 
   /// Makes `upper` a part of `lower`, and forgets its record. If it throws, nothing has changed.
   CUPOOL_API void join_runs(segment& lower, segment& upper);
 
+  /// Gives a live block in a run `size` bytes. False if the free block above it has too few. It cannot shrink
+  /// by more than its padding.
+  CUPOOL_API bool extend(block& item, std::size_t size);
+
+  /// Cuts a live block in a run, which has no hold, after `size` bytes. Returns the rest, which is live too.
+  CUPOOL_API block& split_live(block& item, std::size_t size);
+
   /// Turns an idle run into an ordinary segment, and gives its block.
   CUPOOL_API block& solidify(segment& idle_run, segment_kind kind) noexcept;
 
-  /// The reverse, for an idle segment on pages.
+  /// The reverse, for an idle segment that was cut from a run.
   CUPOOL_API void dissolve(segment& idle) noexcept;
 
   /// Gives another address to a run of whole zones, which is one withheld block.

@@ -193,8 +193,8 @@ void heap::validate() const {
     require_rule(!whole || owned.first().upper == &owned.edge, "a whole segment has one block");
     require_rule(owned.used == used && owned.withheld == withheld && owned.free_bytes == unused_bytes,
                  "a segment counts its used blocks and its free bytes");
-    require_rule(owned.stamps.size() == (owned.on_pages() || owned.is_run ? zones_in(owned.span()) : 0),
-                 "a segment on pages has a stamp for each zone");
+    require_rule(owned.stamps.size() == (owned.from_runs() || owned.is_run ? zones_in(owned.span()) : 0),
+                 "a segment from a run has a stamp for each zone");
     owned_bytes[kind] += owned.size;
     runs += owned.is_run ? 1 : 0;
     if (owned.is_run) continue;

@@ -16,7 +16,7 @@ void heap::add_run(segment& fresh) noexcept {
 
 void heap::split_run(block& roomy, std::uintptr_t at, segment& upper) {
   segment& lower = *roomy.parent;
-  CUPOOL_ASSERT(owns(roomy) && lower.is_run && roomy.state == block::status::free && upper.owner == nullptr);
+  CUPOOL_ASSERT(owns(roomy) && lower.is_run && upper.owner == nullptr);
   CUPOOL_ASSERT(at - roomy.address <= roomy.size && lower.base < at && at < lower.span().end());
   table_.reserve(1);
   upper.stamps.assign(lower.stamps.begin() + static_cast<std::ptrdiff_t>(lower.zone_of(at)),
@@ -29,6 +29,7 @@ void heap::split_run(block& roomy, std::uintptr_t at, segment& upper) {
 
   block* first = at == roomy.address ? &roomy : roomy.upper;
   if (at != roomy.address && at != roomy.span().end()) {
+    CUPOOL_ASSERT(roomy.state == block::status::free);
     free_index& index = index_of(lower.kind);
     index.remove(roomy);
     first = &split(roomy, at - roomy.address);
@@ -41,6 +42,7 @@ void heap::split_run(block& roomy, std::uintptr_t at, segment& upper) {
   upper.kind = lower.kind;
   upper.is_run = true;
   upper.one_off = lower.one_off;
+  upper.allocation = lower.allocation;
   lower.size -= upper.size;
   if (!fitted.empty()) lower.stamps.swap(fitted);
   lower.stamps.resize(zones_in(lower.span()));
@@ -72,6 +74,38 @@ void heap::join_runs(segment& lower, segment& upper) {
   own(lower);
 }
 
+bool heap::extend(block& item, std::size_t size) {
+  CUPOOL_ASSERT(stash_ == nullptr && owns(item) && item.parent->is_run && item.state == block::status::live);
+  CUPOOL_ASSERT(size % granule == 0 && round_up(size, block_spacing) >= item.size);
+  const std::size_t before = item.live_size(), added = round_up(size, block_spacing) - item.size;
+  if (added != 0) {
+    block& above = *item.upper;
+    if (above.state != block::status::free || above.size < added) return false;
+    table_.reserve(1);
+    free_index& index = index_of(segment_kind::large);
+    index.remove(above);
+    if (above.size > added) index.insert(split(above, added));
+    item.parent->free_bytes -= added;
+    absorb_upper(item);
+  }
+  item.padded = item.size != size;
+  live_bytes_ += size - before;
+  return true;
+}
+
+block& heap::split_live(block& item, std::size_t size) {
+  CUPOOL_ASSERT(stash_ == nullptr && owns(item) && item.parent->is_run && item.state == block::status::live);
+  CUPOOL_ASSERT(item.hold_count == 0 && size != 0 && size < item.size && size % block_spacing == 0);
+  table_.reserve(1);
+  block& rest = split(item, size);
+  rest.state = block::status::live;
+  rest.hold_count = 0;
+  rest.padded = std::exchange(item.padded, false);
+  enlist(rest);
+  ++item.parent->used;
+  return rest;
+}
+
 block& heap::solidify(segment& idle_run, segment_kind kind) noexcept {
   CUPOOL_ASSERT(idle_run.is_run);
   idle_run.first().stamp = static_cast<std::uint32_t>(idle_run.newest_zone_stamp());
@@ -85,7 +119,7 @@ block& heap::solidify(segment& idle_run, segment_kind kind) noexcept {
 }
 
 void heap::dissolve(segment& idle) noexcept {
-  CUPOOL_ASSERT(idle.owner == this && idle.idle() && idle.on_pages() && !idle.is_run);
+  CUPOOL_ASSERT(idle.owner == this && idle.idle() && idle.from_runs() && !idle.is_run);
   const std::uint64_t stamp = stamp_of(idle.first());
   std::fill(idle.stamps.begin(), idle.stamps.end(), stamp);
   if (stamp == stamp_) stamped_run_bytes_ += idle.size;

@@ -12,6 +12,8 @@
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
+class graph_scratch;
+
 /// What one capture took from one pool. It lasts until the graph, its clones and executables are gone.
 struct graph_memory {
   struct lane {
@@ -28,7 +30,8 @@ struct graph_memory {
   shared_flag gone = std::make_shared<std::atomic<bool>>(false);
   std::vector<lane> lanes;
   std::vector<handover> handovers;
-  std::vector<block*> held;  ///< Until the graph is gone.
+  std::vector<block*> held;                ///< Until the graph is gone.
+  std::shared_ptr<graph_scratch> scratch;  ///< If it has joined a group.
 };
 
 class graph_set {
@@ -36,6 +39,11 @@ class graph_set {
   explicit graph_set(heap_set& heaps) noexcept : heaps_{heaps} {}
 
   [[nodiscard]] bool empty() const noexcept CUPOOL_LOCKED { return graphs_.empty(); }
+
+  /// Dropping these can block, so it is left to whoever releases the mutex.
+  [[nodiscard]] std::vector<std::shared_ptr<graph_scratch>>& ended_scratch() noexcept CUPOOL_LOCKED {
+    return ended_scratch_;
+  }
 
   /// Calls `visit` with the block of each hold that a graph has.
   template <class Visit>
@@ -106,11 +114,12 @@ class graph_set {
     // Under compute-sanitizer the walk can throw, and must then be made again.
     if (!any_gone_->load() || (!under_compute_sanitizer() && !any_gone_->exchange(false))) return;
     for (auto entry = graphs_.begin(); entry != graphs_.end();) {
-      const graph_memory& graph = entry->second;
+      graph_memory& graph = entry->second;
       if (!graph.gone->load()) {
         ++entry;
         continue;
       }
+      if (graph.scratch) ended_scratch_.push_back(std::move(graph.scratch));
       if (under_compute_sanitizer()) await_synchronize(graph);
       for (block* item : graph.held) drop_hold(*item);
       for (const graph_memory::handover& handover : graph.handovers) drop_hold(*handover.item);
@@ -134,6 +143,7 @@ class graph_set {
   /// Spares each miss a look at every graph.
   const shared_flag any_gone_ = std::make_shared<std::atomic<bool>>(false);
   std::map<unsigned long long, graph_memory> graphs_ CUPOOL_POOL_GUARDED;  ///< By capture id.
+  std::vector<std::shared_ptr<graph_scratch>> ended_scratch_ CUPOOL_POOL_GUARDED;
 };
 
 }  // namespace detail

@@ -11,13 +11,12 @@
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
-/// Needs the pool's mutex, apart from `synchronous`.
+/// Needs the pool's mutex.
 class heap_set {
  public:
   heap_set(heap_directory& directory, std::size_t most_streams)
       : directory_{directory},
         most_streams_{most_streams},
-        synchronous_{all_.emplace_back(depot_, books_, heap_role::synchronous)},
         orphans_{all_.emplace_back(depot_, books_, heap_role::orphans)} {}
   heap_set(const heap_set&) = delete;
   heap_set& operator=(const heap_set&) = delete;
@@ -25,7 +24,6 @@ class heap_set {
     for (stream_heap& item : all_) item.fences.detach();
   }
 
-  [[nodiscard]] stream_heap& synchronous() const noexcept { return synchronous_; }
   [[nodiscard]] stream_heap& orphans() const noexcept { return orphans_; }
   [[nodiscard]] std::deque<stream_heap>& all() noexcept CUPOOL_LOCKED { return all_; }
   [[nodiscard]] ledger& books() noexcept CUPOOL_LOCKED { return books_; }
@@ -33,6 +31,17 @@ class heap_set {
   [[nodiscard]] std::list<event_pool>& event_pools() noexcept CUPOOL_LOCKED { return event_pools_; }
   /// The completed events that the driver has yet to be told of.
   [[nodiscard]] std::vector<pooled_event>& unreported() noexcept CUPOOL_LOCKED { return unreported_; }
+
+  /// The heap for the calling thread's synchronous calls.
+  stream_heap& synchronous() CUPOOL_LOCKED {
+    const unsigned seat = own_seat();
+    if (locked_heap* const found = directory_.synchronous(seat)) return static_cast<stream_heap&>(*found);
+    synchronous_.reserve(synchronous_.size() + 1);
+    stream_heap& item =
+        *synchronous_.emplace_back(&all_.emplace_back(depot_, books_, heap_role::synchronous));
+    directory_.set_synchronous(seat, item);
+    return item;
+  }
 
   /// The heap of an eager stream, or null. A new stream with an old handle is not ordered after the old
   /// stream's work, so it needs a new heap.
@@ -103,8 +112,10 @@ class heap_set {
 
   /// A few heaps that have memory to spare.
   ledger::selection donors() noexcept CUPOOL_LOCKED {
-    // Synchronous frees are hits without limit, so that heap's account can be far behind.
-    if (!synchronous_.segments().empty()) const heap_lock updates_account{synchronous_};
+    // Synchronous frees are hits without limit, so those heaps' accounts can be far behind.
+    for (stream_heap* item : synchronous_) {
+      if (!item->segments().empty()) const heap_lock updates_account{*item};
+    }
     return books_.select();
   }
 
@@ -231,7 +242,7 @@ class heap_set {
   ledger books_;
   std::list<event_pool> event_pools_ CUPOOL_POOL_GUARDED;
   std::deque<stream_heap> all_ CUPOOL_POOL_GUARDED;
-  stream_heap& synchronous_;
+  std::vector<stream_heap*> synchronous_ CUPOOL_POOL_GUARDED;
   stream_heap& orphans_;
   /// By their last call that was no hit, oldest first.
   list<stream_heap, &stream_heap::among_peers> streams_ CUPOOL_POOL_GUARDED;

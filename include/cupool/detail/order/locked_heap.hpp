@@ -4,6 +4,7 @@
 #include <array>
 #include <atomic>
 #include <cupool/detail/base/mutex.hpp>
+#include <cupool/detail/base/seats.hpp>
 #include <cupool/detail/base/spin_lock.hpp>
 #include <cupool/detail/driver/stream_query.hpp>
 #include <cupool/detail/heap/heap.hpp>
@@ -67,6 +68,14 @@ class heap_directory {
     return item;
   }
 
+  /// Null until that seat's first synchronous miss. It never changes after that.
+  [[nodiscard]] CUPOOL_INLINE locked_heap* synchronous(unsigned seat) const noexcept {
+    return synchronous_[seat].load(std::memory_order_acquire);
+  }
+  void set_synchronous(unsigned seat, locked_heap& item) noexcept CUPOOL_LOCKED {
+    synchronous_[seat] = &item;
+  }
+
   void insert(locked_heap& item) noexcept CUPOOL_LOCKED {
     CUPOOL_ASSERT(item.key != 0 && find(item.key) == nullptr);
     std::atomic<locked_heap*>& first = buckets_[bucket(item.key)];
@@ -90,6 +99,7 @@ class heap_directory {
   }
 
   std::array<std::atomic<locked_heap*>, 1 << bucket_bits> buckets_{};
+  std::array<std::atomic<locked_heap*>, all_seats> synchronous_{};
 };
 
 }  // namespace detail

@@ -20,7 +20,7 @@ struct graph_memory;
 
 enum class heap_role {
   stream,
-  synchronous,  ///< Serves the synchronous calls. No work is pending on its free memory.
+  synchronous,  ///< Serves one seat's synchronous calls. No work is pending on its free memory.
   lane,         ///< Serves one stream of one capture, and belongs to that graph.
   retired,      ///< Its stream or graph is gone. Its segments leave as their fences complete.
   orphans,      ///< Keeps what left a retired heap. Its holds end only with a wait for the device.

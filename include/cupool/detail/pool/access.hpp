@@ -35,8 +35,8 @@ class pool_access : public memory_pool_base {
   [[nodiscard]] location place() const noexcept { return state().where(); }
   [[nodiscard]] CUPOOL_API bool is_wrapped() const noexcept;
   [[nodiscard]] CUPOOL_API service_context& service() const noexcept;
-  /// Expires with the pool's last handle.
-  [[nodiscard]] std::weak_ptr<const void> lifetime() const noexcept { return interface_of(*this); }
+  /// Expires with the pool.
+  [[nodiscard]] std::weak_ptr<const void> lifetime() const noexcept { return state().lifetime; }
 
   // As a resource's, but a null stream means the synchronous call.
   [[nodiscard]] void* allocate(CUstream stream, std::size_t bytes) const {

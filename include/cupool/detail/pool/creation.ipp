@@ -5,6 +5,7 @@
 #include <cupool/detail/pool/environment.hpp>
 #include <cupool/detail/pool/registry.hpp>
 #include <cupool/detail/source/paged_source.hpp>
+#include <cupool/detail/source/plain_source.hpp>
 #include <cupool/trace.hpp>
 
 CUPOOL_BEGIN_NAMESPACE
@@ -18,39 +19,59 @@ inline const char* what_rules_out_pages(memory_kind kind, const memory_pool_prop
   return properties.cache ? nullptr : "pages need the cache: cache must be true";
 }
 
+inline const char* what_rules_out(backing wanted, memory_kind kind,
+                                  const memory_pool_properties& properties) noexcept {
+  if (wanted == backing::pages) return what_rules_out_pages(kind, properties);
+  if (wanted != backing::plain || properties.allocation_handle_type == cudaMemHandleTypeNone) return nullptr;
+  return "such a pool cannot be shared: allocation_handle_type must be cudaMemHandleTypeNone";
+}
+
 inline std::unique_ptr<memory_source> make_source(memory_kind kind, location place, int device,
                                                   const memory_pool_properties& properties, backing usual) {
   const bool named = properties.backing != backing::automatic;
   const backing wanted = named ? properties.backing : backing_from_environment(usual);
-  if (wanted != backing::pages && wanted != backing::driver_pool) {
+  if (std::count(std::begin(all_backings), std::end(all_backings), wanted) == 0) {
     refuse(creation_of(kind, place),
            "backing " + std::to_string(static_cast<int>(wanted)) + " does not exist");
   }
-  const char* const obstacle = what_rules_out_pages(kind, properties);
-  if (wanted == backing::pages && named && obstacle != nullptr)
-    refuse(creation_of(kind, place) + " with backing::pages", obstacle);
-  // Any program must still run when a tool or its user switches the cache off.
-  if (wanted == backing::pages && obstacle == nullptr && environment_allows_cache()) {
-    try {
+  const char* const obstacle = what_rules_out(wanted, kind, properties);
+  if (named && obstacle != nullptr)
+    refuse(creation_of(kind, place) + " with backing::" + name_of(wanted), obstacle);
+  const bool caching = properties.cache && environment_allows_cache();
+  try {
+    // Any program must still run when a tool or its user switches the cache off.
+    if (wanted == backing::pages && obstacle == nullptr && caching)
       return std::make_unique<paged_source>(device, properties);
-    } catch (const cuda_error& error) {
-      if (named || error.code() != cudaErrorNotSupported) throw;
-    }
+    if (wanted == backing::plain && obstacle == nullptr)
+      return std::make_unique<plain_source>(kind, place, device, properties, caching);
+  } catch (const cuda_error& error) {
+    if (named || error.code() != cudaErrorNotSupported) throw;
   }
+  if (kind == memory_kind::device) return std::make_unique<device_source>(device, properties);
   return std::make_unique<owned_pool_source>(kind, place, device, properties);
 }
 
-std::shared_ptr<pool_interface> make_pool(memory_kind kind, location place,
-                                          const memory_pool_properties& properties, backing usual) {
+inline pool_ref start_pool(memory_kind kind, std::unique_ptr<memory_source> source,
+                           const memory_pool_properties& properties) {
+  trace_if_environment_asks();
+  auto* const made = new pool_state{kind, std::move(source), properties, &sweep_ended_pools, &end_pool};
+  pool_ref first{*made, made->handles.open().share};
+  pool_registry& all = registry();
+  const mutex_lock lock{all.lock};
+  all.in_use.insert(made);
+  return first;
+}
+
+pool_ref make_pool(memory_kind kind, location place, const memory_pool_properties& properties,
+                   backing usual) {
   load_driver();
   const bool on_device = place.type == location::kind::device;
   if (on_device) require_device(place.id, creation_of(kind, place));
   const int device = on_device ? place.id : current_device();
-  const auto create = [&](waiting for_ended_pools) -> std::shared_ptr<pool_state> {
+  if (on_device && kind == memory_kind::pinned) place = location::none();
+  const auto create = [&](waiting for_ended_pools) {
     sweep_ended_pools(for_ended_pools);
-    trace_if_environment_asks();
-    auto source = make_source(kind, place, device, properties, usual);
-    return {new pool_state{kind, std::move(source), properties, &sweep_ended_pools}, &end_pool};
+    return start_pool(kind, make_source(kind, place, device, properties, usual), properties);
   };
   // Ended pools keep memory, and twice the GPU's size in address space, which runs out after a few hundred.
   try {
@@ -63,41 +84,41 @@ std::shared_ptr<pool_interface> make_pool(memory_kind kind, location place,
   }
 }
 
-std::shared_ptr<pool_interface> wrap_pool(memory_kind kind, CUmemoryPool theirs) {
+pool_ref wrap_pool(memory_kind kind, CUmemoryPool theirs) {
   if (theirs == nullptr) refuse("wrap a null cudaMemPool_t", "pass no argument for the default pool");
   load_driver();
   pool_registry& all = registry();
-  mutex_lock lock{all.lock};
+  const mutex_lock lock{all.lock};
   pool_registry::wrapped_pool& entry = all.wrapped[theirs];
   if (entry.pool == nullptr) {
     trace_if_environment_asks();
     memory_pool_properties uncached;
     uncached.cache = false;
     auto source = std::make_unique<wrapped_pool_source>(theirs, current_device());
-    entry.pool = std::make_unique<pool_state>(kind, std::move(source), uncached, &sweep_ended_pools);
+    entry.pool = std::make_unique<pool_state>(kind, std::move(source), uncached, &sweep_ended_pools,
+                                              &leave_wrapped_pool);
   }
-  ++entry.users;
-  lock.unlock();
-  return std::shared_ptr<pool_state>{entry.pool.get(), &leave_wrapped_pool};
+  all.in_use.insert(entry.pool.get());
+  return open_wrapped_pool(entry);
 }
 
-void* default_pool(memory_kind kind, int device, std::shared_ptr<void> (*make)()) {
+pool_ref adopt_pool(memory_kind kind, CUmemoryPool theirs) {
+  if (theirs == nullptr) refuse("take ownership of a null cudaMemPool_t", "there is no pool to own");
   load_driver();
-  pool_registry& all = registry();
-  const auto existing = [&] {
-    const mutex_lock lock{all.defaults_mutex};
-    const auto found = all.defaults.find({kind, device});
-    return found != all.defaults.end() ? found->second.get() : nullptr;
-  };
-  if (void* const found = existing()) return found;
-
-  const mutex_lock creating{all.creating_default};
-  if (void* const found = existing()) return found;
-  require_device(device, "use the default pool of device " + std::to_string(device));
-  const device_scope scope{device};
-  const std::shared_ptr<void> made = make();
-  const mutex_lock lock{all.defaults_mutex};
-  return (all.defaults[{kind, device}] = made).get();
+  const relaxed_capture relaxed;
+  // Older drivers do not say where a pool is, but its own device always has access.
+  int device = current_device();
+  for (int other = 0; kind == memory_kind::device && !has_access(theirs, device); device = other++) {
+    if (other == device_count())
+      refuse("take ownership of a pool as a device pool", "no device has access to it");
+  }
+  memory_pool_properties properties;
+  properties.release_threshold = read_attribute(theirs, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD);
+  auto source = std::make_unique<owned_pool_source>(kind, theirs, device);
+  owned_pool_source& adopted = *source;
+  pool_ref made = start_pool(kind, std::move(source), properties);
+  adopted.take_ownership();
+  return made;
 }
 
 int default_device() {

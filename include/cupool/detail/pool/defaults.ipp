@@ -1,31 +1,51 @@
-// The default pools.
+// The birth of the default pools.
 #pragma once
 
-#include <cupool/pools.hpp>
-#include <memory>
+#include <cupool/detail/driver/service_context.hpp>
+#include <cupool/detail/pool/default_table.hpp>
+#include <cupool/detail/pool/defaults.hpp>
+#include <cupool/detail/pool/environment.hpp>
 
 CUPOOL_BEGIN_NAMESPACE
-
 namespace detail {
 
-template <class Pool>
-Pool& default_pool_of(memory_kind kind, int device) {
-  const auto make = []() -> std::shared_ptr<void> { return std::make_shared<Pool>(); };
-  return *static_cast<Pool*>(default_pool(kind, device, make));
+inline void enter_default(memory_kind kind, int device, const pool_ref& pool) {
+  default_table::pointer handle;
+  if (kind == memory_kind::device) handle = std::make_shared<device_memory_pool>(pool);
+  if (kind == memory_kind::pinned) handle = std::make_shared<pinned_memory_pool>(pool);
+  if (kind == memory_kind::managed) handle = std::make_shared<managed_memory_pool>(pool);
+  defaults().set({kind, device}, handle);
+}
+
+pool_ref default_pool(memory_kind kind, int device) {
+  require_driver_usable();
+  if (pool_ref found = defaults().find({kind, device}); found && !found->is_lost()) return found;
+
+  load_driver();
+  const mutex_lock creating{defaults().creating};
+  if (pool_ref found = defaults().find({kind, device}); found && !found->is_lost()) return found;
+  require_device(device, "use the default pool of device " + std::to_string(device));
+  const device_scope scope{device};
+  pool_ref made = make_pool(kind, kind == memory_kind::device ? location::device(device) : location::none(),
+                            default_properties_from_environment(), backing::driver_pool);
+  enter_default(kind, device, made);
+  return made;
+}
+
+memory_pool_base& lasting_default_pool(memory_kind kind, int device) {
+  require_driver_usable();
+  memory_pool_base* const kept = defaults().find_kept({kind, device});
+  if (kept != nullptr && !interface_of(*kept)->is_lost()) return *kept;
+  default_pool(kind, device);
+  return defaults().keep({kind, device});
+}
+
+void set_default(memory_kind kind, int device, const memory_pool_base& pool) {
+  load_driver();
+  require_device(device, "set the default pool of device " + std::to_string(device));
+  const mutex_lock creating{defaults().creating};
+  enter_default(kind, device, interface_of(pool));
 }
 
 }  // namespace detail
-
-device_memory_pool& default_device_pool(int device) {
-  return detail::default_pool_of<device_memory_pool>(detail::memory_kind::device, device);
-}
-
-pinned_memory_pool& default_pinned_pool(int device) {
-  return detail::default_pool_of<pinned_memory_pool>(detail::memory_kind::pinned, device);
-}
-
-managed_memory_pool& default_managed_pool(int device) {
-  return detail::default_pool_of<managed_memory_pool>(detail::memory_kind::managed, device);
-}
-
 CUPOOL_END_NAMESPACE

@@ -3,6 +3,7 @@
 
 #include <cstdlib>
 #include <cupool/detail/base/process.hpp>
+#include <cupool/detail/base/size_units.hpp>
 #include <cupool/detail/base/text.hpp>
 #include <cupool/properties.hpp>
 #include <string>
@@ -24,12 +25,26 @@ inline bool environment_allows_cache() {
 
 inline backing backing_from_environment(backing otherwise) {
   const std::string setting = environment_setting("CUPOOL_BACKING");
-  for (const backing which : {backing::pages, backing::driver_pool}) {
+  if (setting.empty() || setting == name_of(backing::automatic)) return otherwise;
+  for (const backing which : all_backings) {
     if (setting == name_of(which)) return which;
   }
-  if (setting.empty() || setting == name_of(backing::automatic)) return otherwise;
   refuse("create a pool",
-         "CUPOOL_BACKING is \"" + setting + "\", but must be pages, driver_pool or automatic");
+         "CUPOOL_BACKING is \"" + setting + "\", but must be pages, plain, driver_pool or automatic");
+}
+
+inline memory_pool_properties default_properties_from_environment() {
+  const auto read = [](const char* name, std::size_t otherwise) -> std::size_t {
+    const std::string setting = environment_setting(name);
+    if (setting.empty() || setting == "max") return otherwise;
+    if (const std::optional<std::uint64_t> bytes = parse_size(setting)) return *bytes;
+    refuse("create a default pool",
+           name + (" is \"" + setting) + "\", but must be max, or a size such as " + size_examples);
+  };
+  memory_pool_properties properties;
+  properties.max_pool_size = read("CUPOOL_MAX_POOL_SIZE", properties.max_pool_size);
+  properties.release_threshold = read("CUPOOL_RELEASE_THRESHOLD", properties.release_threshold);
+  return properties;
 }
 
 }  // namespace detail

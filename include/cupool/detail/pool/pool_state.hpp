@@ -3,6 +3,7 @@
 
 #include <cupool/detail/base/memory_kind.hpp>
 #include <cupool/detail/cache/block_cache.hpp>
+#include <cupool/detail/pool/handle_counts.hpp>
 #include <cupool/detail/pool/pool_interface.hpp>
 
 CUPOOL_BEGIN_NAMESPACE
@@ -13,6 +14,8 @@ struct pool_settings {
   int device;  ///< The GPU that the pool is for.
   cudaMemAllocationHandleType handle_types;
   bool caching;  ///< In effect, which the environment has a say in.
+  std::size_t max_pool_size;
+  bool can_be_lost;  ///< A device reset destroys its memory, so even a hit must ask.
 };
 
 /// Not final: that would let the compiler turn a call through the interface into one to this library's code.
@@ -21,16 +24,21 @@ class CUPOOL_EXPORTED pool_state : public pool_interface {
   const std::uint64_t id = process().pools++;
   const pool_settings settings;
   block_cache cache;
+  handle_counts handles;
+  /// Expires with the pool.
+  const std::shared_ptr<const void> lifetime = std::make_shared<char>();
 
   CUPOOL_API pool_state(memory_kind kind, std::unique_ptr<memory_source> source,
                         const memory_pool_properties& properties,
-                        void (*reclaim_ended_pools)(waiting) noexcept);
+                        void (*reclaim_ended_pools)(waiting) noexcept,
+                        void (*after_last_handle)(pool_state*) noexcept);
   CUPOOL_API ~pool_state() override;
 
   CUPOOL_INLINE void* allocate_inline(CUstream stream, std::size_t bytes, std::size_t alignment) {
-    const bool plain = bytes - 1 < largest_request && alignment - 1 < largest_request &&
-                       (alignment & (alignment - 1)) == 0 && maker->mode.load(std::memory_order_relaxed) == 0;
-    if (CUPOOL_UNLIKELY(!plain)) return allocate_with_care(stream, bytes, alignment);
+    const bool usual = bytes - 1 < largest_request && alignment - 1 < largest_request &&
+                       (alignment & (alignment - 1)) == 0 &&
+                       maker->mode.load(std::memory_order_relaxed) == 0 && !settings.can_be_lost;
+    if (CUPOOL_UNLIKELY(!usual)) return allocate_with_care(stream, bytes, alignment);
     void* const found = cache.try_allocate(stream, bytes, alignment);
     return CUPOOL_LIKELY(found != nullptr) ? found : cache.allocate_on_miss(stream, bytes, alignment);
   }
@@ -52,21 +60,26 @@ class CUPOOL_EXPORTED pool_state : public pool_interface {
   CUPOOL_API void trim_to(std::size_t bytes) override;
   CUPOOL_API std::size_t attribute(CUmemPool_attribute which) override;
   CUPOOL_API void set_attribute(CUmemPool_attribute which, std::size_t value) override;
-  CUPOOL_API void set_access_from(int device, bool granted) override;
+  CUPOOL_API void set_access_from(const int* devices, std::size_t count, int flags) override;
   CUPOOL_API bool is_accessible_from(int device) override;
   CUPOOL_API void statistics(pool_statistics* result, std::size_t size) override;
   [[nodiscard]] CUPOOL_API backing backing_in_effect() const noexcept override;
+  CUPOOL_API bool owns(const void* pointer) override;
+  CUPOOL_API bool resize(CUstream stream, void*& pointer, std::size_t old_bytes, std::size_t bytes) override;
+  [[nodiscard]] CUPOOL_API bool is_lost() const noexcept override;
+  CUPOOL_API void drop_handle(handle_share& share) noexcept override;
 
   // The rest is for a pool that has passed `with_known_layout`.
   CUPOOL_API pool_snapshot snapshot();
   CUPOOL_API void set_handler(out_of_memory_handler handler);
-  /// Makes `later` wait for the work now queued on `earlier`. Neither handle is null.
-  CUPOOL_API void order_streams(CUstream earlier, CUstream later) const;
 
  private:
   // For odd arguments, and for a process that is traced, forked or exiting.
   CUPOOL_SLOW_PATH void* allocate_with_care(CUstream stream, std::size_t bytes, std::size_t alignment);
   CUPOOL_SLOW_PATH void deallocate_with_care(CUstream stream, void* pointer, std::size_t bytes) noexcept;
+  CUPOOL_API void require_usable() const;
+
+  void (*const after_last_handle_)(pool_state*) noexcept;
 };
 
 // The hit is inlined wherever the pool's layout is the calling library's own.

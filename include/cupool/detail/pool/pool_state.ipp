@@ -3,10 +3,11 @@
 
 #include <algorithm>
 #include <cstring>
-#include <cupool/detail/driver/event.hpp>
 #include <cupool/detail/pool/environment.hpp>
 #include <cupool/detail/pool/pool_state.hpp>
+#include <cupool/detail/pool/rules.hpp>
 #include <cupool/detail/source/memory_source.hpp>
+#include <iterator>
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
@@ -16,7 +17,8 @@ inline cache_settings cache_settings_for(const pool_settings& pool,
   cache_settings result;
   result.caching = pool.caching;
   if (properties.max_pool_size != 0) result.capacity = properties.max_pool_size;
-  result.threshold = properties.release_threshold;
+  // Plain allocations go back only at a trim or exhaustion.
+  if (!pool.can_be_lost) result.threshold = properties.release_threshold;
   result.initial_size = properties.initial_pool_size;
   result.shareable = pool.handle_types != cudaMemHandleTypeNone;
   return result;
@@ -24,10 +26,16 @@ inline cache_settings cache_settings_for(const pool_settings& pool,
 
 pool_state::pool_state(memory_kind kind, std::unique_ptr<memory_source> source,
                        const memory_pool_properties& properties,
-                       void (*reclaim_ended_pools)(waiting) noexcept)
-    : settings{kind, source->service.device(), properties.allocation_handle_type,
-               properties.cache && environment_allows_cache()},
-      cache{std::move(source), cache_settings_for(settings, properties), reclaim_ended_pools} {}
+                       void (*reclaim_ended_pools)(waiting) noexcept,
+                       void (*after_last_handle)(pool_state*) noexcept)
+    : settings{kind,
+               source->service.device(),
+               properties.allocation_handle_type,
+               properties.cache && environment_allows_cache(),
+               properties.max_pool_size,
+               source->kind() == backing::plain},
+      cache{std::move(source), cache_settings_for(settings, properties), reclaim_ended_pools},
+      after_last_handle_{after_last_handle} {}
 
 pool_state::~pool_state() = default;
 
@@ -44,7 +52,7 @@ void* pool_state::allocate_with_care(CUstream stream, std::size_t bytes, std::si
     refuse("allocate with alignment " + std::to_string(alignment), "it must be a power of two");
   }
   if (bytes == 0) return nullptr;
-  require_driver_usable();
+  require_usable();
   allocation_observer* const observer = process().observer;
   try {
     const bool sane = bytes <= largest_request && alignment <= largest_request;
@@ -84,7 +92,10 @@ void pool_state::trim_to(std::size_t bytes) {
 std::size_t pool_state::attribute(CUmemPool_attribute which) {
   require_driver_usable();
   const driver_scope scope{cache.source().service};
-  return cache.source().attribute(which);
+  const std::optional<bool> decompresses = cache.source().decompresses();
+  if (static_cast<int>(which) < allocation_type_attribute || !decompresses)
+    return cache.source().attribute(which);
+  return fixed_attribute_of(settings, where(), *decompresses, which);
 }
 
 void pool_state::set_attribute(CUmemPool_attribute which, std::size_t value) {
@@ -95,24 +106,17 @@ void pool_state::set_attribute(CUmemPool_attribute which, std::size_t value) {
   const driver_scope scope{cache.source().service};
   cache.source().set_attribute(which, value);
   if (which == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD) cache.set_threshold(value);
+  if (which == CU_MEMPOOL_ATTR_USED_MEM_HIGH) cache.reset_live_peak();
 }
 
-void pool_state::set_access_from(int device, bool granted) {
-  require_driver_usable();
+void pool_state::set_access_from(const int* devices, std::size_t count, int flags) {
+  require_usable();
   const driver_scope scope{cache.source().service};
-  const std::string action =
-      (granted ? "enable" : "disable") + (" access from device " + std::to_string(device));
-  require_device(device, action);
-  if (settings.kind == memory_kind::managed) {
-    if (!granted) refuse(action, "managed memory is accessible from every device");
-    return;
-  }
-  if (where() == location::device(device)) {
-    if (!granted) refuse(action, "the pool's memory is on that device");
-    return;
-  }
-  if (granted) require_reachable_from(device, settings.kind, where(), action);
-  cache.source().set_access_from(device, granted ? permission::granted : permission::denied);
+  const auto wanted = static_cast<permission>(flags);
+  std::vector<int> changed;
+  std::copy_if(devices, devices + count, std::back_inserter(changed),
+               [&](int device) { return needs_change_of_access(*this, settings.kind, device, wanted); });
+  for (const int device : changed) cache.source().set_access_from(device, wanted);
 }
 
 bool pool_state::is_accessible_from(int device) {
@@ -129,8 +133,43 @@ void pool_state::statistics(pool_statistics* result, std::size_t size) {
   std::memcpy(result, &now, std::min(size, sizeof now));
 }
 
-backing pool_state::backing_in_effect() const noexcept {
-  return cache.source().pages() != nullptr ? backing::pages : backing::driver_pool;
+backing pool_state::backing_in_effect() const noexcept { return cache.source().kind(); }
+
+bool pool_state::owns(const void* pointer) { return driver_usable() && cache.owns(pointer); }
+
+bool pool_state::resize(CUstream stream, void*& pointer, std::size_t old_bytes, std::size_t bytes) {
+  require_usable();
+  if (backing_in_effect() == backing::driver_pool || std::min(old_bytes, bytes) <= largest_small_block)
+    return false;
+  allocation_observer* const observer = process().observer;
+  if (observer == nullptr) return cache.resize(stream, pointer, bytes);
+  // To an observer it is a free and an allocation, even if the block stays as it is.
+  observer->freed(id, pointer, old_bytes, stream);
+  try {
+    const bool done = cache.resize(stream, pointer, bytes);
+    observer->allocated(id, pointer, done ? bytes : old_bytes, stream);
+    return done;
+  } catch (...) {
+    observer->allocated(id, pointer, old_bytes, stream);
+    throw;
+  }
+}
+
+bool pool_state::is_lost() const noexcept {
+  return settings.can_be_lost && driver_usable() && cache.source().is_lost();
+}
+
+void pool_state::require_usable() const {
+  require_driver_usable();
+  if (!pool_state::is_lost()) return;
+  throw cuda_error{
+      cudaErrorContextIsDestroyed,
+      "cupool: a device reset has destroyed the memory of this pool with backing::plain: create a new pool"};
+}
+
+void pool_state::drop_handle(handle_share& share) noexcept {
+  // After exit has begun, or in a forked child, even destroying the state would call the driver.
+  if (driver_usable() && handles.drop(share)) after_last_handle_(this);
 }
 
 pool_snapshot pool_state::snapshot() {
@@ -141,23 +180,6 @@ pool_snapshot pool_state::snapshot() {
 void pool_state::set_handler(out_of_memory_handler handler) {
   require_driver_usable();
   cache.set_handler(std::move(handler));
-}
-
-void pool_state::order_streams(CUstream earlier, CUstream later) const {
-  require_driver_usable();
-  const driver_scope scope{cache.source().service};
-  if (identify(later).capturing() && !identify(earlier).capturing()) {
-    // The wait would invalidate the capture.
-    refuse("order a capturing stream after one outside its capture", "call set_stream before the capture");
-  }
-
-  const unique_event event = [&] {
-    // An event can be recorded only in the context that made it.
-    const context_guard guard{regular_context_of(earlier).handle};
-    return make_event();
-  }();
-  record_event(event.get(), earlier);
-  make_wait(later, event.get());
 }
 
 pool_state& with_known_layout(pool_interface& pool) {

@@ -4,11 +4,12 @@
 // capture, so the ended pool stays here until a later call can return that memory.
 #pragma once
 
-#include <cupool/detail/pool/pool_state.hpp>
+#include <cupool/detail/pool/pool_ref.hpp>
 #include <cupool/detail/source/memory_source.hpp>
 #include <list>
 #include <map>
 #include <memory>
+#include <set>
 #include <utility>
 
 CUPOOL_BEGIN_NAMESPACE
@@ -21,16 +22,11 @@ struct pool_registry {
   /// blocks.
   struct wrapped_pool {
     std::unique_ptr<pool_state> pool;
-    std::size_t users = 0;
+    std::size_t users = 0;  ///< First handles whose last copies have not been through `leave_wrapped_pool`.
   };
 
-  /// Held while a default pool is made, which can block, and must not hold up the pools that exist.
-  mutex creating_default;
-  mutex defaults_mutex;
-  /// By kind and device. Each is a handle of the class for its kind.
-  std::map<std::pair<memory_kind, int>, std::shared_ptr<void>> defaults CUPOOL_GUARDED_BY(defaults_mutex);
-
   mutex lock;
+  std::set<pool_state*> in_use CUPOOL_GUARDED_BY(lock);  ///< Those that have not ended, wrapped or not.
   std::list<std::unique_ptr<pool_state>> ended CUPOOL_GUARDED_BY(lock);
   int sweeps CUPOOL_GUARDED_BY(lock) = 0;
   std::map<CUmemoryPool, wrapped_pool> wrapped CUPOOL_GUARDED_BY(lock);
@@ -66,19 +62,20 @@ inline void sweep_ended_pools(waiting for_users) noexcept CUPOOL_UNLOCKED {
   all.ended.splice(all.ended.begin(), ended);
 }
 
-inline void end_pool(pool_state* pool) noexcept {
-  // After exit has begun, or in a forked child, even destroying the state would call the driver.
-  if (!driver_usable()) return;
-  pool_registry& all = registry();
-  mutex_lock lock{all.lock};
-  all.ended.emplace_back(pool);
+inline void end_pool(pool_state* pool, mutex_lock& lock) noexcept CUPOOL_UNANALYSED {
+  registry().in_use.erase(pool);
+  registry().ended.emplace_back(pool);
   lock.unlock();
   sweep_ended_pools(waiting::forbidden);
 }
 
+inline void end_pool(pool_state* pool) noexcept {
+  mutex_lock lock{registry().lock};
+  end_pool(pool, lock);
+}
+
 /// A wrapped pool outlives its last resource while it has blocks, for the next resource over it to free.
 inline void leave_wrapped_pool(pool_state* pool) noexcept {
-  if (!driver_usable()) return;
   pool_registry& all = registry();
   mutex_lock lock{all.lock};
   const auto entry = all.wrapped.find(pool->handle());
@@ -86,8 +83,25 @@ inline void leave_wrapped_pool(pool_state* pool) noexcept {
   if (--entry->second.users != 0 || pool->cache.live_bytes() != 0) return;
   pool_state* const last = entry->second.pool.release();
   all.wrapped.erase(entry);
-  lock.unlock();
-  end_pool(last);
+  end_pool(last, lock);
+}
+
+inline pool_ref open_wrapped_pool(pool_registry::wrapped_pool& entry) noexcept {
+  const handle_counts::new_handle handle = entry.pool->handles.open();
+  entry.users += handle.is_first ? 1 : 0;
+  return {*entry.pool, handle.share};
+}
+
+/// The pool that has a segment around `pointer`. Empty if there is none, or its last handle is just going.
+inline pool_ref find_pool_around(const void* pointer) {
+  pool_registry& all = registry();
+  const mutex_lock lock{all.lock};
+  for (pool_state* pool : all.in_use) {
+    if (pool->is_lost() || !pool->cache.spans(pointer)) continue;
+    if (pool->cache.source().has_other_users()) return open_wrapped_pool(all.wrapped.at(pool->handle()));
+    if (handle_share* const share = pool->handles.open_if_in_use()) return {*pool, *share};
+  }
+  return {};
 }
 
 }  // namespace detail

@@ -58,6 +58,16 @@ class address_space {
     return true;
   }
 
+  /// Takes the start of the lowest hole that fits, and widens the space if it must. Zero if it cannot.
+  std::uintptr_t claim_lowest(std::size_t bytes) CUPOOL_UNLOCKED {
+    do {
+      for (const extent hole : holes()) {
+        if (claim({hole.base, bytes})) return hole.base;
+      }
+    } while (widen(bytes));
+    return 0;
+  }
+
   /// Takes the middle of the largest hole, so that both this and what lies below can grow. Zero if none fits.
   std::uintptr_t claim_anywhere(std::size_t bytes) {
     const mutex_lock lock{mutex_};

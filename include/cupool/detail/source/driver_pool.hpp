@@ -105,15 +105,27 @@ class owned_pool_source : public driver_pool_source {
  public:
   /// `device` is the GPU that the pool is for.
   owned_pool_source(memory_kind kind, location place, int device, const memory_pool_properties& properties)
-      : driver_pool_source{device}, kind_{kind} {
+      : driver_pool_source{device}, kind_{kind}, is_adopted_{false} {
     const driver_scope scope{service};
     native_ = create_native_pool(kind, place, device, properties);
-    owner_.reset(native_.handle);
+    take_ownership();
     write_attribute(native_.handle, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, properties.release_threshold);
-    // A wait that the driver slips in could deadlock kernels that wait for each other.
-    write_attribute(native_.handle, CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES, 0);
     if (kind == memory_kind::device) revoke_peers(native_.handle, device);
-    if (kind == memory_kind::pinned) open_to_gpus();
+    prepare();
+  }
+
+  /// Over a pool of the user's, which stays the user's until `take_ownership`.
+  owned_pool_source(memory_kind kind, CUmemoryPool theirs, int device)
+      : driver_pool_source{device}, kind_{kind}, is_adopted_{true} {
+    const driver_scope scope{service};
+    native_ = {theirs, kind == memory_kind::device ? location::device(device) : location::none()};
+    prepare();
+  }
+
+  void take_ownership() noexcept { owner_.reset(native_.handle); }
+
+  [[nodiscard]] std::optional<bool> decompresses() const noexcept override {
+    return is_adopted_ ? std::nullopt : std::optional{native_.decompresses};
   }
 
   [[nodiscard]] bool has_other_users() const noexcept override { return false; }
@@ -139,16 +151,23 @@ class owned_pool_source : public driver_pool_source {
   }
 
  private:
+  void prepare() {
+    // A wait that the driver slips in could deadlock kernels that wait for each other.
+    write_attribute(native_.handle, CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES, 0);
+    if (kind_ == memory_kind::pinned) open_to_gpus();
+  }
+
   /// Host pools start with no GPU access. Another GPU's refusal shows in `is_accessible_from`.
   void open_to_gpus() {
     set_access(native_.handle, service.device(), permission::granted);
     for (int device = device_count(); device-- > 0;) {
-      if (device != service.device() && reaches_pinned_pools(device, native_.place))
+      if (device != service.device() && (is_adopted_ || reaches_pinned_pools(device, native_.place)))
         try_set_access(native_.handle, device, permission::granted);
     }
   }
 
   const memory_kind kind_;
+  const bool is_adopted_;
   std::unique_ptr<CUmemPoolHandle_st, void (*)(CUmemoryPool)> owner_{nullptr, destroy_pool};
   bool ending_ = false;
 };

@@ -11,6 +11,7 @@ CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
 class page_map;
+class plain_memory;
 
 /// Thread-safe. Every call can block, so none is made under the pool's mutex. All but `release` and `usage`
 /// need a `driver_scope`, and throw if the driver fails.
@@ -49,10 +50,22 @@ class memory_source {
 
   /// Null unless the pool is on pages. The cache then maps most segments there, and acquires only the rest.
   [[nodiscard]] virtual page_map* pages() noexcept { return nullptr; }
+  /// Null unless the pool caches plain allocations. The cache then takes all segments from there.
+  [[nodiscard]] virtual plain_memory* plain() noexcept { return nullptr; }
+  /// Where graph groups map their memory. Null if they cannot.
+  [[nodiscard]] virtual page_map* scratch() noexcept { return nullptr; }
   /// Pages have been created.
   virtual void note_growth() noexcept CUPOOL_UNLOCKED {}
 
+  /// If not, `release` must not be given a stream.
+  [[nodiscard]] virtual bool releases_in_order() const noexcept { return true; }
+  /// Whether a device reset has destroyed its memory. Never blocks.
+  [[nodiscard]] virtual bool is_lost() const noexcept { return false; }
+
   // What the pool's handle shows.
+  [[nodiscard]] virtual backing kind() const noexcept { return backing::driver_pool; }
+  /// Whether hardware decompression can use it. Empty if someone else has created it.
+  [[nodiscard]] virtual std::optional<bool> decompresses() const noexcept { return std::nullopt; }
   [[nodiscard]] virtual CUmemoryPool handle() const noexcept = 0;
   [[nodiscard]] virtual location place() const noexcept = 0;
   virtual std::size_t attribute(CUmemPool_attribute which) CUPOOL_UNLOCKED = 0;

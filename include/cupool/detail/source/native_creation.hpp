@@ -8,13 +8,7 @@
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
-struct native_pool {
-  CUmemoryPool handle;
-  location place;
-};
-
-inline void check_properties(const memory_pool_properties& properties, int device,
-                             const std::string& action) {
+inline void check_sizes(const memory_pool_properties& properties, const std::string& action) {
   const std::string initial =
       "initial_pool_size " + std::to_string(properties.initial_pool_size) + " exceeds ";
   if (properties.max_pool_size != 0 && properties.initial_pool_size > properties.max_pool_size) {
@@ -24,8 +18,13 @@ inline void check_properties(const memory_pool_properties& properties, int devic
     refuse(action, initial + "release_threshold " + std::to_string(properties.release_threshold) +
                        ", so the memory would be released at once");
   }
+}
+
+inline void check_properties(const memory_pool_properties& properties, int device,
+                             const std::string& action) {
+  check_sizes(properties, action);
   if (device_attribute(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, device) == 0) {
-    unsupported(action, "device " + std::to_string(device) + " does not support memory pools");
+    unsupported(action, "device " + std::to_string(device) + " does not support memory pools" + use_plain);
   }
 
   const int wanted = properties.allocation_handle_type;
@@ -54,22 +53,28 @@ inline void check_created(CUresult result, const memory_pool_properties& propert
   throw cuda_error{static_cast<cudaError_t>(result), message};
 }
 
-inline native_pool create_at(memory_kind kind, location place, const memory_pool_properties& properties,
-                             const std::string& action) {
-  native_pool pool{nullptr, place};
-  check_created(try_create_pool(pool.handle, kind, place, properties), properties, action);
+inline native_pool create_at(memory_kind kind, location place, int device,
+                             const memory_pool_properties& properties, const std::string& action) {
+  native_pool pool{nullptr, place, kind != memory_kind::managed && has_decompression(device)};
+  check_created(try_create_pool(pool, kind, properties), properties, action);
   return pool;
 }
 
-/// The node nearest `device`; failing that, any node; failing that, host memory on no particular node.
-inline native_pool create_nearest_pinned(int device, const memory_pool_properties& properties,
-                                         const std::string& action) {
+/// Every node, with the one nearest `device` first.
+inline std::vector<location> nodes_for(int device) {
   std::vector<location> places;
   const int nearest = device_attribute(CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, device);
   if (nearest >= 0) places.push_back(location::numa(nearest));
   for (const int node : numa_nodes()) {
     if (node != nearest) places.push_back(location::numa(node));
   }
+  return places;
+}
+
+/// The node nearest `device`; failing that, any node; failing that, host memory on no particular node.
+inline native_pool create_nearest_pinned(int device, const memory_pool_properties& properties,
+                                         const std::string& action) {
+  std::vector<location> places = nodes_for(device);
   if (!reaches_pinned_pools(device, location::numa(0))) places.clear();
   if (properties.allocation_handle_type == cudaMemHandleTypeNone &&
       reaches_pinned_pools(device, location::host())) {
@@ -79,8 +84,8 @@ inline native_pool create_nearest_pinned(int device, const memory_pool_propertie
 
   CUresult first_refusal = CUDA_SUCCESS;
   for (const location place : places) {
-    native_pool pool{nullptr, place};
-    const CUresult result = try_create_pool(pool.handle, memory_kind::pinned, place, properties);
+    native_pool pool{nullptr, place, has_decompression(device)};
+    const CUresult result = try_create_pool(pool, memory_kind::pinned, properties);
     if (result == CUDA_SUCCESS) return pool;
     if (first_refusal == CUDA_SUCCESS) first_refusal = result;
   }
@@ -102,17 +107,20 @@ inline native_pool create_native_pool(memory_kind kind, location place, int devi
   const std::string action = creation_of(kind, place);
   if (place.type == location::kind::numa) require_node(place.id, action);
   if (kind == memory_kind::managed) {
-    if (const std::string reason = why_no_managed_pools(); !reason.empty()) unsupported(action, reason);
+    if (const std::string reason = why_no_managed_pools(); !reason.empty())
+      unsupported(action, reason + use_plain);
     if (properties.allocation_handle_type != cudaMemHandleTypeNone) {
       refuse(action, "managed pools cannot be shared: allocation_handle_type must be cudaMemHandleTypeNone");
     }
   }
+  if (place == location::host() && properties.allocation_handle_type != cudaMemHandleTypeNone)
+    refuse(action, "a pool on no NUMA node cannot be shared: name a node, or leave the place out");
   check_properties(properties, device, action);
   if (kind == memory_kind::pinned && place == location::none()) {
     return create_nearest_pinned(device, properties, action);
   }
   if (kind == memory_kind::pinned) require_pinned_pools(device, place, action);
-  return create_at(kind, place, properties, action);
+  return create_at(kind, place, device, properties, action);
 }
 
 }  // namespace detail

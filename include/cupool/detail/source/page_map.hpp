@@ -5,46 +5,54 @@
 #include <atomic>
 #include <cupool/detail/driver/service_context.hpp>
 #include <cupool/detail/source/address_space.hpp>
-#include <memory>
-#include <set>
+#include <cupool/detail/source/page.hpp>
+#include <cupool/detail/source/run_memory.hpp>
+#include <map>
 #include <shared_mutex>
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
-/// What to map into a hole: first the pages that are now at `moved`, in that order, and then new ones.
+/// What to map into a hole: any new ones that go below, the pages that are now at `moved` in that order, and
+/// then the other new ones.
 struct page_order {
   std::vector<extent> moved;
   std::size_t new_bytes = 0;
   std::size_t page_size = zone;  ///< Of the new ones, but for the last.
+  std::size_t new_bytes_below = 0;
 
   [[nodiscard]] std::size_t bytes() const noexcept {
-    std::size_t sum = new_bytes;
+    std::size_t sum = new_bytes_below + new_bytes;
     for (const extent span : moved) sum += span.size;
     return sum;
   }
 };
 
 /// Thread-safe. A page lasts until its last mapping is gone.
-class page_map {
+class page_map final : public run_memory {
  public:
   address_space addresses;
 
   /// The device has `device_bytes` in all.
   page_map(service_context& service, std::size_t device_bytes, std::size_t range_size)
-      : addresses{range_size}, service_{service}, device_bytes_{device_bytes}, readers_{service.device()} {}
+      : addresses{range_size},
+        service_{service},
+        device_bytes_{device_bytes},
+        properties_{page_properties(service.device())},
+        readers_{{service.device(), permission::granted}} {}
   page_map(const page_map&) = delete;
   page_map& operator=(const page_map&) = delete;
   ~page_map() = default;
 
-  [[nodiscard]] std::size_t bytes() const noexcept { return bytes_; }
-  [[nodiscard]] bool could_ever_hold(std::size_t bytes) const noexcept { return bytes <= device_bytes_; }
-  /// Pages that were mapped or unmapped.
-  [[nodiscard]] std::uint64_t calls() const noexcept { return calls_; }
+  [[nodiscard]] std::size_t bytes() const noexcept { return bytes_ + shared_bytes_; }
+  /// Of the pages from `create_shared`.
+  [[nodiscard]] const std::atomic<std::size_t>& shared_bytes() const noexcept { return shared_bytes_; }
+  [[nodiscard]] bool could_ever_hold(std::size_t bytes) const noexcept override {
+    return bytes <= device_bytes_;
+  }
+  [[nodiscard]] std::uint64_t calls() const noexcept override { return calls_; }
 
-  /// The fewest pages from the top of `span` that make `enough`, or else all that lie wholly in it. Never
-  /// blocks.
-  [[nodiscard]] extent whole_pages_in(extent span, std::size_t enough) const noexcept {
+  [[nodiscard]] extent whole_pages_in(extent span, std::size_t enough) const noexcept override {
     const mutex_lock lock{table_mutex_};
     extent found;
     for (auto entry = std::make_reverse_iterator(table_.lower_bound(span.end()));
@@ -85,15 +93,7 @@ class page_map {
       unmap_leftovers();
       const std::vector<shared_page> pages = gather(order);
       if (pages.empty()) return undo(), false;
-      for (const shared_page& one : pages) {
-        table entry{{next, one}};
-        map_page({next, one->size}, one->handle);
-        next += one->size;
-        ++calls_;
-        const mutex_lock changing{table_mutex_};
-        table_.merge(entry);
-      }
-      for (const int device : readers_) set_page_access(target, device, permission::granted);
+      attach(pages, next);
       return true;
     } catch (const cuda_error& error) {
       undo();
@@ -105,8 +105,34 @@ class page_map {
     }
   }
 
-  /// No work may still use these addresses. What the driver refuses is tried again at later calls.
-  void unmap(extent pages) noexcept CUPOOL_UNLOCKED {
+  /// A page for `replace`, which lasts while it is mapped or held.
+  shared_page create_shared() CUPOOL_UNLOCKED {
+    const context_scope scope{service_.context()};
+    return std::make_shared<page>(properties_, zone, shared_bytes_);
+  }
+
+  enum class replacement { done, refused, left_unmapped };
+
+  /// Maps `pages` in place of the one page at `span`, which no work may use meanwhile. Its data is lost.
+  replacement replace(extent span, const std::vector<shared_page>& pages) CUPOOL_UNLOCKED {
+    const std::shared_lock lock{access_mutex_};
+    const context_scope scope{service_.context()};
+    const std::vector<shared_page> before = gather({{span}});
+    if (!detach(span)) return replacement::refused;
+    for (const std::vector<shared_page>* wanted : {&pages, &before, &before}) {
+      try {
+        std::uintptr_t next = span.base;
+        if (!detach(span) && !detach(span)) continue;
+        attach(*wanted, next);
+        return wanted == &pages ? replacement::done : replacement::refused;
+      } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the old page goes back.
+      }
+    }
+    detach(span);
+    return replacement::left_unmapped;
+  }
+
+  void unmap(extent pages) noexcept override CUPOOL_UNLOCKED {
     const std::shared_lock lock{access_mutex_};
     unmap_each(pages);
   }
@@ -128,7 +154,7 @@ class page_map {
       for (const auto& [base, one] : table_) mapped.push_back({base, one->size});
     }
     for (const extent span : mapped) set_page_access(span, device, wanted);
-    if (wanted == permission::granted) readers_.insert(device);
+    if (wanted != permission::denied) readers_[device] = wanted;
   }
 
   [[nodiscard]] bool is_accessible_from(int device) CUPOOL_UNLOCKED {
@@ -137,24 +163,6 @@ class page_map {
   }
 
  private:
-  struct page {
-    page(std::atomic<std::size_t>& all, std::size_t bytes) noexcept : total{all}, size{bytes} {}
-    page(const page&) = delete;
-    page& operator=(const page&) = delete;
-    /// If it is still mapped, the driver keeps its memory.
-    ~page() {
-      if (!exists) return;
-      const relaxed_capture relaxed;
-      release_page(handle);
-      total -= size;
-    }
-
-    std::atomic<std::size_t>& total;
-    const std::size_t size;
-    page_handle handle = 0;
-    bool exists = false;
-  };
-  using shared_page = std::shared_ptr<page>;
   using table = std::map<std::uintptr_t, shared_page>;
 
   /// Empty if the device clearly has no room.
@@ -165,18 +173,48 @@ class page_map {
         order.new_bytes > read_device_memory().free)
       return {};
     std::vector<shared_page> pages;
+    const auto create = [&](std::size_t bytes) {
+      for (std::size_t left = bytes; left != 0; left -= pages.back()->size)
+        pages.push_back(std::make_shared<page>(properties_, std::min(left, order.page_size), bytes_));
+    };
+    create(order.new_bytes_below);
     for (const extent span : order.moved) {
       const mutex_lock lock{table_mutex_};
       for (auto entry = table_.find(span.base); entry != table_.end() && entry->first < span.end(); ++entry)
         pages.push_back(entry->second);
     }
-    for (std::size_t left = order.new_bytes; left != 0; left -= pages.back()->size) {
-      page& made = *pages.emplace_back(std::make_shared<page>(bytes_, std::min(left, order.page_size)));
-      made.handle = create_page(service_.device(), made.size);
-      made.exists = true;
-      bytes_ += made.size;
-    }
+    create(order.new_bytes);
     return pages;
+  }
+
+  /// Maps them from `next`, which shows how far it got if it throws.
+  void attach(const std::vector<shared_page>& pages, std::uintptr_t& next) {
+    const std::uintptr_t base = next;
+    for (const shared_page& one : pages) {
+      table entry{{next, one}};
+      map_page({next, one->size}, one->handle);
+      next += one->size;
+      ++calls_;
+      const mutex_lock changing{table_mutex_};
+      table_.merge(entry);
+    }
+    for (const auto& [device, allowed] : readers_) set_page_access({base, next - base}, device, allowed);
+  }
+
+  /// Unmaps all in `span` from the top down, and keeps the addresses claimed. Says whether none is left.
+  bool detach(extent span) noexcept {
+    mutex_lock lock{table_mutex_};
+    for (auto above = table_.lower_bound(span.end());
+         above != table_.begin() && std::prev(above)->first >= span.base;
+         above = table_.lower_bound(span.end())) {
+      table::node_type entry = table_.extract(std::prev(above));
+      lock.unlock();
+      if (try_unmap_page({entry.key(), entry.mapped()->size})) entry = {};
+      lock.lock();
+      if (!entry.empty()) return table_.insert(std::move(entry)), false;
+      ++calls_;
+    }
+    return true;
   }
 
   void unmap_each(extent pages) noexcept {
@@ -215,11 +253,13 @@ class page_map {
 
   service_context& service_;
   const std::size_t device_bytes_;
+  const CUmemAllocationProp properties_;
   std::atomic<std::size_t> bytes_{0};
+  std::atomic<std::size_t> shared_bytes_{0};
   std::atomic<std::uint64_t> calls_{0};
   /// Shared during the driver's calls, and held alone for a change of access, which no new page must miss.
   std::shared_mutex access_mutex_;
-  std::set<int> readers_;
+  std::map<int, permission> readers_;
   mutable mutex table_mutex_;
   table table_ CUPOOL_GUARDED_BY(table_mutex_);
   table leftovers_ CUPOOL_GUARDED_BY(table_mutex_);  ///< Out of use, but not yet unmapped.

@@ -1,0 +1,101 @@
+// What programs write around an allocation, beside the bare calls, on one thread and on each of eight.
+// Takes Google Benchmark's flags. `ns` is the time that a thread needs for one block of 4 KiB.
+#include <chrono>
+#include <cstdio>
+#include <cupool/cupool.hpp>
+#include <cupool/runtime.hpp>
+#include <cupool/thrust.hpp>
+#include <random>
+
+#include "common.hpp"
+
+namespace cupool::bench {
+namespace {
+
+constexpr std::size_t bytes = 4096;
+
+/// `once` gets a resource that all threads share, and the thread's own stream.
+template <class Once>
+void add(const char* name, Once once) {
+  const auto body = [once](benchmark::State& state) {
+    static const device_memory_resource shared;
+    const own_stream stream;
+    for (int i = 0; i < 1000; ++i) once(shared, stream.handle);
+    const auto first = state.begin();  // Waits for the other threads.
+    const auto start = std::chrono::steady_clock::now();
+    for (auto step = first; step != state.end(); ++step) once(shared, stream.handle);
+    const std::chrono::duration<double, std::nano> time = std::chrono::steady_clock::now() - start;
+    state.counters["ns"] = {time.count() / static_cast<double>(state.iterations()),
+                            benchmark::Counter::kAvgThreads};
+  };
+  benchmark::RegisterBenchmark(name, body)->Threads(1)->Threads(8)->MinTime(0.03)->UseRealTime();
+}
+
+void bare(const device_memory_resource& resource, cudaStream_t stream, std::size_t size = bytes) {
+  resource.deallocate(stream, resource.allocate(stream, size), size);
+}
+
+void with_thrust_allocator(const device_memory_resource& resource, cudaStream_t stream) {
+  const thrust_allocator<char> allocator{resource, stream};
+  allocator.deallocate(allocator.allocate(bytes), bytes);
+}
+
+void add_idioms() {
+  using shared = const device_memory_resource&;
+  add("bare", [](shared r, cudaStream_t s) { bare(r, s); });
+  add("bare, per-thread stream", [](shared r, cudaStream_t) { bare(r, cudaStreamPerThread); });
+  // Its threads keep passing each other's part of the live peak.
+  add("bare, random sizes", [](shared r, cudaStream_t s) {
+    thread_local std::minstd_rand random{std::random_device{}()};
+    bare(r, s, 1 + random() % (64 * bytes));
+  });
+  add("default resource", [](shared, cudaStream_t s) { bare(device_memory_resource{}, s); });
+  add("buffer", [](shared r, cudaStream_t s) { const unique_buffer<char> buffer{s, r, bytes}; });
+  add("buffer on a default resource",
+      [](shared, cudaStream_t s) { const unique_buffer<char> buffer{s, device_memory_resource{}, bytes}; });
+  add("buffer with no resource", [](shared, cudaStream_t s) { const unique_buffer<char> buffer{s, bytes}; });
+  add("scratch of exec_policy", [](shared r, cudaStream_t s) {
+    auto policy = exec_policy(s, r);
+    const auto scratch = thrust::get_temporary_buffer<char>(policy, bytes);
+    thrust::return_temporary_buffer(policy, scratch.first, scratch.second);
+  });
+  add("thrust_allocator, per-thread stream",
+      [](shared r, cudaStream_t) { with_thrust_allocator(r, cudaStreamPerThread); });
+  add("thrust_allocator, with its wait", with_thrust_allocator);
+  add("its wait alone", [](shared, cudaStream_t s) { check(cudaStreamSynchronize(s)); });
+  add("allocate_sync", [](shared r, cudaStream_t) { r.deallocate_sync(r.allocate_sync(bytes), bytes); });
+  add("host_allocator", [](shared, cudaStream_t) {
+    const host_allocator<char> allocator;
+    allocator.deallocate(allocator.allocate(bytes), bytes);
+  });
+  add("malloc_async", [](shared, cudaStream_t s) {
+    void* block = nullptr;
+    check(malloc_async(&block, bytes, s));
+    check(free_async(block, s));
+  });
+  add("bare, plain", [](shared, cudaStream_t s) {
+    static const device_memory_resource plain{
+        device_memory_pool{{0, SIZE_MAX, cudaMemHandleTypeNone, 0, true, backing::plain}}};
+    bare(plain, s);
+  });
+  add("malloc and free", [](shared, cudaStream_t) {
+    void* block = nullptr;
+    check(cupool::malloc(&block, bytes));
+    check(cupool::free(block));
+  });
+}
+
+}  // namespace
+}  // namespace cupool::bench
+
+int main(int argc, char** argv) {
+  benchmark::Initialize(&argc, argv);
+  if (cudaSetDevice(0) != cudaSuccess) {
+    std::puts("skipped: no GPU");
+    return 4;
+  }
+  cupool::bench::add_idioms();
+  cupool::bench::add_growth_benchmarks();
+  benchmark::RunSpecifiedBenchmarks();
+  benchmark::Shutdown();
+}

@@ -1,0 +1,80 @@
+// The CUDA runtime's functions for allocating and freeing, on the default pools. They wait as the runtime's
+// do, and pass on what cupool cannot serve or did not allocate. Errors are only returned: cudaGetLastError
+// does not show them.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <cupool/detail/driver/null_stream.hpp>
+#include <cupool/detail/pool/drop_in.hpp>
+
+CUPOOL_BEGIN_NAMESPACE
+
+inline cudaError_t malloc(void** pointer, std::size_t bytes) {
+  const auto status = detail::drop_in_allocate(pointer, bytes, detail::memory_kind::device, nullptr);
+  return status ? *status : cudaMalloc(pointer, bytes);
+}
+
+inline cudaError_t malloc_host(void** pointer, std::size_t bytes) {
+  const auto status = detail::drop_in_allocate(pointer, bytes, detail::memory_kind::pinned, nullptr);
+  return status ? *status : cudaMallocHost(pointer, bytes);
+}
+
+/// Any other flag than the default goes to the runtime.
+inline cudaError_t malloc_managed(void** pointer, std::size_t bytes, unsigned flags = cudaMemAttachGlobal) {
+  const auto status = flags == cudaMemAttachGlobal
+                          ? detail::drop_in_allocate(pointer, bytes, detail::memory_kind::managed, nullptr)
+                          : std::nullopt;
+  return status ? *status : cudaMallocManaged(pointer, bytes, flags);
+}
+
+// The frees take a block of any pool. These two first wait for every device that can reach it.
+
+inline cudaError_t free(void* pointer) {
+  const auto status = detail::drop_in_free(pointer, nullptr);
+  return status ? *status : cudaFree(pointer);
+}
+
+inline cudaError_t free_host(void* pointer) {
+  const auto status = detail::drop_in_free(pointer, nullptr);
+  return status ? *status : cudaFreeHost(pointer);
+}
+
+// Each file has its own copy of these, since the null stream's meaning can differ between files.
+
+/// From the default pool of the stream's device.
+static inline cudaError_t malloc_async(void** pointer, std::size_t bytes, cudaStream_t stream) {
+  const auto status = detail::drop_in_allocate(pointer, bytes, detail::memory_kind::device,
+                                               detail::null_stream_here.resolve(stream));
+  return status ? *status : cudaMallocAsync(pointer, bytes, stream);
+}
+
+static inline cudaError_t free_async(void* pointer, cudaStream_t stream) {
+  const auto status = detail::drop_in_free(pointer, detail::null_stream_here.resolve(stream));
+  return status ? *status : cudaFreeAsync(pointer, stream);
+}
+
+// For typed pointers, as in the runtime's C++ interface.
+
+template <class T>
+cudaError_t malloc(T** pointer, std::size_t bytes) {
+  return cupool::malloc(static_cast<void**>(static_cast<void*>(pointer)), bytes);
+}
+
+template <class T>
+cudaError_t malloc_host(T** pointer, std::size_t bytes) {
+  return cupool::malloc_host(static_cast<void**>(static_cast<void*>(pointer)), bytes);
+}
+
+template <class T>
+cudaError_t malloc_managed(T** pointer, std::size_t bytes, unsigned flags = cudaMemAttachGlobal) {
+  return cupool::malloc_managed(static_cast<void**>(static_cast<void*>(pointer)), bytes, flags);
+}
+
+template <class T>
+static cudaError_t malloc_async(T** pointer, std::size_t bytes, cudaStream_t stream) {
+  return cupool::malloc_async(static_cast<void**>(static_cast<void*>(pointer)), bytes, stream);
+}
+
+CUPOOL_END_NAMESPACE
