@@ -21,9 +21,9 @@ void add(const char* name, Once once) {
     static const device_memory_resource shared;
     const own_stream stream;
     for (int i = 0; i < 1000; ++i) once(shared, stream.handle);
-    const auto first = state.begin();  // Waits for the other threads.
+    const auto first = state.begin(), last = state.end();  // Waits for the other threads.
     const auto start = std::chrono::steady_clock::now();
-    for (auto step = first; step != state.end(); ++step) once(shared, stream.handle);
+    for (auto step = first; step != last; ++step) once(shared, stream.handle);
     const std::chrono::duration<double, std::nano> time = std::chrono::steady_clock::now() - start;
     state.counters["ns"] = {time.count() / static_cast<double>(state.iterations()),
                             benchmark::Counter::kAvgThreads};

@@ -97,6 +97,7 @@ bool no_pool_is_ending() {
 void finish_ending_pools() { detail::sweep_ended_pools(detail::waiting::allowed); }
 
 CUmemoryPool create_driver_pool() {
+  detail::load_driver();
   return detail::create_at(kind::device, location::device(0), 0, {}, "").handle;
 }
 

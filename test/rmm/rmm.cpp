@@ -5,6 +5,8 @@
 #include <catch2/matchers/catch_matchers_exception.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <core/rig.hpp>
+#include <cuda/buffer>
+#include <cuda/devices>
 #include <cupool/unique_buffer.hpp>
 #include <rmm/device_buffer.hpp>
 #include <rmm/mr/failure_callback_resource_adaptor.hpp>
@@ -112,4 +114,14 @@ TEST_CASE_METHOD(capped, "a buffer grows on RMM's own resource", "[runtime]") {
   buffer.resize(2 * MiB);
   gpu.expect(stream.get(), buffer.data(), MiB, 5);
   CHECK(gpu.faults().empty());
+}
+
+TEST_CASE_METHOD(capped, "a pool takes the devices of RMM's CCCL, and serves its containers", "[runtime]") {
+  const cuda::device_ref first = cuda::devices[0];
+  device_memory_pool own{first};
+  own.enable_access_from({first});
+  CHECK((own.is_accessible_from(first) && default_device_pool(first).device() == 0));
+  pinned_memory_pool{}.enable_access_from(cuda::devices);
+  const auto buffer = cuda::make_buffer<int>(stream, own, 16, cuda::no_init);
+  CHECK(own.owns(buffer.data()));
 }
