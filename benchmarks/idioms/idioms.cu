@@ -14,11 +14,20 @@ namespace {
 
 constexpr std::size_t bytes = 4096;
 
-/// `once` gets a resource that all threads share, and the thread's own stream.
+/// As in the other benchmarks, each run gets a new pool.
+template <backing Source>
+void renew_default_pool(const benchmark::State& /*state*/) {
+  memory_pool_properties properties;
+  properties.backing = Source;
+  set_default_pool(device_memory_pool{properties});
+}
+
+/// `once` gets a resource on the pool that all threads share, and the thread's own stream.
 template <class Once>
-void add(const char* name, Once once) {
+void add(const char* name, Once once,
+         void (*setup)(const benchmark::State&) = renew_default_pool<backing::automatic>) {
   const auto body = [once](benchmark::State& state) {
-    static const device_memory_resource shared;
+    const device_memory_resource shared;
     const own_stream stream;
     for (int i = 0; i < 1000; ++i) once(shared, stream.handle);
     const auto first = state.begin(), last = state.end();  // Waits for the other threads.
@@ -28,7 +37,12 @@ void add(const char* name, Once once) {
     state.counters["ns"] = {time.count() / static_cast<double>(state.iterations()),
                             benchmark::Counter::kAvgThreads};
   };
-  benchmark::RegisterBenchmark(name, body)->Threads(1)->Threads(8)->MinTime(0.03)->UseRealTime();
+  benchmark::RegisterBenchmark(name, body)
+      ->Setup(setup)
+      ->Threads(1)
+      ->Threads(8)
+      ->MinTime(0.03)
+      ->UseRealTime();
 }
 
 void bare(const device_memory_resource& resource, cudaStream_t stream, std::size_t size = bytes) {
@@ -73,11 +87,7 @@ void add_idioms() {
     check(malloc_async(&block, bytes, s));
     check(free_async(block, s));
   });
-  add("bare, plain", [](shared, cudaStream_t s) {
-    static const device_memory_resource plain{
-        device_memory_pool{{0, SIZE_MAX, cudaMemHandleTypeNone, 0, true, backing::plain}}};
-    bare(plain, s);
-  });
+  add("bare, plain", [](shared r, cudaStream_t s) { bare(r, s); }, renew_default_pool<backing::plain>);
   add("malloc and free", [](shared, cudaStream_t) {
     void* block = nullptr;
     check(cupool::malloc(&block, bytes));

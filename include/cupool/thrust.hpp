@@ -131,14 +131,13 @@ using pinned_vector = thrust::host_vector<T, thrust_allocator<T, pinned_memory_r
 /// `thrust::cuda::par.on(stream)` with scratch space from `resource`, allocated and freed on `stream`.
 template <class Resource = device_memory_resource>
 auto exec_policy(cuda::stream_ref stream = cudaStream_t{}, const Resource& resource = Resource{}) {
-  return thrust::cuda::par(detail::scratch_allocator<Resource>{{resource, stream.get()}}).on(stream.get());
+  return detail::with_scratch(thrust::cuda::par, stream.get(), resource);
 }
 
 /// The same for `thrust::cuda::par_nosync`: an algorithm waits for `stream` only to return a result.
 template <class Resource = device_memory_resource>
 auto exec_policy_nosync(cuda::stream_ref stream = cudaStream_t{}, const Resource& resource = Resource{}) {
-  return thrust::cuda::par_nosync(detail::scratch_allocator<Resource>{{resource, stream.get()}})
-      .on(stream.get());
+  return detail::with_scratch(thrust::cuda::par_nosync, stream.get(), resource);
 }
 
 CUPOOL_END_NAMESPACE

@@ -248,3 +248,19 @@ TEST_CASE("a buffer with no resource takes the default pool, unless it has let g
   empty = {};
   empty.resize(1);
 }
+
+TEST_CASE("a buffer on a synchronous resource is refused in a capture, which stays intact") {
+  checked_rig gpu;
+  const recorded_invalid_frees complaints;
+  const subject pool{{kind::device, true}};
+  foreign_resource<false> synchronous{pool};
+  CUstream stream = gpu.stream();
+  bytes earlier{stream, synchronous, KiB};
+  void* const block = earlier.data();
+  gpu.begin_capture(stream);
+  CHECK_THROWS_SAYING(earlier.resize(2 * KiB), std::invalid_argument, "being captured");
+  earlier.reset();
+  CHECK(recorded_invalid_frees::pointers == std::vector{block});
+  gpu.destroy(finish(gpu, stream));
+  pool.free(stream, block);
+}

@@ -83,3 +83,29 @@ TEST_CASE("the pages of a group's ended pool stay until the work on its survivin
   pool.free(stream, block);
   CHECK(machine.count().page_bytes == 8 * MiB);
 }
+
+TEST_CASE("a size that the device could never hold does not move a buffer") {
+  checked_machine machine;
+  const subject pool{on_pages};
+  unique_buffer<char> buffer{machine.create_stream(), pool.resource(), 256 * MiB};
+  const char* const before = buffer.data();
+  CHECK_THROWS_AS(buffer.resize(std::size_t{4} << 40), out_of_memory);
+  CHECK((buffer.data() == before && machine.count().ranges == 1));
+}
+
+TEST_CASE("a capture outside a group does not get the page of a group's block, whenever that becomes free") {
+  checked_machine machine;
+  const subject pool{{kind::device, true}, capped_at(8 * MiB)};
+  CUstream stream = machine.create_stream(), capturing = machine.create_stream();
+  machine.begin_capture(capturing);
+  graph_group{pool.pool()}.join(capturing);
+  void* const survivor = pool.allocate(capturing, 8 * MiB);
+  machine.destroy_graph(machine.end_capture(capturing));
+  CHECK(pool.statistics().live_bytes == 8 * MiB);
+  pool.free(stream, survivor);
+  machine.fail("cuEventQuery", CUDA_ERROR_NOT_READY, GENERATE(range(0, 16)));
+  machine.begin_capture(capturing);
+  pool.free(capturing, pool.allocate(capturing, 8 * MiB));
+  machine.destroy_graph(machine.end_capture(capturing));
+  CHECK(pool.drains());
+}

@@ -199,3 +199,19 @@ TEST_CASE("a full device makes a pool exchange its plain allocations") {
     pool.free(stream, pool.allocate(stream, bytes));
   CHECK_THROWS_AS(pool.allocate(stream, 101 * MiB), out_of_memory);
 }
+
+TEST_CASE("a program that makes a plain pool for each job keeps a bounded amount of their memory") {
+  checked_machine machine;
+  const auto [bytes, most] = GENERATE(std::pair{KiB, 33U}, std::pair{256 * MiB, 5U});
+  for (int job = 0; job < 50; ++job) {
+    const subject pool{{kind::pinned, true, backing::plain}};
+    pool.free(cpu, pool.allocate(cpu, bytes));
+    REQUIRE(machine.count().allocations <= most);
+  }
+}
+
+TEST_CASE("a drop-in free does not pass on a block whose pool has ended") {
+  const simulator::machine machine;
+  void* const block = device_memory_pool{}.allocate_sync(KiB);
+  CHECK(detail::drop_in_free(block, nullptr) == cudaErrorInvalidValue);
+}

@@ -16,6 +16,7 @@ SCENARIOS = [
     "fork",
     "fork-from-worker",
     "reset",
+    "reset-plain",
     "sticky-error",
     "first-call-in-capture",
     "thread-exit",

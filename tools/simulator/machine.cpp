@@ -79,6 +79,7 @@ CUmemAccess_flags access_at(world& w, int device, const void* pointer) {
 
 // No other thread uses the registry when a machine ends, and destroying a pool takes its locks.
 void forget_unfinished_pools() CUPOOL_UNANALYSED {
+  detail::registry().abandoned.clear();
   detail::registry().ended.clear();
   for (const auto& [handle, entry] : detail::registry().wrapped)
     detail::registry().in_use.erase(entry.pool.get());

@@ -44,12 +44,18 @@ class held_resource final : public other_resource {
   held_resource(std::in_place_t, Given&& resource) : resource_(std::forward<Given>(resource)) {}
 
   void* allocate(CUstream stream, std::size_t bytes, std::size_t alignment) override {
+    if constexpr (!is_ordered) require_eager(stream, "allocate from a synchronous resource", 0);
     return allocate_with(resource_, cuda::stream_ref{stream}, bytes, alignment);
   }
 
  private:
+  static constexpr bool is_ordered = is_stream_resource<std::decay_t<Held>>;
+
   void give_back(CUstream stream, void* block, std::size_t bytes, std::size_t alignment) override {
-    if constexpr (!is_stream_resource<std::decay_t<Held>>) wait_for_stream(stream, 0);
+    if constexpr (!is_ordered) {
+      require_eager(stream, "free to a synchronous resource", 0);
+      wait_for_stream(stream, 0);
+    }
     deallocate_with(resource_, cuda::stream_ref{stream}, block, bytes, alignment);
   }
 

@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cupool/resources.hpp>
+#include <optional>
 
 // Thrust copies and destroys allocators in __host__ __device__ functions, though only ever on the host.
 // CUPOOL_DETAIL_CALLS_HOST, before such a function, tells nvcc that its calls to host code are meant.
@@ -46,6 +47,7 @@ class stream_resource {
   }
 
   const Resource& resource() const noexcept { return resource_; }
+  Resource& resource() noexcept { return resource_; }
   cudaStream_t stream() const noexcept { return stream_; }
 
  private:
@@ -59,14 +61,23 @@ struct scratch_allocator {
   using value_type = char;
 
   char* allocate(std::size_t bytes) const {
-    return static_cast<char*>(source.allocate(bytes, default_alignment));
+    return static_cast<char*>(
+        source.resource()->allocate(cuda::stream_ref{source.stream()}, bytes, default_alignment));
   }
   void deallocate(char* block, std::size_t bytes) const noexcept {
-    source.deallocate(block, bytes, default_alignment);
+    source.resource()->deallocate(cuda::stream_ref{source.stream()}, block, bytes, default_alignment);
   }
 
-  stream_resource<Resource> source;
+  stream_resource<std::optional<Resource>> source;
 };
+
+/// Thrust copies an allocator three times on its way into a policy, so the resource is put in last.
+template <class Policy, class Resource>
+auto with_scratch(const Policy& base, cudaStream_t stream, const Resource& resource) {
+  auto policy = base(scratch_allocator<Resource>{{std::nullopt, stream}}).on(stream);
+  policy.get_allocator().source.resource().emplace(resource);
+  return policy;
+}
 
 }  // namespace detail
 CUPOOL_END_NAMESPACE

@@ -111,7 +111,9 @@ inline bool grow_block(cache_state& cache, block* item, const request& added,
 /// See `block_cache::resize`.
 inline bool resize_block(cache_state& cache, CUstream stream, void*& pointer,
                          std::size_t bytes) CUPOOL_UNLOCKED {
-  if (cache.runs == nullptr || bytes <= largest_small_block || bytes > largest_request) return false;
+  if (cache.runs == nullptr || bytes <= largest_small_block || bytes > largest_request ||
+      !cache.runs->could_ever_hold(bytes))
+    return false;
   block* item = nullptr;
   {
     const pool_guard guard{cache};

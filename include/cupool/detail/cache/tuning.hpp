@@ -43,7 +43,7 @@ inline constexpr std::size_t overdraft_divisor = 2;
 /// A stream fences this many frees first, so that a short-lived one leaves nothing unfenced.
 inline constexpr std::uint64_t frees_to_earn_allowance = 64;
 /// That number doubles with every so many heaps that have an allowance, since their streams may all be gone.
-inline constexpr std::size_t allowances_per_doubling = 16;
+inline constexpr std::size_t allowances_per_doubling = 48;
 /// Keeps the number from overflowing.
 inline constexpr std::size_t most_doublings = 32;
 /// An allowance is what the heap was seen to need, and this part more.

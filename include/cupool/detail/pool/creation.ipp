@@ -75,7 +75,7 @@ pool_ref make_pool(memory_kind kind, location place, const memory_pool_propertie
   };
   // Ended pools keep memory, and twice the GPU's size in address space, which runs out after a few hundred.
   try {
-    return create(waiting::forbidden);
+    return create(ended_pools_keep_too_much() ? waiting::allowed : waiting::forbidden);
   } catch (const out_of_memory&) {
     return create(waiting::allowed);
   } catch (const cuda_error& error) {

@@ -69,7 +69,7 @@ std::optional<cudaError_t> drop_in_free(void* pointer, CUstream stream) noexcept
   if (pointer == nullptr) return std::nullopt;
   if (stream != nullptr && hits_default_pool(pointer, stream)) return cudaSuccess;
   const pool_ref pool = find_pool_around(pointer);
-  if (!pool) return std::nullopt;
+  if (!pool) return is_abandoned(pointer) ? std::optional{cudaErrorInvalidValue} : std::nullopt;
   // To the runtime, the start of a cached segment would look like a valid pointer.
   if (!with_known_layout(*pool).cache.has_block_at(pointer)) return cudaErrorInvalidValue;
   if (stream == nullptr) wait_for_users_of(*pool);

@@ -28,6 +28,8 @@ struct pool_registry {
   mutex lock;
   std::set<pool_state*> in_use CUPOOL_GUARDED_BY(lock);  ///< Those that have not ended, wrapped or not.
   std::list<std::unique_ptr<pool_state>> ended CUPOOL_GUARDED_BY(lock);
+  /// The blocks that were live when their pool ended. They stay allocated.
+  std::set<const void*> abandoned CUPOOL_GUARDED_BY(lock);
   int sweeps CUPOOL_GUARDED_BY(lock) = 0;
   std::map<CUmemoryPool, wrapped_pool> wrapped CUPOOL_GUARDED_BY(lock);
 };
@@ -62,8 +64,27 @@ inline void sweep_ended_pools(waiting for_users) noexcept CUPOOL_UNLOCKED {
   all.ended.splice(all.ended.begin(), ended);
 }
 
+/// Ended pools on plain allocations keep them until something may wait for the device. The host never reports
+/// exhaustion, so beyond these bounds the creation of a pool stands in for it.
+inline bool ended_pools_keep_too_much() {
+  constexpr std::size_t most_bytes = 1024 * mebibyte, most_pools = 32;
+  std::size_t bytes = 0, pools = 0;
+  pool_registry& all = registry();
+  const mutex_lock lock{all.lock};
+  for (const std::unique_ptr<pool_state>& pool : all.ended) {
+    if (pool->backing_in_effect() != backing::plain) continue;
+    bytes += pool->cache.statistics().cached_bytes;
+    ++pools;
+  }
+  return bytes > most_bytes || pools > most_pools;
+}
+
 inline void end_pool(pool_state* pool, mutex_lock& lock) noexcept CUPOOL_UNANALYSED {
   registry().in_use.erase(pool);
+  if (pool->cache.live_bytes() != 0 && !pool->is_lost()) {
+    for (const block_info& item : pool->cache.snapshot().outstanding())
+      registry().abandoned.insert(item.address);
+  }
   registry().ended.emplace_back(pool);
   lock.unlock();
   sweep_ended_pools(waiting::forbidden);
@@ -90,6 +111,12 @@ inline pool_ref open_wrapped_pool(pool_registry::wrapped_pool& entry) noexcept {
   const handle_counts::new_handle handle = entry.pool->handles.open();
   entry.users += handle.is_first ? 1 : 0;
   return {*entry.pool, handle.share};
+}
+
+inline bool is_abandoned(const void* pointer) {
+  pool_registry& all = registry();
+  const mutex_lock lock{all.lock};
+  return all.abandoned.count(pointer) != 0;
 }
 
 /// The pool that has a segment around `pointer`. Empty if there is none, or its last handle is just going.

@@ -16,6 +16,9 @@ CUPOOL_API void order_streams(CUstream earlier, CUstream later, int device);
 
 CUPOOL_API void copy_in_order(CUstream stream, void* to, const void* from, std::size_t bytes, int device);
 
+/// Throws `std::invalid_argument` if it captures, and leaves that capture intact.
+CUPOOL_API void require_eager(CUstream stream, const char* action, int device);
+
 CUPOOL_API void wait_for_stream(CUstream stream, int device);
 
 }  // namespace detail

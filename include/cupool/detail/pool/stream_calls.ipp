@@ -37,6 +37,11 @@ void copy_in_order(CUstream stream, void* to, const void* from, std::size_t byte
   copy_on(stream, reinterpret_cast<std::uintptr_t>(to), reinterpret_cast<std::uintptr_t>(from), bytes);
 }
 
+void require_eager(CUstream stream, const char* action, int device) {
+  const context_scope scope{context_to_borrow(stream, device)};
+  if (!identify(stream).eager()) refuse(action, "the stream is being captured");
+}
+
 void wait_for_stream(CUstream stream, int device) {
   const context_scope scope{context_to_borrow(stream, device)};
   synchronize(stream);
