@@ -264,3 +264,19 @@ TEST_CASE("a buffer on a synchronous resource is refused in a capture, which sta
   gpu.destroy(finish(gpu, stream));
   pool.free(stream, block);
 }
+
+TEST_CASE("what a growing buffer leaves of its old pages reaches no other stream ahead of its work") {
+  checked_rig gpu;
+  const subject pool = cached_pool_on(backing::pages);
+  CUstream stream = gpu.stream(), other = gpu.stream();
+  const bytes below{stream, pool.resource(), 2 * MiB + 512};
+  filled data{gpu, {stream, pool.resource(), 36 * MiB}};
+  const bytes above{stream, pool.resource(), 4 * MiB - 512};
+  gpu.busy(stream);
+  data.grow_to(36 * MiB);
+  data.grow_to(72 * MiB);
+  data.check();
+  std::vector<bytes> next;
+  while (next.size() < 4)
+    gpu.write(other, next.emplace_back(other, pool.resource(), MiB + 512).data(), MiB, 9);
+}

@@ -75,13 +75,13 @@ TEST_CASE("the pages of a group's ended pool stay until the work on its survivin
   CUstream stream = machine.create_stream();
   machine.begin_capture(stream);
   graph_group{pool.pool()}.join(stream);
-  void* const block = pool.allocate(stream, 8 * MiB);
+  void* const block = pool.allocate(stream, 64 * MiB);
   machine.destroy_graph(machine.end_capture(stream));
-  CHECK(pool.statistics().live_bytes == 8 * MiB);
+  CHECK(pool.statistics().live_bytes == 64 * MiB);
   machine.keep_busy(stream, 100);
-  machine.write(stream, block, 8 * MiB, 1);
+  machine.write(stream, block, 64 * MiB, 1);
   pool.free(stream, block);
-  CHECK(machine.count().page_bytes == 8 * MiB);
+  CHECK(machine.count().page_bytes == 64 * MiB);
 }
 
 TEST_CASE("a size that the device could never hold does not move a buffer") {
@@ -95,15 +95,18 @@ TEST_CASE("a size that the device could never hold does not move a buffer") {
 
 TEST_CASE("a capture outside a group does not get the page of a group's block, whenever that becomes free") {
   checked_machine machine;
-  const subject pool{{kind::device, true}, capped_at(8 * MiB)};
+  const subject pool{{kind::device, true}, capped_at(12 * MiB)};
   CUstream stream = machine.create_stream(), capturing = machine.create_stream();
   machine.begin_capture(capturing);
   graph_group{pool.pool()}.join(capturing);
   void* const survivor = pool.allocate(capturing, 8 * MiB);
   machine.destroy_graph(machine.end_capture(capturing));
   CHECK(pool.statistics().live_bytes == 8 * MiB);
+  machine.keep_busy(stream, 10);
+  pool.free(stream, pool.allocate(stream, KiB));
   pool.free(stream, survivor);
-  machine.fail("cuEventQuery", CUDA_ERROR_NOT_READY, GENERATE(range(0, 16)));
+  machine.advance(1000);
+  machine.fail("cuEventQuery", CUDA_ERROR_NOT_READY, GENERATE(range(0, 24)));
   machine.begin_capture(capturing);
   pool.free(capturing, pool.allocate(capturing, 8 * MiB));
   machine.destroy_graph(machine.end_capture(capturing));

@@ -107,3 +107,17 @@ TEST_CASE("without the cache, a plain allocation goes back only after its work")
   pool.free(stream, block);
   check_new_owner(gpu, pool, other);
 }
+
+TEST_CASE("a request that could not fit anyway does not make a plain pool wait for the device") {
+  checked_rig gpu;
+  const subject pool = plain_pool(capped_at(48 * MiB));
+  CUstream blocked = gpu.stream();
+  void* const kept = pool.allocate(cpu, 32 * MiB);
+  pool.free(cpu, pool.allocate(cpu, 8 * MiB));
+  gpu.block(blocked);
+  CHECK_THROWS_AS(pool.allocate(cpu, 24 * MiB), out_of_memory);
+  CHECK(gpu.is_busy(blocked));
+  gpu.unblock();
+  pool.free(cpu, kept);
+  CHECK(pool.drains());
+}

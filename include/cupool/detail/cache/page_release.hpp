@@ -81,27 +81,40 @@ inline void take_back_scraps(cache_state& cache) noexcept CUPOOL_LOCKED {
     restore_run(cache, std::move(record));
 }
 
+/// Gives the orphans' heap all free memory of runs that has finished. A page can lie in that of several
+/// heaps.
+inline void gather_free_pages(pool_lock& lock) CUPOOL_LOCKED {
+  cache_state& cache = lock.cache;
+  take_back_scraps(cache);
+  for (stream_heap& item : cache.heaps.all()) poll_fences(item);  // Each can drop holds in any other.
+  for (stream_heap& item : cache.heaps.all()) {
+    give_back(lock, item, nullptr, [](const segment& idle) { return idle.from_runs(); });
+    hand_over_finished(cache, item, cache.heaps.orphans(), [](extent) { return false; });
+  }
+  tidy_orphans(cache);
+}
+
+/// Returns them at the next flush.
+inline void give_back_pages(pool_lock& lock, stream_heap& owner,
+                            const std::vector<free_stretch>& finished) CUPOOL_LOCKED
+    CUPOOL_REQUIRES(owner.lock) {
+  for (const free_stretch& pages : finished) {
+    segment& run = isolate(lock.cache, owner, *pages.within, pages.span);
+    owner.blocks().withhold(run);
+    lock.give_back(run, nullptr);
+  }
+}
+
 /// Gives the machine at least `excess` bytes of free pages, as far as they have finished. Releases the mutex.
 /// On plain allocations, it waits for the whole device if there are any.
 inline void release_pages(pool_lock& lock, std::size_t excess) CUPOOL_LOCKED {
   cache_state& cache = lock.cache;
   if (cache.runs == nullptr) return;
-  // A page can lie in the free memory of several heaps.
-  stream_heap& orphans = cache.heaps.orphans();
   if (excess != 0) {
-    take_back_scraps(cache);
-    for (stream_heap& item : cache.heaps.all()) poll_fences(item);  // Each can drop holds in any other.
-    for (stream_heap& item : cache.heaps.all()) {
-      give_back(lock, item, nullptr, [](const segment& idle) { return idle.from_runs(); });
-      hand_over_finished(cache, item, orphans, [](extent) { return false; });
-    }
-    tidy_orphans(cache);
+    gather_free_pages(lock);
+    stream_heap& orphans = cache.heaps.orphans();
     const heap_lock locked{orphans};
-    for (const free_stretch& pages : free_pages_of(cache, orphans, excess)) {
-      segment& run = isolate(cache, orphans, *pages.within, pages.span);
-      orphans.blocks().withhold(run);
-      lock.give_back(run, nullptr);
-    }
+    give_back_pages(lock, orphans, free_pages_of(cache, orphans, excess));
   }
   unmap_aliases(lock);
   lock.flush();

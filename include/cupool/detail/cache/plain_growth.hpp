@@ -36,6 +36,19 @@ bool add_allocation(pool_lock& lock, std::size_t needed, std::size_t wanted, Hom
   }
 }
 
+/// Frees the unused allocations, to make room for one of `needed` bytes. That waits for the whole device, so
+/// it is left undone if one of them would do, or if the limit would have no room even then.
+inline void release_allocations_for(pool_lock& lock, std::size_t needed) CUPOOL_LOCKED {
+  cache_state& cache = lock.cache;
+  gather_free_pages(lock);
+  stream_heap& orphans = cache.heaps.orphans();
+  const heap_lock locked{orphans};
+  const std::vector<free_stretch> unused = free_pages_of(cache, orphans, SIZE_MAX);
+  std::size_t room = cache.store.room();
+  for (const free_stretch& allocation : unused) room += allocation.span.size;
+  if (room >= needed && !has_free_run_block(orphans, needed)) give_back_pages(lock, orphans, unused);
+}
+
 /// Allocates a new pool's initial size, for any stream to take. False if there is no room.
 inline bool reserve_plain(pool_lock& lock, std::size_t bytes) CUPOOL_LOCKED {
   cache_state& cache = lock.cache;

@@ -60,9 +60,13 @@ class supply {
 
     give_back_finished(attempt_.lock);
     give_back(attempt_.lock, own(), attempt_.eager_heap(), [](segment&) { return true; });
+    if (cache_.plain != nullptr) {
+      release_allocations_for(attempt_.lock, wanted_.padded());
+      attempt_.await_releases();
+      return from_runs(wanted_.padded(), page_supply::pressure::exhaustion);
+    }
     release_pages(attempt_.lock, SIZE_MAX);
     attempt_.await_releases();
-    if (cache_.plain != nullptr) return from_runs(wanted_.padded(), page_supply::pressure::exhaustion);
     set_scraps_aside(cache_, wanted_.padded());
     return grow(wanted_.padded());
   }
