@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cupool/detail/driver/null_stream.hpp>
 #include <cupool/detail/pool/drop_in.hpp>
+#include <type_traits>
 
 CUPOOL_BEGIN_NAMESPACE
 
@@ -55,26 +56,35 @@ static inline cudaError_t free_async(void* pointer, cudaStream_t stream) {
   return status ? *status : cudaFreeAsync(pointer, stream);
 }
 
+namespace detail {
+
+template <class T>
+void** untyped(T** pointer) noexcept {
+  return reinterpret_cast<void**>(const_cast<std::remove_cv_t<T>**>(pointer));
+}
+
+}  // namespace detail
+
 // For typed pointers, as in the runtime's C++ interface.
 
 template <class T>
 cudaError_t malloc(T** pointer, std::size_t bytes) {
-  return cupool::malloc(static_cast<void**>(static_cast<void*>(pointer)), bytes);
+  return cupool::malloc(detail::untyped(pointer), bytes);
 }
 
 template <class T>
 cudaError_t malloc_host(T** pointer, std::size_t bytes) {
-  return cupool::malloc_host(static_cast<void**>(static_cast<void*>(pointer)), bytes);
+  return cupool::malloc_host(detail::untyped(pointer), bytes);
 }
 
 template <class T>
 cudaError_t malloc_managed(T** pointer, std::size_t bytes, unsigned flags = cudaMemAttachGlobal) {
-  return cupool::malloc_managed(static_cast<void**>(static_cast<void*>(pointer)), bytes, flags);
+  return cupool::malloc_managed(detail::untyped(pointer), bytes, flags);
 }
 
 template <class T>
 static cudaError_t malloc_async(T** pointer, std::size_t bytes, cudaStream_t stream) {
-  return cupool::malloc_async(static_cast<void**>(static_cast<void*>(pointer)), bytes, stream);
+  return cupool::malloc_async(detail::untyped(pointer), bytes, stream);
 }
 
 CUPOOL_END_NAMESPACE

@@ -243,8 +243,8 @@ TEST_CASE("a buffer with no resource takes the default pool, unless it has let g
   const bytes taken = std::move(given);
   empty.reset();
   CHECK_THROWS_SAYING(empty.resize(1), std::invalid_argument, "reset or moved from");
-  CHECK_THROWS_SAYING(given.resize(1), std::invalid_argument,
-                      "reset or moved from");  // NOLINT(bugprone-use-after-move)
+  // NOLINTNEXTLINE(bugprone-use-after-move)
+  CHECK_THROWS_SAYING(given.resize(1), std::invalid_argument, "reset or moved from");
   empty = {};
   empty.resize(1);
 }

@@ -71,6 +71,7 @@ TEST_CASE("blocks that outlive their captures stay intact, in whatever order a g
   const std::size_t bytes = GENERATE(KiB, 4 * MiB);
   std::vector<rig::graph> graphs;
   std::vector<void*> results;
+  graphs.reserve(3);
   for (std::uint8_t i = 0; i < 3; ++i) {
     graphs.push_back(capture_in(group, gpu, stream, [&] {
       use_scratch(gpu, pool, stream, 3 * bytes, 0xee);

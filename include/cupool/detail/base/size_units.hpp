@@ -21,9 +21,8 @@ inline constexpr const char* size_examples = "1048576, 512MiB or 1.5GiB";
 /// to TB of 1000. Empty for anything else.
 inline std::optional<std::uint64_t> parse_size(std::string_view text) {
   std::uint64_t whole = 0;
-  const char* const end = text.data() + text.size();
-  if (const auto [stop, error] = std::from_chars(text.data(), end, whole);
-      stop == end && error == std::errc{})
+  const char *const begin = text.data(), *const end = begin + text.size();
+  if (const auto [stop, error] = std::from_chars(begin, end, whole); stop == end && error == std::errc{})
     return whole;
 
   std::istringstream in{std::string{text}};

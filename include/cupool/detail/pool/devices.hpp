@@ -30,6 +30,7 @@ std::vector<int> numbers_of(const Devices& devices) {
     return {devices.get()};
   } else if constexpr (is_range<Devices>) {
     std::vector<int> all;
+    // NOLINTNEXTLINE(performance-inefficient-vector-operation): not every range has a size.
     for (const auto& device : devices) all.push_back(numbers_of(device).front());
     return all;
   } else {

@@ -22,7 +22,7 @@ class paged_source final : public device_source {
     pages_.emplace(service, total, round_up(std::min(total, 4 * limit), zone));
     if (!pages_->addresses.widen(round_up(std::min(limit, least_range), zone)))
       unsupported(action, "the process has no address space left for it");
-    owned_pool_source::set_attribute(CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, 0);
+    device_source::set_attribute(CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, 0);
   }
 
   [[nodiscard]] page_map* pages() noexcept override { return &*pages_; }
