@@ -8,21 +8,18 @@ namespace {
 
 using bytes = unique_buffer<std::uint8_t>;
 
-/// Only what this CCCL asks of a resource, over a pool. It cannot be copied.
-template <bool Ordered>
+/// Only what this CCCL asks of a resource, over a pool. CCCL's references need one that can be copied.
+template <bool Ordered, bool Copyable = false>
 struct foreign_resource {
-  const subject& pool;
+  const subject* pool;
   std::size_t outstanding = 0;
-
-  explicit foreign_resource(const subject& from) : pool{from} {}
-  foreign_resource(const foreign_resource&) = delete;
-  foreign_resource& operator=(const foreign_resource&) = delete;
+  std::conditional_t<Copyable, int, std::unique_ptr<int>> limits_copies{};
 
   void* take(CUstream stream, std::size_t count) {
-    return outstanding += count, pool.allocate(stream, count);
+    return outstanding += count, pool->allocate(stream, count);
   }
   void give(CUstream stream, void* block, std::size_t count) {
-    outstanding -= count, pool.free(stream, block);
+    outstanding -= count, pool->free(stream, block);
   }
 
 #if CUPOOL_CCCL_AT_LEAST(3, 1)
@@ -211,13 +208,14 @@ TEST_CASE("a buffer takes a pool, anyone's resource or a reference, and frees in
   checked_rig gpu;
   const subject pool{{kind::device, true}};
   CUstream stream = gpu.stream(), reader = gpu.stream(), next = gpu.stream();
-  foreign_resource<true> ordered{pool};
-  foreign_resource<false> synchronous{pool};
+  foreign_resource<true> ordered{&pool};
+  foreign_resource<false> synchronous{&pool};
+  foreign_resource<true, true> referred{&pool};
   filled data{gpu, {}};
   const int given = GENERATE(0, 1, 2, 3);
   if (given == 0) data.buffer = {stream, pool.pool(), 0};
   if (given == 1) data.buffer = {stream, ordered, 0};
-  if (given == 2) data.buffer = {stream, reference{ordered}, 0};
+  if (given == 2) data.buffer = {stream, reference{referred}, 0};
   if (given == 3) data.buffer = {stream, synchronous, 0};
   data.grow_to(KiB);
   data.grow_to(size);
@@ -231,7 +229,7 @@ TEST_CASE("a buffer takes a pool, anyone's resource or a reference, and frees in
   gpu.write(declared == 0 ? stream : reader, data.buffer.data(), size, 0xee);
   if (declared == 2) data.buffer.record_use(reader);
   data.buffer.reset();
-  CHECK(ordered.outstanding + synchronous.outstanding == 0);
+  CHECK(ordered.outstanding + referred.outstanding + synchronous.outstanding == 0);
   check_new_owner(gpu, pool, GENERATE(false, true) ? stream : next);
 }
 
@@ -253,7 +251,7 @@ TEST_CASE("a buffer on a synchronous resource is refused in a capture, which sta
   checked_rig gpu;
   const recorded_invalid_frees complaints;
   const subject pool{{kind::device, true}};
-  foreign_resource<false> synchronous{pool};
+  foreign_resource<false> synchronous{&pool};
   CUstream stream = gpu.stream();
   bytes earlier{stream, synchronous, KiB};
   void* const block = earlier.data();
