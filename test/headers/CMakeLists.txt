@@ -20,8 +20,8 @@ foreach(header IN LISTS headers)
   endif()
   file(CONFIGURE OUTPUT ${source} CONTENT "#include <${header}>\n")
   target_sources(cupool_headers PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${source})
-  # A public header is compiled header-only, which brings in all that it leaves to the compiled library.
-  if(header MATCHES /detail/)
+  # These are compiled header-only. Between them, they bring in all that is left to the compiled library.
+  if(NOT header MATCHES "^cupool/(pools|ipc|runtime|snapshot|trace)[.]hpp$")
     set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/${source} PROPERTIES COMPILE_DEFINITIONS CUPOOL_COMPILED)
   endif()
 endforeach()

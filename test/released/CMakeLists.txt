@@ -20,7 +20,12 @@ add_custom_target(cupool_released_examples)
 file(GLOB_RECURSE examples ${frozen}/examples/*.cu ${frozen}/examples/*.cpp)
 foreach(source IN LISTS examples)
   cmake_path(GET source STEM name)
-  add_frozen_program(released_example_${name} ${source} cupool::cupool EXCLUDE_FROM_ALL)
+  # Header-only builds are slow, so one of each compiler stands for all.
+  set(library cupool_static)
+  if(name MATCHES "^(containers|exporter)$")
+    set(library cupool::cupool)
+  endif()
+  add_frozen_program(released_example_${name} ${source} ${library} EXCLUDE_FROM_ALL)
   add_dependencies(cupool_released_examples released_example_${name})
 endforeach()
 

@@ -99,8 +99,10 @@ class device_source : public owned_pool_source {
   };
 
   std::vector<page_map*> maps() {
-    std::vector<page_map*> all{pages(), scratch()};
-    all.erase(std::remove(all.begin(), all.end(), nullptr), all.end());
+    std::vector<page_map*> all;
+    for (page_map* map : {pages(), scratch()}) {
+      if (map != nullptr) all.push_back(map);
+    }
     return all;
   }
 
