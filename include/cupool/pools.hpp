@@ -16,8 +16,6 @@ CUPOOL_BEGIN_NAMESPACE
 
 namespace detail {
 
-inline const pool_ref& interface_of(const memory_pool_base& pool) noexcept;
-
 /// Selects the constructor that wraps someone else's driver pool.
 struct foreign_pool {
   cudaMemPool_t handle;

@@ -5,7 +5,7 @@
 #include <array>
 #include <cupool/detail/base/mutex.hpp>
 #include <cupool/detail/base/spin_lock.hpp>
-#include <cupool/pools.hpp>
+#include <cupool/detail/pool/defaults.hpp>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -15,13 +15,15 @@ CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
 /// Thread-safe. A reader takes only its own seat's lock, and a writer takes them all.
-class default_table {
+/// It is a template only so that pools.hpp can come later.
+template <class Handle>
+class basic_default_table {
  public:
   static constexpr const char* process_wide_name = "defaults";
 
   using key = std::pair<memory_kind, int>;
   /// To a handle of the class for its kind.
-  using pointer = std::shared_ptr<memory_pool_base>;
+  using pointer = std::shared_ptr<Handle>;
 
   /// Held while a default pool is made, which can block, and must not hold up the pools that exist.
   mutex creating;
@@ -34,14 +36,14 @@ class default_table {
   }
 
   /// The default's handle if that lasts until exit, or null.
-  memory_pool_base* find_kept(key which) CUPOOL_UNANALYSED {
+  Handle* find_kept(key which) CUPOOL_UNANALYSED {
     const std::lock_guard lock{readers_[own_seat()].lock};
     const auto found = entries_.find(which);
     return found != entries_.end() && found->second.is_kept ? found->second.current.get() : nullptr;
   }
 
   /// Makes the handle of a default that exists last until exit.
-  memory_pool_base& keep(key which) {
+  Handle& keep(key which) {
     const std::lock_guard lock{*this};
     entry& found = entries_.at(which);
     if (!found.is_kept) found.kept.push_back(found.current);
@@ -85,6 +87,8 @@ class default_table {
   std::array<reader, all_seats> readers_;
   std::map<key, entry> entries_;
 };
+
+using default_table = basic_default_table<memory_pool_base>;
 
 inline default_table& defaults() noexcept { return process_wide<default_table>(); }
 

@@ -9,6 +9,8 @@ class memory_pool_base;
 
 namespace detail {
 
+inline const pool_ref& interface_of(const memory_pool_base& pool) noexcept;
+
 /// Makes the pool at first use.
 CUPOOL_API pool_ref default_pool(memory_kind kind, int device);
 

@@ -5,6 +5,7 @@
 #include <cupool/detail/pool/default_table.hpp>
 #include <cupool/detail/pool/defaults.hpp>
 #include <cupool/detail/pool/environment.hpp>
+#include <cupool/pools.hpp>
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
