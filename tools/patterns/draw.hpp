@@ -2,12 +2,16 @@
 #pragma once
 
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 #include <random>
 #include <utility>
 #include <vector>
 
 namespace cupool::patterns {
+
+inline constexpr std::size_t KiB = 1024;
+inline constexpr std::size_t MiB = 1024 * KiB;
 
 class draw {
  public:

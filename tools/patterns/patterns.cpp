@@ -4,8 +4,6 @@
 namespace cupool::patterns {
 namespace {
 
-constexpr std::size_t KiB = 1024;
-constexpr std::size_t MiB = 1024 * KiB;
 /// After so many frees, a cache may take a stream for one that is here to stay.
 constexpr int warming_frees = 300;
 

@@ -5,8 +5,6 @@
 namespace cupool::patterns {
 namespace {
 
-constexpr std::size_t MiB = std::size_t{1} << 20;
-
 /// Jobs move from stream to stream. Each keeps some blocks for a while, and uses others only for one kernel.
 class random_run {
  public:
