@@ -15,6 +15,7 @@ endif()
 
 add_library(cupool_python MODULE native/interface.cpp)
 target_link_libraries(cupool_python PRIVATE cupool::cupool)
+target_include_directories(cupool_python PRIVATE src/cupool/_backend)
 target_compile_options(cupool_python PRIVATE -Wall -Wextra)
 # Without a CUDA runtime of its own, one build works beside frameworks for any CUDA version.
 set_target_properties(cupool_python PROPERTIES

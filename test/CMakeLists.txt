@@ -61,7 +61,7 @@ function(cupool_add_test name)
                        TEST_SPEC ${arg_ONLY} PROPERTIES LABELS ${label} SKIP_RETURN_CODE 4 TIMEOUT 300)
 endfunction()
 
-foreach(part core heap adapters rmm released packaging replay ipc headers docs)
+foreach(part core heap adapters rmm released packaging replay ipc torch headers docs)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${part}/CMakeLists.txt)
     add_subdirectory(${part})
   endif()

@@ -2,45 +2,72 @@
 #pragma once
 
 #include <atomic>
-#include <cupool/detail/pool/access.hpp>
+#include <cupool/detail/source/page_map.hpp>
 
 #include "graph_ledger.hpp"
+#include "inventory.hpp"
 
 namespace cupool::python {
 
-/// A pool keeps no peak of its live bytes, which would make its streams share a counter.
-class peak_counter {
- public:
-  void add(std::size_t bytes) noexcept {
-    const std::size_t now = now_ += bytes;
-    std::size_t peak = peak_;
-    while (peak < now && !peak_.compare_exchange_weak(peak, now)) {
-    }
-  }
-  void remove(std::size_t bytes) noexcept { now_ -= bytes; }
-  void reset() noexcept { peak_ = now_.load(); }
-  [[nodiscard]] std::size_t peak() const noexcept { return peak_; }
+/// Keeps memory that a trim or a shortage should get back.
+struct memory_keeper {
+  /// Says whether it gave any. It may wait for the device, unless it knows of an open capture.
+  virtual bool reclaim() = 0;
 
- private:
-  std::atomic<std::size_t> now_{0}, peak_{0};
+ protected:
+  ~memory_keeper() = default;
 };
 
 /// A pool, as the frameworks use it. To them the null stream is the legacy one.
 class framework_pool {
  public:
-  explicit framework_pool(const pool_access& pool) : pool_{pool}, graphs_{pool} {
-    pool.set_out_of_memory_handler(
-        [this](const out_of_memory&) { return !graphs_.capturing() && graphs_.reclaim(); });
+  /// The PyTorch backend's part of this pool, if it has one.
+  std::atomic<memory_keeper*> keeper{nullptr};
+
+  explicit framework_pool(const pool_access& pool)
+      : pool_{pool}, graphs_{pool}, books_{pool.settings().device} {
+    if (detail::page_map* const pages = pool.pages()) pages->make_shareable();
+    pool.set_observer(&books_);
+    pool.set_out_of_memory_handler([this](const out_of_memory&) {
+      const bool helped = !graphs_.capturing() && reclaim();
+      if (helped) books_.count(&figures::retries);
+      return helped;
+    });
   }
+  framework_pool(const framework_pool&) = delete;
+  framework_pool& operator=(const framework_pool&) = delete;
+  ~framework_pool() { pool_.set_observer(nullptr); }
 
   [[nodiscard]] const pool_access& pool() const noexcept { return pool_; }
   [[nodiscard]] int device() const noexcept { return pool_.settings().device; }
   [[nodiscard]] graph_ledger& graphs() noexcept { return graphs_; }
-  [[nodiscard]] std::size_t peak_live_bytes() const noexcept { return live_.peak(); }
+  [[nodiscard]] inventory& books() noexcept { return books_; }
 
-  void reset_peaks() {
-    pool().set_attribute(attributes::reserved_mem_high, 0);
-    live_.reset();
+  /// With the private pools.
+  pool_statistics statistics() {
+    pool_statistics now = pool_.statistics();
+    if (!detail::driver_usable()) return now;
+    const inventory::totals all = books_.read_totals();
+    now.live_bytes = all.live.current;
+    now.cached_bytes = all.reserved.current - all.live.current;
+    now.reserved_bytes += all.in_arenas;
+    now.peak_reserved_bytes =
+        std::max({now.peak_reserved_bytes, now.reserved_bytes, static_cast<std::size_t>(all.reserved.peak)});
+    now.peak_live_bytes = all.live.peak;
+    now.allocations = all.allocations;
+    return now;
+  }
+
+  /// Both frameworks' own allocators give multiples of 512 bytes, so aligned, and kernels may count on it.
+  /// Without the cache the size stays exact, for compute-sanitizer.
+  [[nodiscard]] std::size_t padded(std::size_t bytes) const noexcept {
+    return pool_.settings().caching && bytes <= SIZE_MAX / 2 ? detail::round_up(bytes, 512) : bytes;
+  }
+
+  /// Enters a block that the cache has just given.
+  receipt enter(void* pointer, block_entry entry, const call_site& site = {}) {
+    entry.size = detail::round_up(padded(entry.requested), detail::granule);
+    return books_.add_block(address_of(pointer), entry, site);
   }
 
   void* allocate(CUstream stream, std::size_t bytes) {
@@ -48,22 +75,23 @@ class framework_pool {
     const pool_access::stream_on_device on{pool_, stream};
     void* const pointer = pool_.allocate(on.get(), padded(bytes));
     graphs_.after_allocation(pointer, on);
-    live_.add(padded(bytes));
+    if (pointer != nullptr) enter(pointer, {0, bytes, stream});
     return pointer;
   }
 
   void* allocate_sync(std::size_t bytes) {
     void* const pointer = pool_.allocate(nullptr, padded(bytes));
-    live_.add(padded(bytes));
+    if (pointer != nullptr) enter(pointer, {0, bytes});
     return pointer;
   }
 
   void deallocate(CUstream stream, void* pointer, std::size_t bytes) noexcept {
     if (!detail::driver_usable()) return;
     try {
+      const bool is_kept = graphs_.before_free(pointer);
+      books_.begin_free(address_of(pointer));
+      if (is_kept) return pool_.deallocate(nullptr, pointer, padded(bytes));
       const pool_access::stream_on_device on{pool_, stream};
-      graphs_.before_free(pointer);
-      live_.remove(padded(bytes));
       pool_.deallocate(on.get(), pointer, padded(bytes));
     } catch (const std::exception& error) {
       detail::report({pointer, bytes, error.what()});
@@ -78,20 +106,19 @@ class framework_pool {
 
   void trim_to(std::size_t bytes) {
     detail::require_driver_usable();
-    graphs_.reclaim();
-    pool().trim_to(bytes);
+    reclaim();
+    pool_.trim_to(detail::saturating_minus(bytes, books_.read_totals().in_arenas));
   }
 
  private:
-  /// Both frameworks' own allocators give multiples of 512 bytes, so aligned, and kernels may count on it.
-  /// Without the cache the size stays exact, for compute-sanitizer.
-  [[nodiscard]] std::size_t padded(std::size_t bytes) const noexcept {
-    return pool_.settings().caching && bytes <= SIZE_MAX / 2 ? detail::round_up(bytes, 512) : bytes;
+  bool reclaim() {
+    memory_keeper* const backend = keeper;
+    return backend != nullptr ? backend->reclaim() : graphs_.reclaim();
   }
 
   pool_access pool_;
   graph_ledger graphs_;
-  peak_counter live_;
+  inventory books_;
 };
 
 }  // namespace cupool::python

@@ -1,4 +1,4 @@
-// Keeps alive the tensors that one PyTorch graph passes to another.
+// For the PyTorch plug-in: keeps alive the tensors that one graph passes to another.
 //
 // A pool ties a block to the captures that allocate and free it. PyTorch promises more: a tensor from one
 // capture stays valid for every later graph in the same `pool=`, even after the tensor and the first graph
@@ -28,7 +28,6 @@ class graph_ledger {
  public:
   explicit graph_ledger(const pool_access& pool) noexcept : pool_{pool} {}
 
-  /// PyTorch does not report the end of a failed capture, so that one counts as open until the next ends.
   [[nodiscard]] bool capturing() const noexcept { return capturing_; }
 
   void begin_capture(graph_group id) {
@@ -36,10 +35,16 @@ class graph_ledger {
     group& joined = groups_[id];
     ++joined.graphs;
     joined.last_capture = ++captures_;
+    open_group_ = id;
     capturing_ = true;
   }
 
   void end_capture() noexcept { capturing_ = false; }
+
+  /// If PyTorch has not reported that end, it will not report the graph's either.
+  void end_failed_capture() noexcept {
+    if (capturing_.exchange(false)) graph_destroyed(open_group_);
+  }
 
   void graph_destroyed(graph_group id) noexcept {
     const std::lock_guard lock{mutex_};
@@ -54,13 +59,15 @@ class graph_ledger {
     has_blocks_ = true;
   }
 
-  /// If this throws, the block must not be freed.
-  void before_free(void* pointer) {
-    if (!has_blocks_) return;
+  /// Says whether it keeps the block until a wait for the device. The free then needs no stream, and must use
+  /// none: that of a conditional node's body is destroyed at the body's end, where PyTorch also ends the
+  /// capture for this ledger. If this throws, the block must not be freed.
+  bool before_free(void* pointer) {
+    if (!has_blocks_) return false;
     const std::lock_guard lock{mutex_};
     const auto block = born_in_.extract(pointer);
     has_blocks_ = !born_in_.empty();
-    if (block.empty() || block.mapped() == captures_) return;
+    if (block.empty() || (capturing_ && block.mapped() == captures_)) return false;
 
     std::list<kept_block> kept(1);
     for (const auto& [id, later] : groups_) {
@@ -68,6 +75,7 @@ class graph_ledger {
     }
     kept.front().loan = pool_.lend(pointer, 1);
     kept_.splice(kept_.end(), kept);
+    return true;
   }
 
   /// Gives the pool the blocks whose graphs are all gone, and says whether there were any. Their last
@@ -85,7 +93,13 @@ class graph_ledger {
       }
     }
     if (unused.empty()) return false;
-    pool_.wait_for_device();
+    try {
+      pool_.wait_for_device();
+    } catch (...) {
+      const std::lock_guard lock{mutex_};
+      kept_.splice(kept_.end(), unused);
+      throw;
+    }
     for (const kept_block& block : unused) pool_.end_loan(block.loan);
     return true;
   }
@@ -106,6 +120,7 @@ class graph_ledger {
   std::atomic<bool> has_blocks_{false};  ///< Spares a program without graphs the mutex.
   std::mutex mutex_;
   std::uint64_t captures_ = 0;
+  graph_group open_group_{};
   std::map<graph_group, group> groups_;
   std::unordered_map<void*, std::uint64_t> born_in_;  ///< The live blocks from captures.
   std::list<kept_block> kept_;

@@ -1,9 +1,10 @@
-// The C interface, which is private to the Python package: first what _native.py calls, then PyTorch's hooks.
+// The C interface, which is private to the Python package: first what _native.py calls, then the hooks of
+// the PyTorch plug-in.
 #include <cupool/trace.hpp>
 #include <string>
 #include <system_error>
 
-#include "pool_table.hpp"
+#include "torch/torch_engine.hpp"
 #include "torch_error.hpp"
 
 #define CUPOOL_EXPORT extern "C" __attribute__((visibility("default")))
@@ -14,12 +15,21 @@ using cupool::python::framework_pool;
 using cupool::python::graph_group;
 using cupool::python::memory_kind;
 
-cupool::python::pool_table& pools() { return cupool::python::pool_table::instance(); }
+// These are never destroyed: the frameworks free until the process ends.
+cupool::python::pool_table& pools() {
+  static auto* const table = new cupool::python::pool_table;
+  return *table;
+}
+
+cupool::python::engine& torch_engine() {
+  static auto* const engine = new cupool::python::torch_engine{pools()};
+  return *engine;
+}
 
 memory_kind kind_of(bool pinned) noexcept { return pinned ? memory_kind::pinned : memory_kind::device; }
 
 /// A negative `device` is the current one.
-const framework_pool* find_pool(memory_kind kind, int device) {
+framework_pool* find_pool(memory_kind kind, int device) {
   return pools().find(kind,
                       device >= 0 ? device : cupool::python::pool_access::device_in_use().value_or(device));
 }
@@ -90,9 +100,8 @@ CUPOOL_EXPORT void cupool_free_pinned(void* pointer, std::size_t bytes, int devi
 /// Fills in six values, in the order of `cupool.Statistics`.
 CUPOOL_EXPORT int cupool_statistics(int device, bool pinned, std::uint64_t* values) noexcept {
   return guarded([&] {
-    const framework_pool* const pool = find_pool(kind_of(pinned), device);
-    const cupool::pool_statistics now =
-        pool != nullptr ? pool->pool().statistics() : cupool::pool_statistics{};
+    framework_pool* const pool = find_pool(kind_of(pinned), device);
+    const cupool::pool_statistics now = pool != nullptr ? pool->statistics() : cupool::pool_statistics{};
     for (const std::uint64_t value : {now.live_bytes, now.cached_bytes, now.reserved_bytes,
                                       now.peak_reserved_bytes, now.allocations, now.driver_calls}) {
       *values++ = value;
@@ -109,13 +118,14 @@ CUPOOL_EXPORT int cupool_backing(int device, const char** name) noexcept {
 }
 
 CUPOOL_EXPORT std::size_t cupool_peak_live_bytes(int device) noexcept {
-  const framework_pool* const pool = pools().find(memory_kind::device, device);
-  return pool != nullptr ? pool->peak_live_bytes() : 0;
+  framework_pool* const pool = pools().find(memory_kind::device, device);
+  return pool != nullptr && cupool::detail::driver_usable() ? pool->books().read_totals().live.peak : 0;
 }
 
 CUPOOL_EXPORT int cupool_reset_peaks(int device) noexcept {
   return guarded([&] {
-    if (framework_pool* pool = pools().find(memory_kind::device, device)) pool->reset_peaks();
+    if (framework_pool* pool = pools().find(memory_kind::device, device))
+      cupool::python::cache_books{*pool}.reset_peaks();
   });
 }
 
@@ -136,6 +146,19 @@ CUPOOL_EXPORT int cupool_stop_trace(void (*take_file)(const char* path)) noexcep
     for (const std::string& path : cupool::stop_trace()) take_file(path.c_str());
   });
 }
+
+CUPOOL_EXPORT cupool::python::engine* cupool_torch_engine() noexcept { return &torch_engine(); }
+
+/// For a receiver of tensors that does not run the backend. Gives the mapping's address, and its owner.
+CUPOOL_EXPORT int cupool_open_shared(const char* handle, std::size_t length, int device, void** address,
+                                     std::shared_ptr<void>** owner) noexcept {
+  return guarded([&] {
+    *owner = new std::shared_ptr<void>{torch_engine().open_shared({handle, handle + length}, device)};
+    *address = (*owner)->get();
+  });
+}
+
+CUPOOL_EXPORT void cupool_close_shared(std::shared_ptr<void>* owner) noexcept { delete owner; }
 
 // PyTorch calls the rest from C++, and turns what they throw into Python's exceptions.
 
@@ -182,6 +205,10 @@ CUPOOL_EXPORT void cupool_torch_set_memory_fraction(double fraction, int /*devic
 /// PyTorch also passes a stream filter, which stays the caller's to destroy.
 CUPOOL_EXPORT void cupool_torch_begin_capture(int device, graph_group group, const void* /*filter*/) {
   pools().get(memory_kind::device, device).graphs().begin_capture(group);
+}
+
+CUPOOL_EXPORT void cupool_torch_capture_failed(int device) noexcept {
+  if (framework_pool* pool = pools().find(memory_kind::device, device)) pool->graphs().end_failed_capture();
 }
 
 CUPOOL_EXPORT void cupool_torch_end_capture(int device, graph_group /*group*/) noexcept {

@@ -24,6 +24,8 @@ void start(int gpus, bool peer_access, bool virtual_memory) {
 void set_device(int device) { machine->set_device(device); }
 int device() { return machine->device(); }
 CUstream create_stream() { return machine->create_stream(); }
+void destroy_stream(CUstream stream) { machine->destroy_stream(stream); }
+void fail_once(const char* symbol) { machine->fail(symbol, CUDA_ERROR_UNKNOWN); }
 void keep_busy(CUstream stream) { machine->keep_busy(stream, 1000); }
 void synchronize(CUstream stream) { machine->synchronize(stream); }
 void fill(CUstream stream, void* pointer, std::size_t bytes, unsigned value) {

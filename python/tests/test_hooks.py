@@ -6,7 +6,7 @@ import os
 import pytest
 
 import cupool
-from cupool import _native
+from cupool import _native, _torch_plugin
 from simulated_gpu import LEGACY_STREAM, LIBRARY, Graph, allocate, empty_cache, free, machine, record_stream
 
 pytestmark = pytest.mark.skipif(not LIBRARY, reason="needs CUPOOL_SIMULATED_GPU, which ci/python sets")
@@ -147,6 +147,28 @@ def test_exhaustion_takes_back_a_block_that_graphs_passed_once_their_launches_en
         assert write_new_block(gpu, 0, None)
 
 
+def test_a_failed_wait_for_the_device_loses_no_block_that_graphs_passed():
+    with machine() as gpu:
+        pass_a_block_between_graphs(gpu, shared=True).destroy()
+        gpu.fail_once(b"cuCtxSynchronize")
+        with pytest.raises(RuntimeError, match="cuCtxSynchronize"):
+            cupool.trim()
+        cupool.trim()
+        assert cupool.statistics().reserved_bytes == 0
+
+
+def test_a_block_from_a_capture_is_freed_without_its_stream_once_that_capture_has_ended():
+    with machine() as gpu:
+        body = gpu.create_stream()
+        with Graph(gpu, body) as graph:
+            pointer = write_new_block(gpu, 0, body)
+        gpu.destroy_stream(body)
+        free(pointer, SIZE, 0, body)
+        graph.destroy()
+        empty_cache()
+        assert cupool.statistics().reserved_bytes == 0
+
+
 def test_empty_cache_waits_until_a_capture_has_ended():
     with machine() as gpu:
         for _ in range(1000):
@@ -175,9 +197,9 @@ def test_peaks_last_until_they_are_reset():
         allocate(SIZE, 0, None)
         free(allocate(256 * MIB, 0, None), 256 * MIB, 0, None)
         empty_cache()
-        before = cupool.torch._memory_stats(0)
-        cupool.torch._reset_peaks(0)
-        after = cupool.torch._memory_stats(0)
+        before = _torch_plugin.memory_stats(0)
+        _torch_plugin.reset_peaks(0)
+        after = _torch_plugin.memory_stats(0)
     assert before["allocated_bytes"]["all"] == {"current": SIZE, "peak": SIZE + 256 * MIB}
     assert before["reserved_bytes"]["all"]["peak"] >= SIZE + 256 * MIB
     assert after["allocated_bytes"]["all"] == {"current": SIZE, "peak": SIZE}

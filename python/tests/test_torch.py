@@ -8,7 +8,7 @@ import cupool
 from children import run_script
 
 torch = pytest.importorskip("torch")
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("either_interface")]
 
 MIB = 2**20
 
@@ -182,23 +182,6 @@ def test_transformers_loads_a_model_straight_onto_the_gpu(tmp_path):
     loaded = GPT2Model.from_pretrained(tmp_path, device_map="cuda")
     assert cupool.statistics().live_bytes >= saved.wte.weight.nbytes
     assert torch.equal(loaded.wte.weight.cpu(), saved.wte.weight)
-
-
-UNSUPPORTED = {
-    "memory_snapshot": lambda: torch.cuda.memory_snapshot(),
-    "record_memory_history": lambda: torch.cuda.memory._record_memory_history(),
-    "set_per_process_memory_fraction": lambda: torch.cuda.set_per_process_memory_fraction(0.5),
-    "sharing": lambda: block(1).untyped_storage()._share_cuda_(),
-}
-
-
-def test_what_a_plug_in_cannot_offer_raises_an_error():
-    cupool.torch.install()
-    tensor = block(1, 3)
-    for feature in UNSUPPORTED.values():
-        with pytest.raises(RuntimeError, match="support"):
-            feature()
-    assert tensor.max() == 3
 
 
 def test_a_program_ends_cleanly_with_tensors_and_a_graph_alive():

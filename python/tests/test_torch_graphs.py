@@ -7,7 +7,7 @@ import pytest
 import cupool
 
 torch = pytest.importorskip("torch")
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("either_interface")]
 
 COUNT = 2**22
 

@@ -113,7 +113,7 @@ TEST_CASE("without virtual memory or address space, pages are refused by name an
   SECTION("no address space") { description.address_space = 64 * MiB; }
   const checked_machine machine{description};
   CHECK_THROWS_SAYING(subject{on_pages}, cuda_error, reason);
-  CHECK(detail::pool_access::create(kind::device, 0, {}).backing() == backing::driver_pool);
+  CHECK(detail::pool_access::create(kind::device, 0, {}, backing::pages).backing() == backing::driver_pool);
   const scoped_setting environment{"CUPOOL_BACKING", "pages"};
   const subject pool{{kind::device, true}};
   CHECK(!pool.has_pages());

@@ -10,6 +10,7 @@ VALUES = ["errors.hpp", "properties.hpp", "snapshot.hpp"]
 FACADE = ["detail/cache/block_cache.hpp"]
 PUBLIC = r"(ipc/)?\w+\.hpp"
 ACCESS = r"detail/pool/access\.hpp"
+PAGES = r"detail/source/page_map\.hpp"
 
 
 def patterns_for(path):
@@ -25,7 +26,7 @@ def patterns_for(path):
     if re.match("(detail/)?ipc", inside) or path.startswith("tools/replay/"):
         return [PUBLIC, ACCESS, r"detail/(base|ipc)/.*", r"detail/driver/(?!table).*"]
     if path.startswith("python/native/"):
-        return [PUBLIC, ACCESS]
+        return [PUBLIC, ACCESS, r"detail/(base|ipc)/.*", r"detail/driver/(?!table).*", PAGES]
     if inside.startswith(("detail/trace/", "detail/adapters/")):
         return [PUBLIC, "detail/(base|trace|adapters)/.*", r"detail/pool/stream_calls\.hpp"]
     if re.fullmatch(PUBLIC, inside):

@@ -28,6 +28,7 @@ CUresult device_attribute(world& w, int* value, CUdevice_attribute attribute, CU
       return answer(value, described.numa_memory_pools);
     case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED:
       return answer(value, described.fabric_handles);
+    case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
       return answer(value, described.virtual_memory);
     case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED:

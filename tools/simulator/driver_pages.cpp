@@ -1,5 +1,8 @@
 // The simulated driver's entry points for virtual memory. As on the GPU, none waits for work or breaks a
 // capture.
+#include <sys/mman.h>
+
+#include <cupool/detail/driver/page_sharing.hpp>
 #include <simulator/entry_point.hpp>
 #include <utility>
 
@@ -41,6 +44,26 @@ CUresult create(world& w, CUmemGenericAllocationHandle* handle, std::size_t byte
       std::make_shared<page>(device, range{begin, begin + bytes}, w.pages.bytes[device]);
   w.pages.handles[*handle]->decompresses =
       (wanted->allocFlags.usage & CU_MEM_CREATE_USAGE_HW_DECOMPRESS) != 0;
+  w.pages.handles[*handle]->shareable = wanted->requestedHandleTypes != 0;
+  return ok;
+}
+
+CUresult export_page(world& w, void* descriptor, CUmemGenericAllocationHandle handle,
+                     CUmemAllocationHandleType /*type*/, unsigned long long /*flags*/) {
+  const std::shared_ptr<page>& wanted = w.pages.handles.at(handle);
+  if (!wanted->shareable) return CUDA_ERROR_INVALID_VALUE;
+  detail::unique_fd file{memfd_create("page", 0)};
+  if (ftruncate(file.get(), static_cast<off_t>(w.pages.exported.size())) != 0) return CUDA_ERROR_OPERATING_SYSTEM;
+  w.pages.exported.push_back(wanted);
+  return answer(static_cast<int*>(descriptor), file.release());
+}
+
+CUresult import_page(world& w, CUmemGenericAllocationHandle* handle, void* descriptor,
+                     CUmemAllocationHandleType /*type*/) {
+  const off_t index = lseek(static_cast<int>(reinterpret_cast<std::intptr_t>(descriptor)), 0, SEEK_END);
+  std::shared_ptr<page> found = w.pages.exported.at(index).lock();
+  if (!found) return CUDA_ERROR_INVALID_VALUE;
+  w.pages.handles[*handle = ++w.serial] = std::move(found);
   return ok;
 }
 
@@ -99,6 +122,8 @@ void define_pages(const detail::driver_api& api) {
   define(api.page_map, fails::with_the_gpu, calling<map>);
   define(api.page_unmap, fails::with_the_gpu, calling<unmap>);
   define(api.page_set_access, fails::with_the_gpu, calling<set_access>);
+  define(detail::export_page_call, fails::with_the_gpu, calling<export_page>);
+  define(detail::import_page_call, fails::with_the_gpu, calling<import_page>);
 }
 
 }  // namespace cupool::simulator

@@ -27,6 +27,9 @@ for _name, _result, _arguments in [
     ("trim", c_int, [c_size_t]),
     ("start_trace", c_int, [c_char_p]),
     ("stop_trace", c_int, [FileCallback]),
+    ("torch_engine", c_void_p, []),
+    ("open_shared", c_int, [c_char_p, c_size_t, c_int, ctypes.POINTER(c_void_p), ctypes.POINTER(c_void_p)]),
+    ("close_shared", None, [c_void_p]),
 ]:
     _function = getattr(library, f"cupool_{_name}")
     _function.restype, _function.argtypes = _result, _arguments

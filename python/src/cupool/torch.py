@@ -1,21 +1,13 @@
-"""cupool as PyTorch's CUDA allocator."""
+"""cupool as PyTorch's allocator of CUDA and pinned tensors."""
 
+import ctypes
 import threading
+import warnings
+from typing import Any
 
-import cupool
 from cupool import _native
 
 __all__ = ["install"]
-
-# PyTorch's setters, and what each gets. It ignores in silence whatever has no hook.
-_HOOKS = {
-    "set_record_stream_fn": "cupool_torch_record_stream",
-    "set_reset_fn": "cupool_torch_empty_cache",
-    "set_memory_fraction_fn": "cupool_torch_set_memory_fraction",
-    "set_begin_allocate_to_pool": "cupool_torch_begin_capture",
-    "set_end_allocate_to_pool_fn": "cupool_torch_end_capture",
-    "set_release_pool": "cupool_torch_graph_destroyed",
-}
 
 _TOO_LATE = (
     "cupool: too late to replace PyTorch's allocator, because PyTorch has started CUDA or was given another "
@@ -26,27 +18,37 @@ _lock = threading.Lock()
 _installed = False
 
 
-def _memory_stats(device: int) -> dict[str, dict[str, dict[str, int]]]:
-    now = cupool.statistics(device)
-    peak_live = max(now.live_bytes, _native.library.cupool_peak_live_bytes(device))
-    return {
-        "allocated_bytes": {"all": {"current": now.live_bytes, "peak": peak_live}},
-        "reserved_bytes": {"all": {"current": now.reserved_bytes, "peak": now.peak_reserved_bytes}},
-    }
+def _replace_allocator(torch: Any) -> bool:
+    """False if it is too late."""
+    from cupool import _torch_build, _torch_plugin
 
-
-def _reset_peaks(device: int) -> None:
-    _native.check(_native.library.cupool_reset_peaks(device))
+    try:
+        backend = _torch_build.load(_torch_build.Target.of(torch))
+    except _torch_build.UnavailableError as reason:
+        warnings.warn(
+            f"cupool: using the plug-in in place of the PyTorch backend, because {reason}. "
+            f"With it, {_torch_plugin.LACKS}.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+        return _torch_plugin.install(torch)
+    backend.cupool_backend_install.restype = ctypes.c_bool
+    return bool(backend.cupool_backend_install(ctypes.c_void_p(_native.library.cupool_torch_engine())))
 
 
 def install(*, max_pool_size: int | None = None) -> None:
-    """Makes cupool allocate every CUDA tensor, for the rest of the process. A second call is harmless.
+    """Makes cupool allocate every CUDA and pinned tensor, for the rest of the process.
+
+    The first call for a PyTorch installation compiles the backend. If it cannot, it warns and uses a plug-in
+    with fewer features. A second call in a process is harmless.
 
     `max_pool_size` limits each device's pool, in bytes; 0 is no limit, and None leaves it as it is.
     Raises `RuntimeError` if PyTorch has already started CUDA. Does not start it.
     """
     global _installed
     import torch
+
+    from cupool import _torch_sharing
 
     if torch.version.cuda is None:
         raise RuntimeError(
@@ -56,16 +58,7 @@ def install(*, max_pool_size: int | None = None) -> None:
         _native.set_max_pool_size(max_pool_size)
         if _installed:
             return
-        allocator = torch.cuda.memory.CUDAPluggableAllocator(
-            _native.PATH, "cupool_torch_allocate", "cupool_free"
-        )
-        for setter, hook in _HOOKS.items():
-            getattr(allocator.allocator(), setter)(_native.address_of(hook))
-        try:
-            torch.cuda.memory.change_current_allocator(allocator)
-        except RuntimeError as error:
-            raise RuntimeError(_TOO_LATE) from error
-        # A plug-in has no hook for these, and they would raise. Transformers needs them just to load a model.
-        torch._C._cuda_memoryStats = _memory_stats
-        torch._C._cuda_resetPeakMemoryStats = _reset_peaks
+        if torch.cuda.is_initialized() or not _replace_allocator(torch):
+            raise RuntimeError(_TOO_LATE)
+        _torch_sharing.install(torch)
         _installed = True

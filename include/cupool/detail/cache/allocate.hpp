@@ -3,6 +3,7 @@
 
 #include <cupool/detail/cache/borrow.hpp>
 #include <cupool/detail/cache/inspect.hpp>
+#include <cupool/detail/cache/limit.hpp>
 #include <cupool/detail/cache/supply.hpp>
 #include <cupool/detail/cache/wait.hpp>
 
@@ -43,8 +44,8 @@ inline void* search_everywhere(cache_state& cache, const request& wanted) CUPOOL
 }
 
 inline bool could_ever_fit(cache_state& cache, const request& wanted) CUPOOL_UNLOCKED {
-  const std::size_t capacity = cache.settings.capacity;
-  return capacity == SIZE_MAX || count_blocks(cache).live_bytes + wanted.size() <= capacity;
+  const auto [capacity, charged] = read_limit(cache);
+  return capacity == SIZE_MAX || count_blocks(cache).live_bytes + charged + wanted.size() <= capacity;
 }
 
 inline bool fits_capacity_now(cache_state& cache, const request& wanted) CUPOOL_UNLOCKED {
@@ -145,7 +146,7 @@ inline void* allocate_or_throw(cache_state& cache, CUstream stream, std::size_t 
       return found;
     }
     const pool_statistics now = read_statistics(cache);
-    const std::size_t capacity = cache.settings.capacity;
+    const std::size_t capacity = read_limit(cache).capacity;
     const out_of_memory error{bytes,
                               now.live_bytes,
                               now.cached_bytes,

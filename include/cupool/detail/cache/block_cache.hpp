@@ -93,6 +93,17 @@ class block_cache {
   /// Whether a live block starts there.
   [[nodiscard]] CUPOOL_API bool has_block_at(const void* pointer) const;
 
+  /// Whether a block starts there that is live, or is freed and still has a hold.
+  [[nodiscard]] CUPOOL_API bool is_taken(const void* pointer) const;
+  CUPOOL_API void set_observer(segment_observer* observer);
+
+  /// Sets a limit of at most `max_pool_size`. A pool that has more stops growing, and a trim shrinks it.
+  CUPOOL_API void set_capacity(std::size_t bytes);
+  [[nodiscard]] CUPOOL_API std::size_t capacity() const;
+  /// Counts memory from elsewhere against the limit, if there is room. Waits for no work.
+  [[nodiscard]] CUPOOL_API bool charge(std::size_t bytes);
+  CUPOOL_API void discharge(std::size_t bytes) noexcept;
+
   void reset_live_peak() noexcept { gauge_.reset(); }
   CUPOOL_API void set_threshold(std::size_t bytes);
   CUPOOL_API void set_handler(out_of_memory_handler handler);

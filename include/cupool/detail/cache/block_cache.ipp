@@ -96,6 +96,20 @@ bool block_cache::has_block_at(const void* pointer) const {
   return pointer != nullptr && live_block_around(*state_, pointer) == pointer;
 }
 
+bool block_cache::is_taken(const void* pointer) const {
+  return detail::is_taken(*state_, reinterpret_cast<std::uintptr_t>(pointer));
+}
+
+void block_cache::set_observer(segment_observer* observer) {
+  const pool_guard guard{*state_};
+  state_->store.set_observer(observer);
+}
+
+void block_cache::set_capacity(std::size_t bytes) { detail::set_capacity(*state_, bytes); }
+std::size_t block_cache::capacity() const { return read_limit(*state_).capacity; }
+bool block_cache::charge(std::size_t bytes) { return detail::charge(*state_, bytes); }
+void block_cache::discharge(std::size_t bytes) noexcept { detail::discharge(*state_, bytes); }
+
 void block_cache::set_threshold(std::size_t bytes) {
   if (state_->plain != nullptr) return;
   pool_lock lock{*state_};

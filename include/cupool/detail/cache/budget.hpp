@@ -9,7 +9,7 @@ namespace detail {
 
 inline std::size_t budget(const cache_state& cache) noexcept CUPOOL_LOCKED {
   return std::min({base_budget + cache.store.peak_bytes() / budgets_in_peak,
-                   cache.settings.capacity / budgets_in_capacity,
+                   cache.store.capacity / budgets_in_capacity,
                    cache.store.threshold / budgets_in_threshold});
 }
 
@@ -62,7 +62,7 @@ inline bool traffic_needs_fence(const cache_state& cache, stream_heap& item,
                                 std::size_t bytes) noexcept CUPOOL_LOCKED {
   item.unfenced_traffic += bytes;
   return item.unfenced_traffic >= item.allowance || item.role != heap_role::stream ||
-         cache.settings.capacity != SIZE_MAX || cache.store.threshold != SIZE_MAX;
+         cache.store.capacity != SIZE_MAX || cache.store.threshold != SIZE_MAX;
 }
 
 /// Counts a fenced free of the heap's own block, and says whether the heap may have an allowance.

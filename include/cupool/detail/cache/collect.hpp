@@ -25,7 +25,7 @@ template <class Choose>
 std::size_t give_back(pool_lock& lock, stream_heap& from, stream_heap* via, Choose choose) CUPOOL_LOCKED {
   if (from.role == heap_role::lane) return 0;
   if (via != nullptr && !via->stream_takes_returns()) via = nullptr;
-  const bool limited = lock.cache.settings.capacity != SIZE_MAX;
+  const bool limited = lock.cache.store.capacity != SIZE_MAX;
   std::size_t returned = 0;
   const heap_lock locked{from};
   for (segment& idle : from.blocks().idle_segments()) {

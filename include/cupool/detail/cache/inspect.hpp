@@ -58,6 +58,16 @@ inline const void* live_block_around(cache_state& cache, const void* pointer) CU
   return item != nullptr ? item->pointer() : nullptr;
 }
 
+/// Whether a block starts at `address` that is not free.
+inline bool is_taken(cache_state& cache, std::uintptr_t address) CUPOOL_UNLOCKED {
+  const pool_guard guard{cache};
+  const segment* const parent = cache.store.containing(address);
+  if (parent == nullptr) return false;
+  const heap_lock lock{owner_of(*parent)};
+  const block* const item = parent->find_block([&](const block& piece) { return piece.address >= address; });
+  return item != nullptr && item->address == address && item->state != block::status::free;
+}
+
 /// Of those that are not a graph's.
 inline std::size_t largest_free_block(cache_state& cache) CUPOOL_UNLOCKED {
   std::size_t largest = 0;

@@ -15,8 +15,8 @@ inline std::size_t room_for_pages(const cache_state& cache) noexcept CUPOOL_LOCK
 }
 
 /// `peak` is the pool's live peak.
-inline std::size_t page_size_for(const cache_state& cache, std::size_t peak) noexcept {
-  return page_size_within(std::min(peak / pages_in_peak, cache.settings.capacity / pages_in_capacity));
+inline std::size_t page_size_for(const cache_state& cache, std::size_t peak) noexcept CUPOOL_LOCKED {
+  return page_size_within(std::min(peak / pages_in_peak, cache.store.capacity / pages_in_capacity));
 }
 
 /// Gives memory that has just been made to the heap that `home` names, which may release the mutex. If that

@@ -59,7 +59,7 @@ class page_supply {
       if (shortfall != 0 && !std::exchange(has_gathered_, true) && gather(shortfall)) continue;
       const page_wait::outcome waited =
           is_worth_a_wait(shortfall) ? waits_.wait() : page_wait::outcome::pointless;
-      if (waited == page_wait::outcome::stalled && cache_.pages != nullptr) return nullptr;
+      if (waited == page_wait::outcome::stalled && cache_.turns_to_driver_pool()) return nullptr;
       if (waited == page_wait::outcome::progress) {
         has_gathered_ = false;
       } else if (map()) {
@@ -103,8 +103,10 @@ class page_supply {
       return roomy != nullptr || item.size > largest_run;
     });
     if (roomy == nullptr) return nullptr;
-    if (!in_run_)
+    if (!in_run_) {
       roomy = &from.blocks().solidify(isolate(cache_, from, *roomy, start_of(roomy->span())), wanted_.kind());
+      cache_.store.note_purpose(*roomy->parent, wanted_.kind());
+    }
     if (&from == &attempt_.own_heap())
       return from.blocks().take_from(*roomy, wanted_.size(), wanted_.alignment).pointer();
     stream_heap& own = attempt_.own_heap();
@@ -269,7 +271,7 @@ class page_supply {
     if (!mapped) return false;
     cache_.policy.observe(live_, allocations_, read_clock());
     // A limit says that memory matters more than the time of any moves.
-    if (cache_.settings.capacity == SIZE_MAX) cache_.policy.note_moves(moves);
+    if (cache_.store.capacity == SIZE_MAX) cache_.policy.note_moves(moves);
     return true;
   }
 

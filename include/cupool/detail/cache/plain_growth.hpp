@@ -11,6 +11,7 @@ inline std::size_t next_allocation_size(cache_state& cache, std::size_t needed,
                                         std::size_t live) noexcept CUPOOL_LOCKED {
   const segment_store& store = cache.store;
   std::size_t padded = std::min(store.bytes() / allocations_in_pool, largest_padded_allocation);
+  padded -= padded % needed;  // More requests of this size could not use the rest.
   if (needed > cache.plain->largest())
     padded = std::max(padded,
                       std::min(record_size_factor * needed, saturating_minus(store.bytes() + needed, live)));

@@ -42,6 +42,7 @@ inline void join_neighbours(cache_state& cache, stream_heap& owner, segment& run
 /// size.
 inline void dissolve(cache_state& cache, stream_heap& owner, segment& idle) noexcept CUPOOL_LOCKED
     CUPOOL_REQUIRES(owner.lock) {
+  cache.store.note_purpose(idle, segment_kind::large);
   owner.blocks().dissolve(idle);
   join_neighbours(cache, owner, idle);
 }
@@ -50,6 +51,7 @@ inline void dissolve(cache_state& cache, stream_heap& owner, segment& idle) noex
 inline segment& open_run(cache_state& cache, stream_heap& owner,
                          segment_store::map::node_type record) noexcept CUPOOL_LOCKED
     CUPOOL_REQUIRES(owner.lock) {
+  record.mapped().kind = segment_kind::large;
   record.mapped().one_off = cache.shrinks_pages;
   segment& fresh = cache.store.insert(std::move(record));
   owner.blocks().add_run(fresh);

@@ -34,10 +34,14 @@ class segment_store {
 
   /// `shared`, if there is one, counts the pages of graph groups. They are in no segment, but take room.
   segment_store(const cache_settings& settings, const std::atomic<std::size_t>* shared) noexcept
-      : threshold{settings.threshold}, settings_{settings}, shared_{shared} {}
+      : threshold{settings.threshold}, capacity{settings.capacity}, settings_{settings}, shared_{shared} {}
 
   /// The limit on the segments that are not transient.
   std::size_t threshold;
+  /// The limit on growth. It is never above that of the settings, but can be below what the pool has.
+  std::size_t capacity;
+  /// Memory that is not the cache's, but counts against its capacity.
+  std::size_t charged = 0;
   std::uint64_t source_calls = 0;
 
   [[nodiscard]] map& all() noexcept { return segments_; }
@@ -54,7 +58,7 @@ class segment_store {
   /// Every segment that is inserted later gets a higher one.
   [[nodiscard]] std::uint64_t last_id() const noexcept { return last_id_; }
   [[nodiscard]] std::size_t room() const noexcept {
-    return saturating_minus(settings_.capacity - bytes_ - transit_bytes_, shared_bytes());
+    return saturating_minus(capacity, bytes_ + transit_bytes_ + shared_bytes() + charged);
   }
   [[nodiscard]] std::size_t room_below_threshold() const noexcept {
     return settings_.caching ? saturating_minus(threshold, lasting_bytes_) : 0;
@@ -69,6 +73,18 @@ class segment_store {
     if (found == segments_.begin()) return nullptr;
     --found;
     return address - found->first < found->second.size ? &found->second : nullptr;
+  }
+
+  /// It is first told of the present segments. Null is none.
+  void set_observer(segment_observer* observer) noexcept {
+    observer_ = observer;
+    for (const auto& [base, item] : segments_) note_added(item);
+  }
+
+  /// For a small segment that was just cut from a run, or is about to dissolve into one.
+  void note_purpose(const segment& item, segment_kind from_now_on) noexcept {
+    if (observer_ != nullptr && item.kind == segment_kind::small)
+      observer_->repurposed(item.span(), from_now_on == segment_kind::small);
   }
 
   /// A record to fill in, made before the source is asked so that nothing can fail after.
@@ -89,6 +105,7 @@ class segment_store {
     bytes_ += item.size;
     peak_bytes_ = std::max(peak_bytes_, bytes_);
     if (!item.transient) lasting_bytes_ += item.size;
+    note_added(item);
     return insert_part(std::move(record));
   }
 
@@ -104,8 +121,7 @@ class segment_store {
   /// at once.
   void begin_return(segment& item) noexcept {
     CUPOOL_ASSERT(item.export_count == 0);
-    make_transient(item);
-    bytes_ -= item.size;
+    take_off_the_books(item);
     begin_transit(item.size);
     source_calls += item.from_runs() || item.for_group ? 0 : 1;
     returning_.insert(extract(segments_, item));
@@ -122,8 +138,7 @@ class segment_store {
 
   /// Hides a withheld run, which then no longer counts against the capacity.
   void set_aside(segment& item) noexcept {
-    make_transient(item);
-    bytes_ -= item.size;
+    take_off_the_books(item);
     aside_bytes_ += item.size;
     aside_.insert(extract(segments_, item));
   }
@@ -140,6 +155,7 @@ class segment_store {
   /// For a segment that the source has refused.
   void cancel_return(segment& item) noexcept {
     bytes_ += item.size;
+    note_added(item);
     segments_.insert(recall(item));
   }
 
@@ -168,6 +184,17 @@ class segment_store {
   }
 
  private:
+  void note_added(const segment& item) noexcept {
+    const segment_kind kind = item.kind == segment_kind::whole ? kind_for(item.size) : item.kind;
+    if (observer_ != nullptr) observer_->added(item.span(), kind == segment_kind::small);
+  }
+
+  void take_off_the_books(segment& item) noexcept {
+    make_transient(item);
+    bytes_ -= item.size;
+    if (observer_ != nullptr) observer_->removed(item.span());
+  }
+
   void begin_transit(std::size_t size) noexcept {
     CUPOOL_ASSERT(size <= settings_.capacity - bytes_ - transit_bytes_);
     transit_bytes_ += size;
@@ -190,6 +217,7 @@ class segment_store {
 
   const cache_settings& settings_;
   const std::atomic<std::size_t>* const shared_;
+  segment_observer* observer_ = nullptr;
   map segments_;
   map returning_;
   map aside_;

@@ -45,6 +45,12 @@ struct cache_state {
         store{settings, scratch != nullptr ? &scratch->shared_bytes() : nullptr},
         heaps{directory, most_stream_heaps} {}
 
+  /// Whether a miss that runs cannot serve goes there, even if the pool is not exhausted. Another process
+  /// could not import such a block as it does pages.
+  [[nodiscard]] bool turns_to_driver_pool() const noexcept {
+    return plain == nullptr && (pages == nullptr || !pages->is_shareable());
+  }
+
   const std::unique_ptr<memory_source> source;
   page_map* const pages = source->pages();      ///< Null unless the pool is on pages.
   plain_memory* const plain = source->plain();  ///< Null unless it caches plain allocations.

@@ -33,7 +33,7 @@ class supply {
       }
     }
     if (void* found = from_runs(size, page_supply::pressure::none)) return found;
-    if (cache_.plain != nullptr) return nullptr;
+    if (!cache_.turns_to_driver_pool()) return nullptr;
     make_way(donors, size);
     for (std::size_t asked = size;;
          asked = std::max(wanted_.padded(), round_up(asked / retry_divisor, granule))) {

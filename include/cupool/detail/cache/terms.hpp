@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cupool/detail/base/extent.hpp>
 #include <cupool/detail/base/function.hpp>
 #include <cupool/errors.hpp>
 
@@ -16,7 +17,7 @@ struct segment;
 struct cache_settings {
   /// If false, each block outside a capture takes the uncached path.
   bool caching = true;
-  /// The limit on all segments together.
+  /// The limit on all segments together, unless it is lowered.
   std::size_t capacity = SIZE_MAX;
   /// At first, the limit on the segments that stay when they are idle.
   std::size_t threshold = SIZE_MAX;
@@ -45,6 +46,17 @@ struct reclaimer {
 
   /// Gives back what it can without waiting, and says whether more may follow soon. Runs with no lock held.
   virtual bool reclaim(occasion why) noexcept = 0;
+};
+
+/// Follows which addresses lie in a pool's segments. Pages that move are removed, and then added elsewhere.
+/// It is called under the pool's mutex, so it must neither block nor call the pool.
+struct segment_observer {
+  virtual void added(extent span, bool for_small_blocks) noexcept = 0;
+  virtual void removed(extent span) noexcept = 0;
+  virtual void repurposed(extent span, bool for_small_blocks) noexcept = 0;
+
+ protected:
+  ~segment_observer() = default;
 };
 
 }  // namespace detail

@@ -12,7 +12,7 @@ namespace detail {
 
 using page_handle = CUmemGenericAllocationHandle;
 
-/// Pages ask for neither RDMA nor a shareable handle, so nothing can pin one that may later move.
+/// Pages do not ask for RDMA, so that no device can pin one that may later move.
 inline CUmemAllocationProp page_properties(int device) {
   CUmemAllocationProp wanted{};
   wanted.type = CU_MEM_ALLOCATION_TYPE_PINNED;
@@ -31,6 +31,10 @@ inline std::string why_no_pages(int device) CUPOOL_UNLOCKED {
   const CUresult result = driver().page_granularity(&step, &wanted, CU_MEM_ALLOC_GRANULARITY_MINIMUM);
   if (result != CUDA_SUCCESS) return name + " has no page size: " + error_name(result);
   return step != 0 && zone % step == 0 ? "" : name + " has no pages of " + readable_size(zone);
+}
+
+inline bool can_share_pages(int device) CUPOOL_UNLOCKED {
+  return device_attribute(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, device) != 0;
 }
 
 struct device_memory {

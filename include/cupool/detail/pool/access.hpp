@@ -10,6 +10,8 @@
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
+class page_map;
+
 /// A handle like any other: it keeps its pool alive, and is thread-safe. No method needs a lock of the
 /// caller's.
 class pool_access : public memory_pool_base {
@@ -22,9 +24,9 @@ class pool_access : public memory_pool_base {
   }
 
   /// A new device pool on `device`, or pinned pool near it, whichever device is current. Unless the
-  /// properties or the environment name a backing, it is on pages if it can be.
-  CUPOOL_API static pool_access create(memory_kind kind, int device,
-                                       const memory_pool_properties& properties);
+  /// properties or the environment name a backing, it has the `usual` one if it can.
+  CUPOOL_API static pool_access create(memory_kind kind, int device, const memory_pool_properties& properties,
+                                       cupool::backing usual);
 
   /// The current device. Empty if cupool has not started the driver, or may no longer call it.
   CUPOOL_API static std::optional<int> device_in_use();
@@ -35,6 +37,8 @@ class pool_access : public memory_pool_base {
   [[nodiscard]] location place() const noexcept { return state().where(); }
   [[nodiscard]] CUPOOL_API bool is_wrapped() const noexcept;
   [[nodiscard]] CUPOOL_API service_context& service() const noexcept;
+  /// Null unless the pool is on pages.
+  [[nodiscard]] CUPOOL_API page_map* pages() const noexcept;
   /// Expires with the pool.
   [[nodiscard]] std::weak_ptr<const void> lifetime() const noexcept { return state().lifetime; }
 
@@ -46,6 +50,7 @@ class pool_access : public memory_pool_base {
     deallocate_to(state(), stream, pointer, bytes);
   }
   void record_stream(const void* pointer, CUstream stream) const { state().record_stream(pointer, stream); }
+  void record_use(const void* pointer, CUstream stream) const { state().record_use(pointer, stream); }
 
   /// For a device pool. Does nothing if `peer` cannot reach its device.
   CUPOOL_API void enable_access_if_possible(int peer) const;
@@ -59,6 +64,12 @@ class pool_access : public memory_pool_base {
   void end_export(const loan& earlier) const noexcept { state().cache.end_export(earlier); }
   void add_reclaimer(std::weak_ptr<reclaimer> added) const { state().cache.add_reclaimer(std::move(added)); }
   [[nodiscard]] bool spans(const void* pointer) const { return state().cache.spans(pointer); }
+  [[nodiscard]] bool is_taken(const void* pointer) const { return state().cache.is_taken(pointer); }
+  void set_observer(segment_observer* observer) const { state().cache.set_observer(observer); }
+  void set_capacity(std::size_t bytes) const { state().cache.set_capacity(bytes); }
+  [[nodiscard]] std::size_t capacity() const { return state().cache.capacity(); }
+  [[nodiscard]] bool charge(std::size_t bytes) const { return state().cache.charge(bytes); }
+  void discharge(std::size_t bytes) const noexcept { state().cache.discharge(bytes); }
   void wait_for_device() const { state().cache.wait_for_device(); }
   void validate() const { state().cache.validate(); }
 
@@ -67,8 +78,8 @@ class pool_access : public memory_pool_base {
   [[nodiscard]] pool_snapshot peek_snapshot() const { return state().cache.snapshot(); }
 
  private:
-  pool_access(int device, const memory_pool_properties& properties)
-      : memory_pool_base{memory_kind::device, location::device(device), properties, cupool::backing::pages} {}
+  pool_access(memory_kind kind, int device, const memory_pool_properties& properties, cupool::backing usual)
+      : memory_pool_base{kind, location::device(device), properties, usual} {}
 
   [[nodiscard]] pool_state& state() const noexcept { return static_cast<pool_state&>(*interface_of(*this)); }
 };

@@ -7,13 +7,12 @@
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
-pool_access pool_access::create(memory_kind kind, int device, const memory_pool_properties& properties) {
+pool_access pool_access::create(memory_kind kind, int device, const memory_pool_properties& properties,
+                                cupool::backing usual) {
   CUPOOL_ASSERT(kind != memory_kind::managed);
   load_driver();
   require_device(device, "allocate on device " + std::to_string(device));
-  if (kind == memory_kind::device) return pool_access{device, properties};
-  const device_scope scope{device};
-  return pool_access{pinned_memory_pool{properties}};
+  return pool_access{kind, device, properties, usual};
 }
 
 std::optional<int> pool_access::device_in_use() {
@@ -22,6 +21,7 @@ std::optional<int> pool_access::device_in_use() {
 
 bool pool_access::is_wrapped() const noexcept { return state().cache.source().has_other_users(); }
 service_context& pool_access::service() const noexcept { return state().cache.source().service; }
+page_map* pool_access::pages() const noexcept { return state().cache.source().pages(); }
 
 void pool_access::enable_access_if_possible(int peer) const {
   if (can_access_peer(peer, settings().device)) enable_access_from(peer);

@@ -72,6 +72,21 @@ class page_map final : public run_memory {
     return address < below.end() ? below : extent{};
   }
 
+  /// The page that is mapped from `base`, or null.
+  [[nodiscard]] shared_page page_from(std::uintptr_t base) const noexcept {
+    const mutex_lock lock{table_mutex_};
+    const auto found = table_.find(base);
+    return found != table_.end() ? found->second : nullptr;
+  }
+
+  /// Gives the pages descriptors for other processes, if the device has such. Comes before the first page.
+  void make_shareable() CUPOOL_UNLOCKED {
+    CUPOOL_ASSERT(calls_ == 0);
+    if (can_share_pages(service_.device()))
+      properties_.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  }
+  [[nodiscard]] bool is_shareable() const noexcept { return properties_.requestedHandleTypes != 0; }
+
   /// Never blocks.
   [[nodiscard]] std::size_t count_pages_in(extent whole) const noexcept {
     const mutex_lock lock{table_mutex_};
@@ -253,7 +268,7 @@ class page_map final : public run_memory {
 
   service_context& service_;
   const std::size_t device_bytes_;
-  const CUmemAllocationProp properties_;
+  CUmemAllocationProp properties_;
   std::atomic<std::size_t> bytes_{0};
   std::atomic<std::size_t> shared_bytes_{0};
   std::atomic<std::uint64_t> calls_{0};

@@ -1,0 +1,85 @@
+// The tensors that lie in a pool's cache, and so in no private pool.
+#pragma once
+
+#include "delayed_frees.hpp"
+
+namespace cupool::python {
+
+/// Thread-safe.
+class cached_tensors {
+ public:
+  cached_tensors(framework_pool& pool, primary_contexts& contexts) noexcept
+      : owner_{pool}, pool_{pool.pool()}, contexts_{contexts}, delayed_{pool_, contexts} {}
+
+  receipt allocate(const request& wanted) {
+    const pool_access::stream_on_device on{pool_, wanted.stream.handle};
+    block_entry entry{0, wanted.bytes, wanted.stream.handle};
+    if (!wanted.stream.lasts) entry.stream_key = delayed_frees::key_of(on.get());
+    if (delayed_.any()) {
+      delayed_.complete_on(entry, on.get());
+      if (!is_small(wanted.bytes)) delayed_.complete_finished();
+    }
+    return owner_.enter(pool_.allocate(on.get(), owner_.padded(wanted.bytes)), entry, wanted.site);
+  }
+
+  /// A block that the CPU and any stream can use at once. To the books, every stream is another than its own.
+  receipt allocate_sync(const request& wanted) {
+    return owner_.enter(pool_.allocate(nullptr, owner_.padded(wanted.bytes)), {0, wanted.bytes, no_stream()},
+                        wanted.site);
+  }
+
+  /// Follows the inventory's `begin_free`. `current` is the calling thread's stream on the block's device.
+  void free(void* pointer, const block_entry& entry, std::optional<torch_stream> current = {}) {
+    if (entry.has_other_streams && is_kept_for_good(pointer)) return;
+    // A program that calls `record_stream` has said who else uses the block.
+    if (current && (current->handle == entry.stream || entry.has_other_streams ||
+                    stream_scope{contexts_, *current}.may_capture()))
+      current.reset();
+    if (entry.stream_key != 0 || current) return delayed_.add(pointer, entry, current);
+    if (entry.stream == no_stream()) {
+      pool_.deallocate(nullptr, pointer, entry.size);
+    } else {
+      pool_.deallocate(pool_access::stream_on_device{pool_, entry.stream}.get(), pointer, entry.size);
+    }
+    if (entry.has_other_streams) owner_.books().settle(pool_, /*now=*/false);
+  }
+
+  void record_stream(const inventory::found_block& block, torch_stream stream) {
+    void* const pointer = pointer_to(block.address);
+    const stream_scope on{contexts_, stream};
+    const bool captures = on.may_capture();
+    if (captures) tie_to_graph(pointer, on.get());
+    if (captures && !stream.lasts) return;
+    if (on.get() == CU_STREAM_PER_THREAD) return pool_.record_use(pointer, on.get());
+    block.entry.stream_key == 0 ? pool_.record_stream(pointer, on.get()) : delayed_.record_stream(pointer, stream);
+  }
+
+  /// Says whether it gave the cache anything. That takes a wait for the device.
+  bool reclaim() { return delayed_.complete_all(); }
+
+ private:
+  /// No stream has this handle.
+  static CUstream no_stream() noexcept { return reinterpret_cast<CUstream>(~std::uintptr_t{0}); }
+
+  /// The body of a conditional node can refuse the tie. Nothing will then say when its graph is gone.
+  void tie_to_graph(void* pointer, CUstream capturing) try {
+    pool_.record_use(pointer, capturing);
+  } catch (const cuda_error&) {
+    const std::lock_guard lock{mutex_};
+    kept_for_good_.insert(pointer);
+  }
+
+  bool is_kept_for_good(void* pointer) {
+    const std::lock_guard lock{mutex_};
+    return kept_for_good_.erase(pointer) != 0;
+  }
+
+  framework_pool& owner_;
+  const pool_access& pool_;
+  primary_contexts& contexts_;
+  delayed_frees delayed_;
+  std::mutex mutex_;
+  std::set<void*> kept_for_good_;
+};
+
+}  // namespace cupool::python

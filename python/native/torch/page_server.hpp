@@ -1,0 +1,129 @@
+// Gives other processes the descriptors of the pages under shared tensors.
+//
+// PyTorch sends only bytes, and taking a descriptor from another process needs the right to trace it. So the
+// receiver asks for each over a socket. PyTorch keeps a tensor alive while any process has it, and a live
+// block's pages stay where they are, so an address is enough to name a page and the server keeps no state.
+#pragma once
+
+#include <sys/random.h>
+
+#include <cupool/detail/driver/page_sharing.hpp>
+#include <cupool/detail/ipc/background.hpp>
+#include <cupool/detail/ipc/rendezvous.hpp>
+#include <cupool/detail/source/page_map.hpp>
+#include <functional>
+
+namespace cupool::python {
+
+namespace sockets = ipc::detail;
+
+/// All that a receiver needs to reach a server. Only those who were sent a tensor know the secrets.
+struct server_key {
+  using secret = std::array<std::uint64_t, 2>;
+
+  std::uint64_t name;
+  secret of_receiver, of_server;
+
+  /// In the abstract namespace, which leaves no file behind.
+  [[nodiscard]] std::pair<sockaddr_un, socklen_t> address() const {
+    sockaddr_un result{AF_UNIX, {}};
+    const std::size_t length = ("cupool-pages-" + std::to_string(name)).copy(result.sun_path + 1, 64);
+    return {result, offsetof(sockaddr_un, sun_path) + 1 + length};
+  }
+};
+
+struct page_question {
+  server_key::secret proof;
+  std::int64_t device;
+  std::uint64_t address;
+};
+
+/// It has a descriptor, unless the size is zero.
+struct page_answer {
+  server_key::secret proof;
+  std::uint64_t size;
+};
+
+template <class Message>
+std::string_view bytes_of(const Message& message) noexcept {
+  return {reinterpret_cast<const char*>(&message), sizeof message};
+}
+
+/// False unless one message of the right size arrives in time.
+template <class Message>
+bool receive(int socket, const sockets::deadline& until, Message& into, detail::unique_fd* descriptor = nullptr) {
+  const auto received = std::make_unique<sockets::packet>();
+  if (!sockets::wait_for(socket, POLLIN, until) ||
+      sockets::try_receive(socket, *received) != sockets::transfer::done || received->size != sizeof into)
+    return false;
+  std::memcpy(&into, received->storage.data(), sizeof into);
+  if (descriptor != nullptr) *descriptor = std::move(received->fds[0]);
+  return true;
+}
+
+/// Each connection has one question, so a receiver that is stopped holds up the others only briefly.
+class page_server {
+ public:
+  using page_finder = std::function<detail::shared_page(int device, std::uintptr_t base)>;
+
+  explicit page_server(page_finder find) : find_{std::move(find)} {
+    if (::getrandom(&key_, sizeof key_, 0) != sizeof key_) sockets::throw_errno("draw a secret");
+    const auto [address, length] = key_.address();
+    if (::bind(socket_.get(), reinterpret_cast<const sockaddr*>(&address), length) != 0 ||
+        ::listen(socket_.get(), SOMAXCONN) != 0)
+      sockets::throw_errno("listen for the receivers of tensors");
+    thread_ = sockets::background::thread([this] { serve(); });
+  }
+  page_server(const page_server&) = delete;
+  page_server& operator=(const page_server&) = delete;
+  ~page_server() {
+    stopping_ = true;
+    ::shutdown(socket_.get(), SHUT_RDWR);
+    thread_.join();
+  }
+
+  [[nodiscard]] const server_key& key() const noexcept { return key_; }
+
+ private:
+  static constexpr std::chrono::milliseconds patience{1000};
+
+  void serve() noexcept {
+    pthread_setname_np(pthread_self(), "cupool-pages");
+    while (!stopping_) {
+      sockets::wait_for(socket_.get(), POLLIN, sockets::deadline{std::chrono::hours{1}});
+      const detail::unique_fd peer{::accept4(socket_.get(), nullptr, nullptr, SOCK_CLOEXEC)};
+      try {
+        // Without a descriptor to spare, the connection stays queued.
+        peer ? answer(peer.get()) : std::this_thread::sleep_for(sockets::tick);
+      } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the receiver asks again.
+      }
+    }
+  }
+
+  void answer(int peer) const {
+    page_question question{};
+    if (!receive(peer, sockets::deadline{patience}, question) || question.proof != key_.of_receiver) return;
+    page_answer reply{key_.of_server, 0};
+    detail::unique_fd descriptor;
+    sockets::attachments attached;
+    {
+      const sockets::background::driver_turn turn;
+      if (const detail::shared_page found = find_(static_cast<int>(question.device), question.address)) {
+        const detail::relaxed_capture relaxed;
+        descriptor = detail::export_page(found->handle);
+        attached.add(descriptor.get());
+        reply.size = found->size;
+      }
+    }
+    sockets::try_send(peer, bytes_of(reply), {}, attached);
+  }
+
+  const page_finder find_;
+  server_key key_{};
+  const detail::unique_fd socket_ = sockets::make_socket();
+  const sockets::background::kept_from_children kept_{socket_.get()};
+  std::atomic<bool> stopping_{false};
+  std::thread thread_;
+};
+
+}  // namespace cupool::python

@@ -1,0 +1,166 @@
+// An arena for graphs, on pages.
+//
+// It grows at its top, so free neighbours merge. A page cannot move, since graphs name its address. But it
+// can have a second address: where no free stretch has room, a *view* maps scattered free pages side by side.
+// The arena's stream uses the two addresses in turn, in a graph as outside one.
+#pragma once
+
+#include "arena.hpp"
+
+namespace cupool::python {
+
+class paged_arena final : public arena {
+ public:
+  paged_arena(framework_pool& pool, const segment_label& label, detail::page_map& pages) noexcept
+      : arena{pool, label}, pages_{pages} {}
+
+  std::optional<placement> grow(std::size_t size) override {
+    const std::size_t whole = detail::round_up(size, zone);
+    const std::size_t in_place = detail::round_up(size - free_at_top().size, zone);
+    const std::size_t for_view = detail::saturating_minus(whole, free_page_bytes());
+    if (for_view == 0) {
+      const std::vector<extent> pieces = choose_pages(whole);
+      if (const auto known = views_.find(key_of(pieces)); known != views_.end())
+        return placement{{known->second.base, size}, pieces};
+    }
+    const bool prefers_view = for_view < in_place && view_bytes_ + whole <= most_views_of_each_page * bytes_;
+    if (!prefers_view && add_pages(in_place)) {
+      if (std::optional<placement> found = find(size, 0)) return found;
+    }
+    // Here also if the addresses above its top were taken, or there is no room for anything but a view.
+    const std::size_t lacking = detail::saturating_minus(whole, free_page_bytes());
+    if (lacking != 0 && !add_pages(lacking)) return std::nullopt;
+    const std::optional<placement> found = find(size, 0);
+    return found ? found : make_view(size);
+  }
+
+  [[nodiscard]] bool can_occupy(const placement& place) const override {
+    if (place.pieces.empty()) return arena::can_occupy(place);
+    const auto view = views_.find(key_of(place.pieces));
+    return view != views_.end() && view->second.base == place.span.base &&
+           std::all_of(place.pieces.begin(), place.pieces.end(), [&](extent piece) { return free_.contains(piece); });
+  }
+
+  /// To the books, a view's pages move there for as long as its block lasts.
+  void occupy(const placement& place) override {
+    if (place.pieces.empty()) return arena::occupy(place);
+    for (const extent piece : place.pieces) {
+      free_.remove(piece);
+      pool_.books().remove_arena_segment(piece);
+    }
+    pool_.books().add_arena_segment(view_under(place), label_);
+    occupied_views_.insert(place.span.base);
+  }
+
+  void vacate(const placement& place) override {
+    if (place.pieces.empty()) return free_.add(place.span, everywhere);
+    occupied_views_.erase(place.span.base);
+    pool_.books().remove_arena_segment(view_under(place));
+    for (const extent piece : place.pieces) enter(piece);
+  }
+
+  [[nodiscard]] bool has_idle() const override { return free_page_bytes() != 0; }
+
+  void release_idle() override {
+    for (auto next = views_.begin(); next != views_.end();) {
+      const auto view = next++;
+      if (occupied_views_.count(view->second.base) != 0) continue;
+      pages_.unmap(view->second);
+      view_bytes_ -= view->second.size;
+      views_.erase(view);
+    }
+    for (const extent piece : choose_pages(SIZE_MAX)) {
+      free_.remove(piece);
+      pool_.books().remove_arena_segment(piece);
+      pages_.unmap(piece);
+      pool_.pool().discharge(piece.size);
+      bytes_ -= piece.size;
+    }
+  }
+
+  [[nodiscard]] bool empty() const noexcept override { return bytes_ == 0; }
+
+ private:
+  using view_key = std::vector<std::pair<std::uintptr_t, std::size_t>>;
+
+  static constexpr std::size_t zone = detail::zone;
+  static constexpr extent everywhere{0, SIZE_MAX};
+  /// Mapping takes about 35 microseconds a page. Beyond this many views on average, it grows instead.
+  static constexpr std::size_t most_views_of_each_page = 8;
+
+  static view_key key_of(const std::vector<extent>& pieces) {
+    view_key key;
+    for (const extent piece : pieces) key.emplace_back(piece.base, piece.size);
+    return key;
+  }
+
+  static extent view_under(const placement& place) noexcept {
+    return {place.span.base, detail::round_up(place.span.size, zone)};
+  }
+
+  [[nodiscard]] extent free_at_top() const noexcept { return top_ != 0 ? free_.around(top_ - 1) : extent{}; }
+
+  /// Whole free pages, up to `enough`. The smallest stretches go first, since they are of the least use.
+  [[nodiscard]] std::vector<extent> choose_pages(std::size_t enough) const {
+    std::vector<extent> chosen;
+    const auto& stretches = free_.by_size();
+    for (auto next = stretches.lower_bound({zone, 0}); next != stretches.end() && enough != 0; ++next) {
+      extent piece = whole_zones_in({next->second, next->first});
+      piece.size = std::min(piece.size, enough);
+      enough -= piece.size;
+      if (piece.size != 0) chosen.push_back(piece);
+    }
+    return chosen;
+  }
+
+  [[nodiscard]] std::size_t free_page_bytes() const { return detail::page_order{choose_pages(SIZE_MAX)}.bytes(); }
+
+  void enter(extent pages) {
+    free_.add(pages, everywhere);
+    pool_.books().add_arena_segment(pages, label_);
+  }
+
+  /// Maps them from `wanted` if those addresses are free. Zero if there is no room.
+  std::uintptr_t map(std::uintptr_t wanted, const detail::page_order& order) {
+    detail::address_space& addresses = pages_.addresses;
+    const std::size_t bytes = order.bytes();
+    if (!pages_.could_ever_hold(bytes)) return 0;
+    std::uintptr_t base = addresses.claim({wanted, bytes}) ? wanted : addresses.claim_anywhere(bytes);
+    if (base == 0) {
+      const detail::context_scope scope{pool_.pool().service().context()};
+      if (addresses.widen(bytes)) base = addresses.claim_anywhere(bytes);
+    }
+    return base != 0 && pages_.fill(base, order) ? base : 0;
+  }
+
+  bool add_pages(std::size_t bytes) {
+    const std::uintptr_t base = charged(bytes, [&] { return map(top_, {{}, bytes, zone}); });
+    if (base == 0) return false;
+    enter({base, bytes});
+    bytes_ += bytes;
+    top_ = base + bytes;
+    return true;
+  }
+
+  std::optional<placement> make_view(std::size_t size) {
+    const std::size_t whole = detail::round_up(size, zone);
+    const std::vector<extent> pieces = choose_pages(whole);
+    auto view = views_.find(key_of(pieces));
+    if (view == views_.end()) {
+      const std::uintptr_t base = map(top_of_views_, {pieces});
+      if (base == 0) return std::nullopt;
+      view = views_.emplace(key_of(pieces), extent{base, whole}).first;
+      view_bytes_ += whole;
+      top_of_views_ = base + whole;
+    }
+    return placement{{view->second.base, size}, pieces};
+  }
+
+  detail::page_map& pages_;
+  std::size_t bytes_ = 0, view_bytes_ = 0;
+  std::uintptr_t top_ = 0, top_of_views_ = 0;
+  std::map<view_key, extent> views_;  ///< A later capture of the same work finds its views here.
+  std::set<std::uintptr_t> occupied_views_;
+};
+
+}  // namespace cupool::python

@@ -1,0 +1,92 @@
+// Which allocations go to which private pool, and whether a capture is open.
+#pragma once
+
+#include <thread>
+
+#include "streams.hpp"
+
+namespace cupool::python {
+
+/// For one device. Needs its lock.
+class route_table {
+ public:
+  explicit route_table(primary_contexts& contexts) noexcept : contexts_{contexts} {}
+
+  [[nodiscard]] bool empty() const noexcept { return routes_.empty(); }
+
+  /// Call `drop_failed_captures` first.
+  [[nodiscard]] bool has_capture() const noexcept {
+    return std::any_of(routes_.begin(), routes_.end(), [](const route& item) { return !item.captures.empty(); });
+  }
+
+  [[nodiscard]] std::optional<pool_id> pool_for(CUstream stream) const {
+    const auto accepts = [&](const route& item) { return item.accepts(stream); };
+    const auto found = std::find_if(routes_.rbegin(), routes_.rend(), accepts);
+    return found != routes_.rend() ? std::optional{found->pool} : std::nullopt;
+  }
+
+  void begin(pool_id pool, std::function<bool(CUstream)> accepts) {
+    routes_.push_back({pool, std::move(accepts), std::this_thread::get_id(), {}});
+  }
+
+  /// PyTorch begins the route again around each conditional node, perhaps with another stream current.
+  void mark_capture(pool_id pool, torch_stream stream) {
+    const auto found = newest_to(pool);
+    if (found == routes_.end()) return;
+    found->captures = {stream};
+    if (outermost_ && outermost_->lasts && may_capture(*outermost_)) {
+      found->captures.push_back(*outermost_);
+    } else {
+      outermost_ = stream;
+    }
+  }
+
+  /// False if there is none.
+  bool end(pool_id pool) {
+    const auto found = newest_to(pool);
+    if (found == routes_.end()) return false;
+    routes_.erase(found);
+    return true;
+  }
+
+  /// Some releases of PyTorch never end the route of a capture that has failed. A route begins just before
+  /// its capture, so only its own thread can tell the two apart. Returns their pools.
+  std::vector<pool_id> drop_failed_captures() {
+    std::vector<pool_id> dropped;
+    for (auto next = routes_.begin(); next != routes_.end();) {
+      const bool failed = next->thread == std::this_thread::get_id() && !next->captures.empty() &&
+                          std::none_of(next->captures.begin(), next->captures.end(), [&](torch_stream stream) {
+                            return !stream.lasts || may_capture(stream);
+                          });
+      if (failed) dropped.push_back(next->pool);
+      next = failed ? routes_.erase(next) : std::next(next);
+    }
+    return dropped;
+  }
+
+ private:
+  struct route {
+    pool_id pool;
+    std::function<bool(CUstream)> accepts;
+    std::thread::id thread;
+    std::vector<torch_stream> captures;  ///< If it is a capture's, one of these is capturing.
+  };
+
+  [[nodiscard]] bool may_capture(torch_stream stream) const { return stream_scope{contexts_, stream}.may_capture(); }
+
+  /// The calling thread's come first.
+  std::vector<route>::iterator newest_to(pool_id pool) {
+    auto best = routes_.end();
+    const std::thread::id self = std::this_thread::get_id();
+    for (auto item = routes_.begin(); item != routes_.end(); ++item) {
+      if (item->pool == pool && (best == routes_.end() || item->thread == self || best->thread != self)) best = item;
+    }
+    return best;
+  }
+
+  primary_contexts& contexts_;
+  std::vector<route> routes_;  ///< Oldest first.
+  std::optional<torch_stream> outermost_;
+};
+
+}  // namespace cupool::python

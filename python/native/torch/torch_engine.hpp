@@ -1,0 +1,214 @@
+// The engine behind the PyTorch backend: it finds each pointer's device, and has what spans all devices.
+#pragma once
+
+#include "../pool_table.hpp"
+#include "imported_pages.hpp"
+#include "torch_device.hpp"
+
+namespace cupool::python {
+
+class torch_engine final : public engine {
+ public:
+  explicit torch_engine(pool_table& pools) noexcept : pools_{pools} {}
+
+  void start(const torch_calls& calls) override {
+    settings_.calls = calls;
+    // Such memory is pinned in steps of 2 MiB and not 32, and every CUDA call accepts it.
+    pools_.set_pinned_backing(backing::plain);
+  }
+
+  void set_listeners(listener* for_devices, listener* for_pinned) override {
+    pools_.set_audience(memory_kind::device, for_devices);
+    pools_.set_audience(memory_kind::pinned, for_pinned);
+  }
+
+  void allow_registration() override { settings_.registers = true; }
+
+  torch_device& device(int index) override {
+    return devices_.get(index, [&] {
+      return std::make_unique<torch_device>(pools_.get(memory_kind::device, index), settings_);
+    });
+  }
+
+  device_memory* find_device(int index) override {
+    return pools_.find(memory_kind::device, index) != nullptr && detail::driver_usable() ? &device(index) : nullptr;
+  }
+
+  std::optional<receipt> free(void* pointer, const call_site& site) override {
+    std::optional<receipt> result;
+    if (!detail::driver_usable()) return result;
+    if (!devices_.any([&](torch_device& on) { return (result = on.free(pointer, site)).has_value(); }))
+      throw_unknown(pointer);
+    return result;
+  }
+
+  void record_stream(const void* pointer, torch_stream stream) override {
+    if (!detail::driver_usable()) return;
+    // The tensor may lie over a CuPy array, on a device where PyTorch has none.
+    pools_.for_each(memory_kind::device, [&](framework_pool& pool) { device(pool.device()).record_stream(pointer, stream); });
+  }
+
+  std::optional<live_block> describe(const void* pointer) override {
+    const auto [on, block] = find(pointer);
+    if (on == nullptr) return std::nullopt;
+    return live_block{on->pool().device(), block.entry.requested, {block.entry.pool, block.entry.stream}, block.site};
+  }
+
+  std::pair<void*, std::size_t> segment_around(const void* pointer) override {
+    const auto [on, block] = locate(pointer);
+    const extent span = on->pool().books().find_segment(block.address).first;
+    return {pointer_to(span.base), span.size};
+  }
+
+  void empty_cache(pool_id only) override {
+    if (!may_wait_for_devices()) return;
+    pools_.for_each(memory_kind::device, [&](framework_pool& pool) {
+      torch_device& on = device(pool.device());
+      only == no_private_pool ? on.empty_cache() : static_cast<void>(on.release_unused_pools(only));
+    });
+  }
+
+  shared_block share(const void* pointer) override {
+    const auto [on, block] = locate(pointer);
+    const pool_access& pool = on->pool().pool();
+    if (on->pool().books().find_segment(block.address).second.fixed || pool.backing() == backing::plain) {
+      const detail::context_scope scope{pool.service().context()};
+      const detail::exported_allocation whole = detail::export_allocation(address_of(pointer));
+      return share_as(whole.handle, address_of(pointer) - whole.base);
+    }
+    const detail::page_map* const pages = on->pages_at(block.address);
+    if (pages == nullptr || !pages->is_shareable())
+      throw std::runtime_error{"cupool: cannot share this CUDA tensor: " + why_not_shareable(pool)};
+    const std::uintptr_t first = pages->page_at(block.address).base;
+    const extent span{first, pages->page_at(block.address + block.entry.size - 1).end() - first};
+    return share_as(pages_handle{pages_handle::expected, server().key(), on->pool().device(), span},
+                    address_of(pointer) - first);
+  }
+
+  std::shared_ptr<void> open_shared(const std::vector<char>& handle, int device) override {
+    const std::optional<pages_handle> parsed = pages_handle::parse(handle);
+    if (!parsed) return nullptr;
+    detail::load_driver();
+    return imports_.open(*parsed, device);
+  }
+
+  void let_peer_in(int index, int peer) override {
+    device(index).let_peer_in(peer);
+    imports_.let_peer_in(index, peer);
+  }
+
+  receipt allocate_pinned(const request& wanted) override {
+    detail::require_driver_usable();
+    const int index = wanted.stream.device;
+    pinned_tensors& near = pinned_.get(index, [&] {
+      return std::make_unique<pinned_tensors>(pools_.get(memory_kind::pinned, index), settings_.contexts);
+    });
+    const std::int64_t before = near.pool.books().read_totals().reserved.current;
+    receipt result = near.tensors.allocate_sync(wanted);
+    result.grew = static_cast<std::int64_t>(result.reserved_bytes) > before;
+    if (wanted.stream.handle != nullptr && stream_scope{settings_.contexts, wanted.stream}.may_capture())
+      record_pinned(result.pointer, wanted.stream);
+    return result;
+  }
+
+  void free_pinned(void* pointer, const call_site& site) override {
+    const auto free_in = [&](pinned_tensors& near) {
+      const std::optional<inventory::freed_block> freed = near.pool.books().begin_free(address_of(pointer), site);
+      if (freed) near.tensors.free(pointer, freed->entry);
+      return freed.has_value();
+    };
+    if (detail::driver_usable() && !pinned_.any(free_in)) throw_unknown(pointer);
+  }
+
+  bool record_pinned(const void* pointer, torch_stream stream) override {
+    return detail::driver_usable() && pinned_.any([&](pinned_tensors& near) {
+      const auto found = near.pool.books().find_block(address_of(pointer), stream.handle);
+      if (found) near.tensors.record_stream(*found, stream);
+      return found.has_value();
+    });
+  }
+
+  void empty_pinned_cache() override {
+    if (may_wait_for_devices()) pools_.for_each(memory_kind::pinned, [](framework_pool& pool) { pool.trim_to(0); });
+  }
+
+  std::vector<memory_books*> pinned_books() override {
+    std::vector<memory_books*> all;
+    if (detail::driver_usable()) pinned_.for_each([&](pinned_tensors& near) { all.push_back(&near.books); });
+    return all;
+  }
+
+ private:
+  struct pinned_tensors {
+    pinned_tensors(framework_pool& of, primary_contexts& contexts) : pool{of}, tensors{of, contexts}, books{of} {}
+
+    framework_pool& pool;
+    cached_tensors tensors;
+    cache_books books;
+  };
+
+  [[noreturn]] static void throw_unknown(const void* pointer) {
+    throw std::runtime_error{"cupool: invalid pointer " + detail::readable_address(pointer) +
+                             ": it is not a live block of this allocator"};
+  }
+
+  template <class Handle>
+  static shared_block share_as(const Handle& handle, std::size_t offset) {
+    const std::string_view bytes = bytes_of(handle);
+    return {{bytes.begin(), bytes.end()}, static_cast<std::ptrdiff_t>(offset)};
+  }
+
+  static std::string why_not_shareable(const pool_access& pool) {
+    if (pool.backing() != backing::pages)
+      return "the pool's backing is driver_pool, which CUPOOL_BACKING, CUPOOL_CACHE=0, compute-sanitizer or the "
+             "GPU has chosen; allocate the tensor in a torch.cuda.MemPool, or set CUPOOL_BACKING=plain";
+    if (!pool.pages()->is_shareable())
+      return "this GPU cannot share pages; allocate the tensor in a torch.cuda.MemPool";
+    return "it was allocated when the pool was full, and so is not on pages; free some memory, and send a clone";
+  }
+
+  using located_block = std::pair<torch_device*, inventory::found_block>;
+
+  /// The device is null unless `pointer` is in a live block.
+  located_block find(const void* pointer) {
+    detail::require_driver_usable();
+    located_block result{};
+    devices_.any([&](torch_device& on) {
+      const auto block = on.pool().books().find_block(address_of(pointer));
+      if (block) result = {&on, *block};
+      return block.has_value();
+    });
+    return result;
+  }
+
+  located_block locate(const void* pointer) {
+    located_block result = find(pointer);
+    if (result.first == nullptr) throw_unknown(pointer);
+    return result;
+  }
+
+  /// That would invalidate a capture.
+  bool may_wait_for_devices() {
+    return detail::driver_usable() && !devices_.any([](torch_device& on) { return on.is_capturing(); });
+  }
+
+  const page_server& server() {
+    const std::lock_guard lock{server_mutex_};
+    if (server_) return *server_;
+    return server_.emplace([this](int index, std::uintptr_t base) {
+      const torch_device* const on = devices_.find(index);
+      const detail::page_map* const pages = on != nullptr ? on->pages_at(base) : nullptr;
+      return pages != nullptr ? pages->page_from(base) : nullptr;
+    });
+  }
+
+  pool_table& pools_;
+  engine_settings settings_;
+  per_device<torch_device> devices_;
+  per_device<pinned_tensors> pinned_;
+  import_table imports_{settings_.contexts};
+  std::mutex server_mutex_;
+  std::optional<page_server> server_;
+};
+
+}  // namespace cupool::python

@@ -1,0 +1,36 @@
+// cupool's backend for PyTorch. _torch_build.py compiles it for the PyTorch that is installed, since that
+// interface changes with each minor release.
+#include "device_allocator.hpp"
+#include "host_allocator.hpp"
+
+#define CUPOOL_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace {
+
+/// PyTorch keeps a tensor that was sent to another process until one of these finds it unused.
+bool collect_sent_tensors() {
+  bool any = false;
+  for (const std::string& name : c10::FreeCudaMemoryCallbacksRegistry()->Keys())
+    any = c10::FreeCudaMemoryCallbacksRegistry()->Create(name)->Execute() || any;
+  return any;
+}
+
+}  // namespace
+
+/// Says what the file was built for. It is read before the file is loaded.
+CUPOOL_EXPORT const char cupool_backend_key[] = CUPOOL_BACKEND_KEY;
+
+/// False if PyTorch has started CUDA.
+CUPOOL_EXPORT bool cupool_backend_install(cupool::python::engine* memory) noexcept {
+  using namespace cupool::python;
+  theirs::CUDAAllocator& stock = *theirs::get();
+  if (stock.initialized()) return false;
+  memory->start({&collect_sent_tensors, &current_stream});
+  auto* const shared = new backend{*memory};
+  auto* const on_devices = new device_allocator{*shared, stock};
+  constexpr std::uint8_t above_stock = 1;
+  theirs::allocator = on_devices;
+  c10::SetAllocator(c10::kCUDA, on_devices, above_stock);
+  at::setHostAllocator(c10::kCUDA, new host_allocator{*shared, *at::getHostAllocator(c10::kCUDA)}, above_stock);
+  return true;
+}

@@ -1,0 +1,311 @@
+// The pools of graphs, MemPools, and what NCCL may register.
+#include "stage.hpp"
+
+using namespace cupool;
+using namespace cupool::test;
+
+namespace {
+
+/// Leaves two gaps of 16 MiB in its pool, and needs 32 MiB. Returns what is still live.
+std::vector<void*> outgrow_gaps(torch_stage& stage) {
+  std::vector<void*> blocks;
+  for (std::uint32_t value = 0; value < 4; ++value) blocks.push_back(stage.fill({stage.main}, 16 * MiB, value));
+  stage.free(blocks[0]);
+  stage.free(blocks[2]);
+  void* const large = stage.fill({stage.main}, 32 * MiB, 9);
+  stage.machine.expect(stage.main, blocks[1], 16 * MiB, 1);
+  stage.machine.expect(stage.main, blocks[3], 16 * MiB, 3);
+  return {blocks[1], blocks[3], large};
+}
+
+class counting_source final : public segment_source {
+ public:
+  int outstanding = 0;
+  bool is_full = false;
+
+  void* allocate(std::size_t bytes) override {
+    return is_full ? nullptr : (++outstanding, pointer_to(detail::allocate_on_device(bytes)));
+  }
+  void release(void* base) override { outstanding -= detail::try_free_on_device(address_of(base)) ? 1 : 0; }
+};
+
+/// Follows NCCL's hook.
+struct registrar final : listener {
+  std::set<std::uintptr_t> registered;
+
+  void hear(int /*device*/, const event& heard) noexcept override {
+    if (!heard.label.fixed) return;
+    if (heard.what == event::kind::segment_added) CHECK(registered.insert(heard.address).second);
+    if (heard.what == event::kind::segment_removed) CHECK(registered.erase(heard.address) == 1);
+  }
+};
+
+}  // namespace
+
+TEST_CASE("graphs in one pool need the memory of the largest, in any order of size") {
+  torch_stage stage;
+  const bool growing = GENERATE(true, false);
+  std::vector<CUgraph> graphs;
+  for (std::size_t turn = 1; turn <= 16; ++turn) {
+    graphs.push_back(stage.capture(stage.main, graph_pool, [&] {
+      void* const first = stage.fill({stage.main}, 4 * MiB * (growing ? turn : 17 - turn));
+      stage.free(stage.fill({stage.main}, 2 * MiB, 2));
+      stage.free(first);
+    }));
+  }
+  stage.engine.empty_cache(no_private_pool);
+  CHECK(stage.reserved() == 66 * MiB);
+  for (CUgraph graph : graphs) stage.machine.launch(graph, stage.side);
+  for (CUgraph graph : graphs) stage.destroy(graph, graph_pool);
+  stage.engine.empty_cache(no_private_pool);
+  CHECK(stage.reserved() == 0);
+}
+
+TEST_CASE("a graph's scattered free pages serve a larger block, and a second capture maps nothing") {
+  torch_stage stage;
+  const auto work = [&] {
+    for (void* block : outgrow_gaps(stage)) stage.free(block);
+  };
+  CUgraph first = stage.capture(stage.main, graph_pool, work);
+  const std::uint64_t mappings = stage.machine.calls("cuMemMap");
+  CUgraph second = stage.capture(stage.main, graph_pool, work);
+  CHECK(stage.machine.calls("cuMemMap") == mappings);
+  CHECK(stage.machine.count().page_bytes == 64 * MiB);
+  CHECK(stage.read().reserved_bytes.all.peak == 64 * MiB);
+  for (CUgraph graph : {first, second}) stage.machine.launch(graph, stage.main), stage.destroy(graph, graph_pool);
+}
+
+TEST_CASE("a tensor outlives its graph's pool, which releases the rest") {
+  torch_stage stage;
+  std::vector<void*> live;
+  CUgraph graph = stage.capture(stage.main, graph_pool, [&] { live = outgrow_gaps(stage); });
+  stage.machine.keep_busy(stage.side, 1000);
+  stage.machine.launch(graph, stage.side);
+  stage.free(live[0]);
+  stage.free(live[1]);
+  stage.destroy(graph, graph_pool);
+  stage.engine.empty_cache(no_private_pool);
+  CHECK(stage.machine.count().page_bytes == 32 * MiB);
+  stage.machine.expect(stage.side, live[2], 32 * MiB, 9);
+}
+
+TEST_CASE("a checkpoint brings blocks back where they were, and later captures keep clear of them") {
+  torch_stage stage;
+  std::vector<void*> live;
+  CUgraph first = stage.capture(stage.main, graph_pool, [&] { live = outgrow_gaps(stage); });
+  const std::shared_ptr<checkpoint> saved = stage.device().save(graph_pool);
+  for (void* block : live) stage.free(block);
+  void* stale = nullptr;
+  stage.use(graph_pool, [&] { stale = stage.allocate({stage.main}, 64 * MiB); });
+
+  const restoration done = stage.restore(*saved);
+  std::sort(live.begin(), live.end());
+  CHECK(done.freed == std::vector{stale});
+  CHECK(done.allocated == live);
+  CHECK(stage.device().live_blocks_of(graph_pool) == live);
+  CUgraph second = stage.capture(stage.main, graph_pool, [&] { stage.fill({stage.main}, 16 * MiB, 7); });
+  CHECK(stage.reserved() == 80 * MiB);
+
+  for (void* block : live) stage.free(block);
+  for (CUgraph graph : {first, second}) stage.destroy(graph, graph_pool);
+  stage.engine.empty_cache(no_private_pool);
+  CHECK_THROWS_SAYING(stage.restore(*saved), std::runtime_error, "has released");
+}
+
+TEST_CASE("a block that another stream of the capture has used is not reused in that capture") {
+  torch_stage stage;
+  const bool lasts = GENERATE(true, false);
+  void* shared = nullptr;
+  CUgraph first = stage.capture(stage.main, graph_pool, [&] {
+    shared = stage.fill({stage.main}, 4 * MiB);
+    stage.machine.wait(stage.side, stage.main);
+    stage.machine.expect(stage.side, shared, 4 * MiB, 1);
+    stage.engine.record_stream(shared, {stage.side, 0, lasts});
+    stage.free(shared);
+    CHECK(stage.fill({stage.main}, 4 * MiB, 2) != shared);
+    stage.machine.wait(stage.main, stage.side);
+  });
+  stage.machine.launch(first, stage.main);
+  stage.machine.synchronize_all();
+  CUgraph second = stage.capture(stage.main, graph_pool, [&] { CHECK(stage.allocate({stage.main}, 4 * MiB) == shared); });
+  for (CUgraph graph : {first, second}) stage.destroy(graph, graph_pool);
+}
+
+TEST_CASE("the stream of a conditional node's body is not touched once it is destroyed") {
+  torch_stage stage;
+  void* const input = stage.allocate({stage.side}, 4 * MiB);
+  void *outer = nullptr, *result = nullptr;
+  CUstream body = stage.machine.create_stream();
+  CUgraph graph = stage.capture(stage.main, graph_pool, [&] {
+    outer = stage.allocate({stage.main}, 4 * MiB);
+    stage.machine.wait(body, stage.main);
+    result = stage.fill(stage.foreign(body), 4 * MiB);
+    for (void* used : {input, outer}) stage.engine.record_stream(used, stage.foreign(body));
+    stage.machine.wait(stage.main, body);
+  });
+  stage.machine.destroy_stream(body);
+  for (void* block : {input, outer, result}) stage.free(block);
+  stage.destroy(graph, graph_pool);
+  stage.engine.empty_cache(no_private_pool);
+  CHECK(stage.reserved() == 0);
+}
+
+TEST_CASE("empty_cache leaves a capture alone, and works again after one whose failure was not reported") {
+  torch_stage stage;
+  stage.free(stage.fill({stage.side}, 64 * MiB));
+  stage.begin_capture(stage.main, graph_pool);
+  stage.free(stage.fill({stage.main}, 4 * MiB));
+  stage.engine.empty_cache(no_private_pool);
+  CUgraph graph = stage.machine.end_capture(stage.main);
+  REQUIRE(graph != nullptr);
+  stage.machine.destroy_graph(graph);
+
+  stage.engine.empty_cache(no_private_pool);
+  CHECK(stage.reserved() == 0);
+  if (GENERATE(false, true)) {  // A program may clean up by itself.
+    stage.device().end_route(graph_pool);
+    stage.device().release_pool(graph_pool);
+  }
+  CHECK_THROWS_SAYING(stage.device().end_route(mem_pool), std::runtime_error, "no allocations are being routed");
+}
+
+TEST_CASE("another thread does not take a capture that is about to begin for one that has failed") {
+  torch_stage stage;
+  stage.device().begin_route(graph_pool, [](CUstream) { return true; });
+  stage.device().mark_capture(graph_pool, {stage.main});
+  std::thread{[&] { stage.engine.empty_cache(no_private_pool); }}.join();
+  CHECK(stage.device().references_to(graph_pool) == 1);
+  stage.device().end_route(graph_pool);
+  stage.device().release_pool(graph_pool);
+}
+
+TEST_CASE("private pools count against the limit, and take the place of cached memory") {
+  torch_stage stage;
+  const std::size_t limit = GENERATE(std::size_t{0}, 128 * MiB);
+  const pool_id pool = GENERATE(graph_pool, mem_pool);
+  stage.pools.set_max_pool_size(limit);
+  if (pool == mem_pool) stage.device().retain_pool(pool, nullptr);
+  stage.free(stage.fill({stage.main}, 100 * MiB));
+  stage.machine.synchronize_all();
+
+  void* block = nullptr;
+  stage.use(pool, [&] {
+    block = stage.fill({stage.main}, 100 * MiB);
+    if (limit != 0) CHECK_THROWS_AS(stage.allocate({stage.main}, 30 * MiB), out_of_memory);
+  });
+  const pool_statistics now = stage.pools.get(memory_kind::device, 0).statistics();
+  CHECK(std::tuple{now.live_bytes, now.reserved_bytes, now.peak_reserved_bytes} ==
+        std::tuple{100 * MiB, 100 * MiB, 100 * MiB});
+  if (limit != 0) CHECK_THROWS_SAYING(stage.allocate({stage.main}, 30 * MiB), out_of_memory, "100.0 MiB live");
+
+  stage.free(block);
+  if (pool == mem_pool) stage.device().release_pool(pool);
+  stage.fill({stage.main}, 120 * MiB);
+}
+
+TEST_CASE("a MemPool gives its allocator back all that it took, and reports that one's exhaustion") {
+  torch_stage stage;
+  const auto source = std::make_shared<counting_source>();
+  stage.device().retain_pool(mem_pool, source);
+  std::vector<void*> blocks;
+  stage.use(mem_pool, [&] {
+    CHECK(stage.device().references_to(mem_pool) == 2);
+    for (const std::size_t size : {MiB, MiB, MiB, 4 * MiB, 4 * MiB, 31 * MiB})
+      blocks.push_back(stage.fill({stage.main}, size));
+    source->is_full = true;
+    CHECK_THROWS_AS(stage.allocate({stage.main}, 64 * MiB), out_of_memory);
+  });
+  CHECK(source->outstanding == 4);
+  CHECK(stage.device().snapshot(mem_pool).size() == 4);
+  CHECK(stage.reserved() == (2 + 2 + 20 + 32) * MiB);
+  for (void* block : blocks) stage.free(block);
+  stage.engine.empty_cache(no_private_pool);
+  CHECK(source->outstanding == 4);
+  stage.device().release_pool(mem_pool);
+  stage.engine.empty_cache(mem_pool);
+  CHECK(source->outstanding == 0);
+}
+
+TEST_CASE("a MemPool serves a shortage only if it was offered") {
+  torch_stage stage;
+  stage.pools.set_max_pool_size(64 * MiB);
+  stage.device().retain_pool(mem_pool, nullptr);
+  void* inside = nullptr;
+  stage.use(mem_pool, [&] { stage.free(inside = stage.allocate({stage.main}, 40 * MiB)); });
+  CHECK_THROWS_AS(stage.allocate({stage.main}, 30 * MiB), out_of_memory);
+  stage.device().offer_pool_in_shortages(mem_pool, true);
+  CHECK(stage.allocate({stage.main}, 30 * MiB) == inside);
+  stage.device().release_pool(mem_pool);
+}
+
+TEST_CASE("a MemPool's block waits for a recorded stream, and for a destroyed one whose handle is reused") {
+  torch_stage stage;
+  stage.device().retain_pool(mem_pool, nullptr);
+  stage.use(mem_pool, [&] {
+    void* const block = stage.fill({stage.main}, 16 * MiB);
+    stage.machine.wait(stage.side, stage.main);
+    stage.machine.keep_busy(stage.side, 1000);
+    stage.machine.expect(stage.side, block, 16 * MiB, 1);
+    stage.engine.record_stream(block, {stage.side});
+    stage.free(block);
+    CHECK(stage.fill({stage.main}, 16 * MiB, 2) != block);
+    stage.machine.synchronize_all();
+    CHECK(stage.fill({stage.main}, 16 * MiB, 3) == block);
+
+    for (int turn = 0; turn < 2; ++turn) {
+      CUstream brief = stage.machine.create_stream();
+      stage.machine.keep_busy(brief, 1000);
+      stage.free(stage.fill(stage.foreign(brief), 16 * MiB));
+      stage.machine.destroy_stream(brief);
+    }
+  });
+  stage.device().release_pool(mem_pool);
+}
+
+TEST_CASE("once NCCL may register everything, it sees no pages, and each segment stays until it is told") {
+  registrar nccl;
+  torch_stage stage;
+  void* const early = stage.fill({stage.main}, 8 * MiB);
+  stage.engine.allow_registration();
+  stage.engine.set_listeners(&nccl, nullptr);
+  CHECK(stage.device().snapshot(no_private_pool).empty());
+
+  const std::uint64_t mappings = stage.machine.calls("cuMemMap");
+  std::vector<void*> live = outgrow_gaps(stage);
+  CUgraph graph = stage.capture(stage.main, graph_pool, [&] { live.push_back(stage.fill({stage.main}, 512)); });
+  CHECK(stage.machine.calls("cuMemMap") == mappings);
+  CHECK(nccl.registered.size() == 6);
+  CHECK(stage.device().snapshot(no_private_pool).size() == 6);
+
+  live.push_back(early);
+  for (void* block : live) stage.free(block);
+  stage.destroy(graph, graph_pool);
+  stage.engine.empty_cache(no_private_pool);
+  CHECK(nccl.registered.empty());
+  CHECK(stage.reserved() == 0);
+}
+
+TEST_CASE("a peer that is let in reaches ordinary tensors and those of graphs") {
+  torch_stage stage{with_gpus(3)};
+  void* const ordinary = stage.allocate({stage.main}, 4 * MiB);
+  void* captured = nullptr;
+  CUgraph graph = stage.capture(stage.main, graph_pool, [&] { captured = stage.allocate({stage.main}, 4 * MiB); });
+  stage.engine.let_peer_in(0, 2);
+  for (void* block : {ordinary, captured}) {
+    CHECK(stage.machine.can_reach(2, block));
+    CHECK_FALSE(stage.machine.can_reach(1, block));
+  }
+  stage.destroy(graph, graph_pool);
+}
+
+TEST_CASE("a failure of the driver while a graph's pool grows loses no memory and no room") {
+  torch_stage stage;
+  stage.pools.set_max_pool_size(64 * MiB);
+  const std::string call = GENERATE("cuMemCreate", "cuMemMap", "cuMemSetAccess");
+  stage.use(graph_pool, [&] {
+    stage.machine.fail(call, CUDA_ERROR_UNKNOWN);
+    CHECK_THROWS_SAYING(stage.allocate({stage.main}, 16 * MiB), cuda_error, call);
+    CHECK(stage.machine.count().page_bytes == 0);
+    outgrow_gaps(stage);
+  });
+}

@@ -1,0 +1,99 @@
+// An engine on a simulated machine, and the calls that PyTorch would make to it.
+#pragma once
+
+#include <core/simulated.hpp>
+#include <torch/torch_engine.hpp>
+
+namespace cupool::test {
+
+using namespace python;
+
+class torch_stage {
+ public:
+  checked_machine machine;
+  pool_table pools;
+  torch_engine engine{pools};
+  CUstream main = machine.create_stream(), side = machine.create_stream();
+
+  explicit torch_stage(const simulator::machine_description& description = {}) : machine{description} {
+    engine.start({[] { return false; }, [](int) { return current; }});
+  }
+
+  /// Frees what is left. The machine then fails the test if anything has leaked.
+  ~torch_stage() {
+    current.reset();
+    if (std::uncaught_exceptions() != 0) return;
+    for (void* pointer : live_) engine.free(pointer, {});
+    engine.empty_cache(no_private_pool);
+    engine.empty_pinned_cache();
+  }
+
+  /// The thread's current stream at a free. Empty stands for the block's own.
+  static inline std::optional<torch_stream> current;
+
+  static torch_stream foreign(CUstream stream) { return {stream, 0, /*lasts=*/false}; }
+
+  torch_device& device() { return engine.device(0); }
+  figures read() { return device().read_figures(); }
+  std::size_t reserved() { return static_cast<std::size_t>(read().reserved_bytes.all.current); }
+
+  void* allocate(torch_stream stream, std::size_t bytes) {
+    return *live_.insert(engine.device(stream.device).allocate({bytes, stream}).pointer).first;
+  }
+
+  /// Allocates a block, and queues a kernel that fills it.
+  void* fill(torch_stream stream, std::size_t bytes, std::uint32_t value = 1) {
+    void* const pointer = allocate(stream, bytes);
+    machine.write(stream.handle, pointer, bytes, value);
+    return pointer;
+  }
+
+  void free(void* pointer) {
+    live_.erase(pointer);
+    engine.free(pointer, {});
+  }
+
+  restoration restore(const checkpoint& saved) {
+    restoration done = device().restore(saved);
+    for (void* pointer : done.freed) live_.erase(pointer);
+    live_.insert(done.allocated.begin(), done.allocated.end());
+    return done;
+  }
+
+  void begin_capture(CUstream stream, pool_id pool) {
+    device().begin_route(pool, [](CUstream asked) { return !detail::surely_not_capturing(asked); });
+    device().mark_capture(pool, {stream});
+    machine.begin_capture(stream);
+  }
+
+  template <class Work>
+  CUgraph capture(CUstream stream, pool_id pool, Work work) {
+    begin_capture(stream, pool);
+    work();
+    CUgraph graph = machine.end_capture(stream);
+    device().end_route(pool);
+    REQUIRE(graph != nullptr);
+    return graph;
+  }
+
+  void destroy(CUgraph graph, pool_id pool) {
+    device().release_pool(pool);
+    machine.destroy_graph(graph);
+  }
+
+  /// As `torch.cuda.use_mem_pool`.
+  template <class Work>
+  void use(pool_id pool, Work work) {
+    device().begin_route(pool, [](CUstream) { return true; });
+    const auto leave = [&](torch_device* on) { on->end_route(pool), on->release_pool(pool); };
+    const std::unique_ptr<torch_device, decltype(leave)> at_return{&device(), leave};
+    work();
+  }
+
+ private:
+  std::set<void*> live_;
+};
+
+inline constexpr pool_id graph_pool{1, 0}, mem_pool{0, 1};
+
+}  // namespace cupool::test
