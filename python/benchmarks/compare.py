@@ -31,6 +31,8 @@ STEPS_PER_ROUND = {
     "classify": 5,
     "translate": 5,
     "graph": 10,
+    "graph_pool": 1,
+    "pinned": 2,
     "torch_empty": 10,
     "sort_fft": 20,
     "cupy_empty": 10,
@@ -47,6 +49,8 @@ def graph_node_peak():
 
 
 def peaks(workload, allocator):
+    if workload == "pinned":
+        return {"reserved": sys.modules["torch"].cuda.host_memory_stats()["allocated_bytes.peak"]}
     if allocator == "cupool":
         return {"reserved": cupool.statistics().peak_reserved_bytes}
     if workload in workloads.CUPY:

@@ -163,6 +163,40 @@ def graph(full):
     return step
 
 
+def graph_pool(full):
+    """One graph of a perceptron for each of 32 batch sizes, all in one pool and captured from the smallest up."""
+    torch, _ = seeded_torch()
+    with torch.device("cuda"):
+        model = torch.nn.Sequential(torch.nn.Linear(1024, 4096), torch.nn.GELU(), torch.nn.Linear(4096, 1))
+        inputs = torch.randn(32 * (256 if full else 16), 1024)
+    pool, graphs, outputs = torch.cuda.graph_pool_handle(), [], []
+    with torch.no_grad():
+        model(inputs[:1])
+        for part in range(1, 33):
+            graphs.append(torch.cuda.CUDAGraph())
+            with torch.cuda.graph(graphs[-1], pool=pool):
+                outputs.append(model(inputs[: len(inputs) * part // 32]).sum())
+
+    def step(_keep_alive=(model, inputs)):
+        for captured in graphs:
+            captured.replay()
+        return outputs
+
+    return step
+
+
+def pinned(full):
+    """Batches of 65 MiB are pinned and uploaded, four under way, and each loss is read back."""
+    torch, _ = seeded_torch()
+    batch = torch.ones(65 << (20 if full else 10), dtype=torch.uint8)
+
+    def step():
+        staged = [batch.pin_memory() for _ in range(4)]
+        return [tensor.cuda(non_blocking=True).max().item() for tensor in staged]
+
+    return step
+
+
 def churn(empty):
     sizes = random.Random(0)
     plan = [(sizes.randrange(200), int(2 ** sizes.uniform(8, 22))) for _ in range(1000)]
@@ -215,7 +249,10 @@ def sort_fft(full):
     return step
 
 
-TORCH = {job.__name__: job for job in (train, generate, classify, translate, graph, torch_empty)}
+TORCH = {
+    job.__name__: job
+    for job in (train, generate, classify, translate, graph, graph_pool, pinned, torch_empty)
+}
 # What a workload needs of Transformers, which is slow to import.
 MODELS = {
     "train": "GPT2LMHeadModel",

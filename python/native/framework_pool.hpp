@@ -27,6 +27,8 @@ class framework_pool {
   explicit framework_pool(const pool_access& pool)
       : pool_{pool}, graphs_{pool}, books_{pool.settings().device} {
     if (detail::page_map* const pages = pool.pages()) pages->make_shareable();
+    // A data loader's workers can read what `cudaHostAlloc` gave their parent.
+    pool.share_with_children();
     pool.set_observer(&books_);
     pool.set_out_of_memory_handler([this](const out_of_memory&) {
       const bool helped = !graphs_.capturing() && reclaim();

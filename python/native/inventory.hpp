@@ -7,7 +7,7 @@
 #include <mutex>
 #include <set>
 
-#include "segment_map.hpp"
+#include "block_index.hpp"
 
 namespace cupool::python {
 
@@ -56,8 +56,8 @@ class inventory final : public detail::segment_observer {
 
   receipt add_block(std::uintptr_t address, const block_entry& entry, const call_site& site = {}) {
     const std::lock_guard lock{mutex_};
-    finish_lingering_in({address, entry.size});
-    blocks_.insert_or_assign(address, block{entry, site});
+    if (!lingering_.empty()) finish_lingering_in({address, entry.size});
+    blocks_.insert(address) = {entry, site};
     ++allocations_;
     count_live(entry, +1);
     count_active(entry, +1);
@@ -69,22 +69,22 @@ class inventory final : public detail::segment_observer {
   /// other streams have used until its memory is seen to be free.
   std::optional<freed_block> begin_free(std::uintptr_t address, const call_site& site = {}) {
     const std::lock_guard lock{mutex_};
-    const auto found = blocks_.find(address);
-    if (found == blocks_.end() || found->second.pending) return std::nullopt;
-    block& item = found->second;
+    block* const found = blocks_.find(address);
+    if (found == nullptr || found->pending) return std::nullopt;
+    block& item = *found;
     if (site != nullptr) item.site = site;
     item.pending = true;
     count_live(item, -1);
     announce(event::kind::free_requested, address, item, item.site);
     const freed_block result{item, receipt_for(address, item)};
     if (!item.in_arena && item.has_other_streams) lingering_.insert(address);
-    if (!item.in_arena && !item.has_other_streams) finish(found);
+    if (!item.in_arena && !item.has_other_streams) finish(address, item);
     return result;
   }
 
   void end_free(std::uintptr_t address) {
     const std::lock_guard lock{mutex_};
-    finish(blocks_.find(address));
+    finish(address, *blocks_.find(address));
   }
 
   /// Ends the frees that the cache has completed. Unless `now`, it waits until they have doubled in number.
@@ -103,10 +103,10 @@ class inventory final : public detail::segment_observer {
   /// The live block around `address`. It counts as used on `stream`, if one is given and is not its own.
   std::optional<found_block> find_block(std::uintptr_t address, std::optional<CUstream> stream = {}) {
     const std::lock_guard lock{mutex_};
-    const auto found = entry_around(blocks_, address);
-    if (found == blocks_.end() || found->second.pending) return std::nullopt;
-    if (stream && *stream != found->second.stream) found->second.has_other_streams = true;
-    return found_block{found->first, found->second, found->second.site};
+    const auto [found, start] = blocks_.find_around(address);
+    if (found == nullptr || found->pending) return std::nullopt;
+    if (stream && *stream != found->stream) found->has_other_streams = true;
+    return found_block{start, *found, found->site};
   }
 
   /// `address` lies in a live block.
@@ -161,7 +161,7 @@ class inventory final : public detail::segment_observer {
   template <class Use>
   auto open(Use use) {
     const std::lock_guard lock{mutex_};
-    return use(figures_, segments_.all(), std::as_const(blocks_));
+    return use(figures_, segments_.all(), blocks_.sorted());
   }
 
   /// For `open`'s callers too.
@@ -172,7 +172,7 @@ class inventory final : public detail::segment_observer {
   struct block : block_entry {
     call_site site;
   };
-  using block_map = std::map<std::uintptr_t, block>;
+  using block_map = block_index<block>::sorted_map;
 
  private:
   void announce(event::kind what, std::uintptr_t address, const block_entry& entry,
@@ -198,17 +198,18 @@ class inventory final : public detail::segment_observer {
     figures_.requested_bytes.change(small, sign * static_cast<std::int64_t>(entry.requested));
   }
 
-  void finish(block_map::iterator freed) noexcept {
-    count_active(freed->second, -1);
-    announce(event::kind::free_completed, freed->first, freed->second, freed->second.site);
-    blocks_.erase(freed);
+  void finish(std::uintptr_t address, block& freed) noexcept {
+    count_active(freed, -1);
+    announce(event::kind::free_completed, address, freed, freed.site);
+    freed.site = nullptr;
+    blocks_.erase(address);
   }
 
   void finish_lingering_in(extent span) noexcept {
     auto next = lingering_.lower_bound(span.base);
-    if (next != lingering_.begin() && *std::prev(next) + blocks_.at(*std::prev(next)).size > span.base) --next;
+    if (next != lingering_.begin() && *std::prev(next) + blocks_.find(*std::prev(next))->size > span.base) --next;
     for (; next != lingering_.end() && *next < span.end(); next = lingering_.erase(next))
-      finish(blocks_.find(*next));
+      finish(*next, *blocks_.find(*next));
   }
 
   void add_segment(extent span, const segment_label& label) {
@@ -239,7 +240,7 @@ class inventory final : public detail::segment_observer {
   std::mutex mutex_;
   figures figures_;
   segment_map segments_;
-  block_map blocks_;
+  block_index<block> blocks_;
   std::set<std::uintptr_t> lingering_;  ///< The cache's pending blocks.
   std::size_t unsettled_ = 0;
   std::size_t in_arenas_ = 0;

@@ -12,14 +12,18 @@ pytestmark = pytest.mark.gpu("triton")
 
 
 def start_compiler(folder):
-    """Gives the compiler an empty cache, one thread and little to search. Returns its counters."""
+    """Gives the compiler an empty cache, one thread and little to search."""
     os.environ.update(TORCHINDUCTOR_CACHE_DIR=str(own_path(folder)), TORCHINDUCTOR_COMPILE_THREADS="1")
-    from torch._dynamo.utils import counters
     from torch._inductor import config
 
     config.test_configs.max_mm_configs = 2
     torch.manual_seed(0)
-    return counters["inductor"]
+
+
+def counter(name):
+    from torch._dynamo.utils import counters
+
+    return counters["inductor"][name]
 
 
 def graph_trees():
@@ -47,7 +51,7 @@ def test_every_mode_gives_the_eager_results(mode, graphs, tunes, tmp_path):
     def layer(inputs, weights):
         return torch.relu(inputs @ weights) + 1
 
-    counters = start_compiler(tmp_path)
+    start_compiler(tmp_path)
     compiled, totals = torch.compile(layer, mode=mode), []
     for _ in range(4):
         torch.compiler.cudagraph_mark_step_begin()
@@ -58,7 +62,7 @@ def test_every_mode_gives_the_eager_results(mode, graphs, tunes, tmp_path):
         totals.append(result.float().sum().item())
     assert count_graphs() == graphs
     assert (pool_of(result) != ORDINARY) == (graphs > 0)
-    assert (counters["select_algorithm_autotune"] > 0) == tunes
+    assert (counter("select_algorithm_autotune") > 0) == tunes
     return totals
 
 
@@ -75,14 +79,14 @@ def test_training_in_graphs_follows_eager_training(tmp_path):
         return losses
 
     def scenario():
-        counters = start_compiler(tmp_path)
+        start_compiler(tmp_path)
         layers = torch.nn.Linear(64, 128, bias=False), torch.nn.ReLU(), torch.nn.Linear(128, 8, bias=False)
         eager, batch = torch.nn.Sequential(*layers).cuda(), torch.randn(32, 64, device="cuda")
         compiled = torch.compile(copy.deepcopy(eager), mode="reduce-overhead")
         losses = train(compiled, batch)
         assert losses == pytest.approx(train(eager, batch), rel=1e-3)
         assert losses[-1] < losses[0]
-        assert counters["cudagraph_skips"] == 0
+        assert counter("cudagraph_skips") == 0
         assert count_graphs() >= 2, "one forward and one backward"
         return losses, count_graphs()
 
@@ -99,14 +103,14 @@ def test_a_branch_recorded_after_a_replay_leaves_the_trunks_tensors_intact(tmp_p
             return trunk, trunk + 1
         return trunk, trunk.flip(0) * 3
 
-    counters = start_compiler(tmp_path)
+    start_compiler(tmp_path)
     compiled = torch.compile(route, mode="reduce-overhead")
     ramp = torch.arange(1, 2**20, dtype=torch.int32, device="cuda")
     for factor in (1, 2, 3, -1, -2, -3, 4, -4, 5, -5):
         torch.compiler.cudagraph_mark_step_begin()
         inputs = ramp * factor
         assert all(map(torch.equal, compiled(inputs), route(inputs)))
-    assert counters["cudagraph_skips"] == 0
+    assert counter("cudagraph_skips") == 0
     assert count_graphs() >= 3
     assert graph_trees().debug_checkpointing_counter >= 2, "once to warm the branch up, and once to record it"
     return count_graphs(), graph_trees().debug_checkpointing_counter

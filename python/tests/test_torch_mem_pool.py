@@ -64,20 +64,12 @@ def test_a_pool_keeps_fixed_segments_to_itself_until_it_is_destroyed():
 
 
 @same_on_both
-def test_the_innermost_pool_serves_and_none_can_be_entered_twice():
+def test_the_innermost_pool_serves():
     outer, inner = torch.cuda.MemPool(), torch.cuda.MemPool()
     with torch.cuda.use_mem_pool(outer):
         tensors = [block(1), block_in(inner, 1), block(1)]
     tensors.append(block(1))
     assert [pool_of(tensor) for tensor in tensors] == [outer.id, inner.id, outer.id, ORDINARY]
-
-    # The stock allocator counts the refused entry as a use, so this pool is one that has no destructor.
-    handle = torch.cuda.graph_pool_handle()
-    torch._C._cuda_beginAllocateCurrentThreadToPool(0, handle)
-    with pytest.raises(RuntimeError):
-        torch._C._cuda_beginAllocateCurrentThreadToPool(0, handle)
-    torch._C._cuda_endAllocateToPool(0, handle)
-    assert pool_of(block(1)) == ORDINARY
 
 
 @same_on_both

@@ -27,7 +27,7 @@ def history(actions=None):
 
 
 def functions(entry):
-    return [frame["name"] for frame in entry["frames"]]
+    return [frame["name"] for frame in entry.get("frames", [])]
 
 
 def block_of(tensor):

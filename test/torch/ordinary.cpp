@@ -1,4 +1,6 @@
 // Tensors outside private pools: their streams, their limit, and pinned ones.
+#include <sys/wait.h>
+
 #include "stage.hpp"
 
 using namespace cupool;
@@ -153,6 +155,18 @@ TEST_CASE("pinned tensors are on the node of their GPU") {
     CHECK(stage.machine.preferred_place(block) == device);
     stage.engine.free_pinned(block, {});
   }
+}
+
+TEST_CASE("a forked child can read a pinned tensor") {
+  torch_stage stage;
+  auto* const block = static_cast<volatile char*>(stage.engine.allocate_pinned({4096}).pointer);
+  *block = 7;
+  const pid_t child = fork();
+  if (child == 0) _exit(signal(SIGSEGV, SIG_DFL) != SIG_ERR ? *block : 0);
+  int status = 0;
+  REQUIRE(waitpid(child, &status, 0) == child);
+  CHECK((WIFEXITED(status) && WEXITSTATUS(status) == 7));
+  stage.engine.free_pinned(const_cast<char*>(block), {});
 }
 
 TEST_CASE("a pinned tensor is not reused while a copy or a graph can read it") {

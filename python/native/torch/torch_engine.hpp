@@ -171,8 +171,8 @@ class torch_engine final : public engine {
 
   /// The device is null unless `pointer` is in a live block.
   located_block find(const void* pointer) {
-    detail::require_driver_usable();
     located_block result{};
+    if (!detail::driver_usable()) return result;
     devices_.any([&](torch_device& on) {
       const auto block = on.pool().books().find_block(address_of(pointer));
       if (block) result = {&on, *block};

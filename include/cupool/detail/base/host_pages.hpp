@@ -14,11 +14,14 @@
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
+/// What a forked child has of a mapping. Most kernels give a shared one no huge pages, which slows its pinning.
+enum class inheritance { none, shared };
+
 /// Starts at a multiple of `zone`, which is the size of a huge page. Null if there is no room.
-inline void* map_host_pages(std::size_t bytes) noexcept {
+inline void* map_host_pages(std::size_t bytes, inheritance in_child = inheritance::none) noexcept {
   bytes = round_up(bytes, zone);
-  void* const mapped =
-      mmap(nullptr, bytes + zone, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  const int visibility = in_child == inheritance::shared ? MAP_SHARED : MAP_PRIVATE;
+  void* const mapped = mmap(nullptr, bytes + zone, PROT_READ | PROT_WRITE, visibility | MAP_ANONYMOUS, -1, 0);
   if (mapped == MAP_FAILED) return nullptr;
   const std::size_t gap = -reinterpret_cast<std::uintptr_t>(mapped) % zone;
   char* const base = static_cast<char*>(mapped) + gap;
@@ -26,7 +29,7 @@ inline void* map_host_pages(std::size_t bytes) noexcept {
   munmap(base + bytes, zone - gap);
   madvise(base, bytes, MADV_HUGEPAGE);
   // A fork would copy all that is pinned. On older kernels, it could part the parent from the GPU's pages.
-  madvise(base, bytes, MADV_DONTFORK);
+  if (in_child == inheritance::none) madvise(base, bytes, MADV_DONTFORK);
   return base;
 }
 

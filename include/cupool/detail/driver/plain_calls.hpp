@@ -43,12 +43,12 @@ inline std::uintptr_t allocate_on_host(std::size_t bytes) CUPOOL_UNLOCKED {
   return succeeded(result, driver().host_allocate.symbol) ? reinterpret_cast<std::uintptr_t>(base) : 0;
 }
 
-inline std::uintptr_t allocate_registered(std::size_t bytes, location place) CUPOOL_UNLOCKED {
+inline std::uintptr_t allocate_registered(std::size_t bytes, location place, inheritance in_child) CUPOOL_UNLOCKED {
   struct call {
     void* base;
     std::size_t bytes;
     CUresult result;
-  } made{map_host_pages(bytes), bytes, CUDA_ERROR_OUT_OF_MEMORY};
+  } made{map_host_pages(bytes, in_child), bytes, CUDA_ERROR_OUT_OF_MEMORY};
   if (made.base == nullptr) return 0;
   if (place.type == location::kind::numa) driver().prefer_node(made.base, bytes, place.id);
   const auto pin = [](void* context) {

@@ -39,6 +39,8 @@ class pool_access : public memory_pool_base {
   [[nodiscard]] CUPOOL_API service_context& service() const noexcept;
   /// Null unless the pool is on pages.
   [[nodiscard]] CUPOOL_API page_map* pages() const noexcept;
+  /// See `memory_source`.
+  CUPOOL_API void share_with_children() const noexcept;
   /// Expires with the pool.
   [[nodiscard]] std::weak_ptr<const void> lifetime() const noexcept { return state().lifetime; }
 

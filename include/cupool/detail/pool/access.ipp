@@ -22,6 +22,7 @@ std::optional<int> pool_access::device_in_use() {
 bool pool_access::is_wrapped() const noexcept { return state().cache.source().has_other_users(); }
 service_context& pool_access::service() const noexcept { return state().cache.source().service; }
 page_map* pool_access::pages() const noexcept { return state().cache.source().pages(); }
+void pool_access::share_with_children() const noexcept { state().cache.source().share_with_children(); }
 
 void pool_access::enable_access_if_possible(int peer) const {
   if (can_access_peer(peer, settings().device)) enable_access_from(peer);

@@ -29,7 +29,8 @@ inline const char* what_rules_out(backing wanted, memory_kind kind,
 inline std::unique_ptr<memory_source> make_source(memory_kind kind, location place, int device,
                                                   const memory_pool_properties& properties, backing usual) {
   const bool named = properties.backing != backing::automatic;
-  const backing wanted = named ? properties.backing : backing_from_environment(usual);
+  backing wanted = named ? properties.backing : backing_from_environment(usual);
+  if (!named && what_rules_out(wanted, kind, properties) != nullptr) wanted = usual;
   if (std::count(std::begin(all_backings), std::end(all_backings), wanted) == 0) {
     refuse(creation_of(kind, place),
            "backing " + std::to_string(static_cast<int>(wanted)) + " does not exist");

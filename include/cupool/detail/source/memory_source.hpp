@@ -54,6 +54,8 @@ class memory_source {
   [[nodiscard]] virtual plain_memory* plain() noexcept { return nullptr; }
   /// Where graph groups map their memory. Null if they cannot.
   [[nodiscard]] virtual page_map* scratch() noexcept { return nullptr; }
+  /// Lets forked children use the pinned memory that it gets from now on, if it can.
+  virtual void share_with_children() noexcept {}
   /// Pages have been created.
   virtual void note_growth() noexcept CUPOOL_UNLOCKED {}
 

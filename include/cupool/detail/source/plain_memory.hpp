@@ -16,6 +16,9 @@ class plain_memory final : public run_memory {
  public:
   enum class method { device, managed, registered, host };
 
+  /// For later allocations of registered memory.
+  std::atomic<inheritance> in_child{inheritance::none};
+
   /// It can never have more than `most_bytes`.
   plain_memory(method how, location place, context_ref context, std::size_t most_bytes) noexcept
       : how_{how}, place_{place}, context_{context}, most_bytes_{most_bytes} {}
@@ -49,7 +52,7 @@ class plain_memory final : public run_memory {
     const std::uintptr_t base = entry.key() = how_ == method::device    ? allocate_on_device(bytes)
                                               : how_ == method::managed ? allocate_managed(bytes, place_)
                                               : how_ == method::registered
-                                                  ? allocate_registered(bytes, place_)
+                                                  ? allocate_registered(bytes, place_, in_child)
                                                   : allocate_on_host(bytes);
     if (base == 0) return 0;
     ++calls_;

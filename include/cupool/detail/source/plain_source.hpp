@@ -59,6 +59,7 @@ class plain_source final : public memory_source {
   [[nodiscard]] bool releases_in_order() const noexcept override { return false; }
   [[nodiscard]] bool is_lost() const noexcept override { return memory_->is_lost(); }
   [[nodiscard]] bool has_other_users() const noexcept override { return false; }
+  void share_with_children() noexcept override { memory_->in_child = inheritance::shared; }
 
   std::uintptr_t acquire(std::size_t bytes, CUstream /*stream*/) override {
     const std::uintptr_t base = memory_->allocate(bytes);

@@ -40,19 +40,16 @@ class device_allocator final : public theirs::CUDAAllocator {
     return own(serve({bytes, convert(stream)}), stream.device_index());
   }
 
-  void* raw_alloc(std::size_t bytes) override { return serve({bytes, convert(c10::cuda::getCurrentCUDAStream())}); }
+  void* raw_alloc(std::size_t bytes) override { return raw_alloc_with_stream(bytes, c10::cuda::getCurrentCUDAStream()); }
 
   void* raw_alloc_with_stream(std::size_t bytes, cudaStream_t stream) override {
+    if (!enabled_) return stock_.raw_alloc_with_stream(bytes, stream);
     const torch_stream current = convert(c10::cuda::getCurrentCUDAStream());
     return serve({bytes, stream == current.handle ? current : torch_stream{stream, current.device, stream == nullptr}});
   }
 
   void raw_delete(void* pointer) override {
-    if (pointer == nullptr) return;
-    if (const c10::impl::PyInterpreter* const tracer = c10::impl::GPUTrace::get_trace())
-      (*tracer)->trace_gpu_memory_deallocation(c10::kCUDA, reinterpret_cast<std::uintptr_t>(pointer));
-    if (const std::optional<receipt> freed = memory_.free(pointer, history_.site(history::detail::ALL)))
-      report(*freed, -1);
+    enabled_ || memory_.describe(pointer) ? drop(pointer) : stock_.raw_delete(pointer);
   }
 
   [[nodiscard]] c10::DeleterFnPtr raw_deleter() const override { return enabled_ ? &drop : stock_.raw_deleter(); }
@@ -191,6 +188,7 @@ class device_allocator final : public theirs::CUDAAllocator {
     }
     using settings = c10::CachingAllocator::AcceleratorAllocatorConfig;
     result.config_metadata.max_split_size = std::numeric_limits<std::size_t>::max();
+    result.config_metadata.pinned_num_register_threads = theirs::CUDAAllocatorConfig::pinned_num_register_threads();
     result.config_metadata.last_allocator_settings = settings::last_allocator_settings();
     result.config_metadata.roundup_power2_divisions.resize(settings::roundup_power2_divisions().size());
     return result;
@@ -290,7 +288,14 @@ class device_allocator final : public theirs::CUDAAllocator {
   static constexpr std::size_t most_devices = std::numeric_limits<index>::max() + 1;
   static inline device_allocator* instance = nullptr;
 
-  static void drop(void* pointer) { instance->raw_delete(pointer); }
+  static void drop(void* pointer) {
+    if (pointer == nullptr) return;
+    if (const c10::impl::PyInterpreter* const tracer = c10::impl::GPUTrace::get_trace())
+      (*tracer)->trace_gpu_memory_deallocation(c10::kCUDA, reinterpret_cast<std::uintptr_t>(pointer));
+    const call_site site = instance->history_.site(history::detail::ALL);
+    if (const std::optional<receipt> freed = instance->memory_.free(pointer, site)) report(*freed, -1);
+  }
+
   static c10::DataPtr own(void* pointer, index device) { return {pointer, pointer, &drop, {c10::kCUDA, device}}; }
 
   static void report(const receipt& block, std::int64_t sign) {

@@ -70,8 +70,8 @@ class history final : public listener {
   [[nodiscard]] call_site site(detail needed) const { return when_ >= needed ? gather_.load()() : nullptr; }
 
   void hear(int device, const event& heard) noexcept override try {
-    record(action_of(heard), device, heard.address, heard.size, heard.label, heard.site);
     if (heard.what == event::kind::snapshot && copy_at_snapshot() != nullptr) copy_to(*copy_at_snapshot(), device);
+    record(action_of(heard), device, heard.address, heard.size, heard.label, heard.site);
   } catch (const std::exception& error) {
     TORCH_WARN("cupool: a tracker of allocations has failed: ", error.what());
   }
