@@ -1,6 +1,7 @@
 """Breaks the headers in one way at a time, and shows which simulated tests notice."""
 
 import argparse
+import os
 import shutil
 import subprocess
 import sys
@@ -22,6 +23,16 @@ SCENARIOS = [
     "thread-exit",
 ]
 PROPERTY_TEST = "random programs"
+SWITCH = "CUPOOL_PLANTED_FAULT"
+SWITCH_CODE = f"""#ifndef {SWITCH}
+#define {SWITCH}
+#include <cstdlib>
+inline int cupool_planted_fault() noexcept {{
+  static const int number = std::getenv("{SWITCH}") ? std::atoi(std::getenv("{SWITCH}")) : -1;
+  return number;
+}}
+#endif
+"""
 
 
 def misfits(faults: list[dict]) -> list[str]:
@@ -32,11 +43,23 @@ def misfits(faults: list[dict]) -> list[str]:
     ]
 
 
-def plant(fault: dict, build: Path) -> None:
+def switched(fault: dict, number: int) -> dict:
+    """The fault, in force only where the environment has its number."""
+    on, old, new = f"::cupool_planted_fault() == {number}", fault["old"], fault["new"]
+    if old.endswith(";"):
+        return fault | {"new": f"{{ if ({on}) {{ {new} }} else {{ {old} }} }}"}
+    return fault | {"new": f"({on} ? ({new}) : ({old}))"}
+
+
+def plant(faults: list[dict], build: Path, preamble: str = "") -> None:
     copy = build / "faulty" / "cupool"
     shutil.copytree(HEADERS, copy, copy_function=shutil.copyfile, dirs_exist_ok=True)
-    header = copy / fault["file"]
-    header.write_text(header.read_text().replace(fault["old"], fault["new"]))
+    for fault in faults:
+        header = copy / fault["file"]
+        text = header.read_text()
+        if text.count(fault["old"]) != 1:
+            sys.exit(f"{fault['name']}: overlaps another fault of the sample")
+        header.write_text(preamble + text.replace(fault["old"], fault["new"]))
     command = ["cmake", "--build", str(build), "--target", "core_faulty", "scenario_faulty"]
     built = subprocess.run(command, capture_output=True, text=True, check=False)
     if built.returncode != 0:
@@ -61,7 +84,9 @@ def test_commands(build: Path, slow: bool) -> dict[str, list[str]]:
 def catchers(fault: dict, build: Path) -> Iterator[str]:
     """The tests that may count as catching the fault, and do."""
     commands = test_commands(build, fault.get("slow", False))
-    for name in sorted(commands, key=lambda name: name.startswith(PROPERTY_TEST)):
+    # A property test that passes takes long, so the one on the fault's own backing goes before the others.
+    own = f"{PROPERTY_TEST} on {fault['name'].partition(':')[0]}"
+    for name in sorted(commands, key=lambda name: (name.startswith(PROPERTY_TEST), not name.startswith(own))):
         if (name.startswith(PROPERTY_TEST) or not fault.get("property")) and fails(commands[name]):
             yield name
 
@@ -82,9 +107,14 @@ def main() -> int:
     if not faults:
         sys.exit(f"no fault has any of these in its name: {args.only}")
 
+    if args.quick:  # One build serves the whole sample.
+        plant([switched(fault, number) for number, fault in enumerate(faults)], args.build, SWITCH_CODE)
     missed = 0
-    for fault in faults:
-        plant(fault, args.build)
+    for number, fault in enumerate(faults):
+        if args.quick:
+            os.environ[SWITCH] = str(number)
+        else:
+            plant([fault], args.build)
         failing = list(islice(catchers(fault, args.build), None if args.every_test else 1))
         print(f"{'caught' if failing else 'MISSED'}: {fault['name']}", *failing, sep="\n  by ", flush=True)
         missed += not failing
