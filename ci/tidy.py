@@ -2,6 +2,9 @@
 
 clang-tidy cannot read nvcc's command lines, so each unit is checked with only its definitions and
 include paths. Headers are checked through the units that include them.
+
+The sources that the build compiles together are checked together. If that has findings, each is checked
+alone, and that verdict counts.
 """
 
 import argparse
@@ -12,6 +15,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -19,6 +23,9 @@ ROOT = Path(__file__).resolve().parent.parent
 # These need other allocators' headers, and so are checked only where the build has them.
 OPTIONAL = re.compile(r"/benchmarks/core/peers/|/rmm\.cpp$")
 LOCK_MISUSE = ROOT / "test/headers/lock_misuse.cpp"
+# A build with CUPOOL_NO_GPU leaves these out, so the compiler's warnings come from here.
+BENCHMARKS = ROOT / "benchmarks"
+WARNINGS = ["-Wall", "-Wextra", "-Werror"]
 INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)[>"]', re.MULTILINE)
 
 
@@ -66,20 +73,51 @@ def refuses_marked_lines(source: Path, findings: str) -> bool:
     return set(map(int, refused)) == {number for number, line in lines if line.endswith("// refused")}
 
 
-def check(source: Path, flags: list[str], cache: Path, version: str) -> bool:
-    settings = [folder / ".clang-tidy" for folder in source.parents if folder.is_relative_to(ROOT)]
-    inputs = [*filter(Path.exists, settings), *project_files(source, flags)]
+def settings_of(source: Path) -> list[Path]:
+    files = [folder / ".clang-tidy" for folder in source.parents if folder.is_relative_to(ROOT)]
+    return list(filter(Path.exists, files))
+
+
+def stamp_name(source: Path, flags: list[str], version: str) -> str:
+    inputs = [*settings_of(source), *project_files(source, flags)]
     text = "\0".join([version, *flags, *(file.read_text() for file in inputs)])
-    stamp = cache / hashlib.sha256(text.replace(str(ROOT), "").encode()).hexdigest()
-    if stamp.exists():
-        return True
-    command = ["clang-tidy", "--quiet", str(source), "--", "-std=c++17", "-Wthread-safety", *flags]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    if not (refuses_marked_lines(source, result.stdout) if source == LOCK_MISUSE else result.returncode == 0):
+    return hashlib.sha256(text.replace(str(ROOT), "").encode()).hexdigest()
+
+
+def tidy(source: Path, flags: list[str], *options: str) -> subprocess.CompletedProcess[str]:
+    command = ["clang-tidy", "--quiet", *options, str(source), "--", "-std=c++17", "-Wthread-safety", *flags]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def passes_alone(source: Path, flags: list[str]) -> bool:
+    result = tidy(source, flags)
+    passed = refuses_marked_lines(source, result.stdout) if source == LOCK_MISUSE else result.returncode == 0
+    if not passed:
         print(result.stdout + result.stderr, flush=True)
-        return False
-    stamp.touch()
-    return True
+    return passed
+
+
+def pass_together(sources: list[Path], flags: list[str]) -> bool:
+    """Joins the texts of sources from one folder, since some checks look only at the main file."""
+    first = sources[0]
+    with tempfile.NamedTemporaryFile("w", suffix=first.suffix) as joined:
+        # Any #undef makes readability-duplicate-include start afresh.
+        joined.write("\n#undef CUPOOL_NEXT_SOURCE\n".join(source.read_text() for source in sources))
+        joined.flush()
+        flags = [*flags, f"-iquote{first.parent}"]
+        return tidy(Path(joined.name), flags, f"--config-file={settings_of(first)[0]}").returncode == 0
+
+
+def read_build(build: Path) -> tuple[dict[Path, list[str]], dict[Path, Path]]:
+    """For each source that is built: its flags, and the translation unit that it is part of."""
+    flags, units = {}, {}
+    for entry in json.loads((build / "compile_commands.json").read_text()):
+        unit = Path(entry["file"]).resolve()
+        for name in INCLUDE.findall(unit.read_text()) if unit.name.startswith("unity_") else [unit]:
+            source = Path(name).resolve()
+            flags[source] = preprocessor_flags(entry["command"], Path(entry["directory"]))
+            units[source] = unit
+    return flags, units
 
 
 def main() -> int:
@@ -93,23 +131,34 @@ def main() -> int:
     args.cache.mkdir(parents=True, exist_ok=True)
     cuda = Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc").resolve().parent.parent
     version = subprocess.check_output(["clang-tidy", "--version"], text=True)
-    known = {
-        Path(entry["file"]).resolve(): preprocessor_flags(entry["command"], Path(entry["directory"]))
-        for entry in json.loads((args.build / "compile_commands.json").read_text())
-    }
+    known, units = read_build(args.build)
 
-    def check_source(source: Path) -> bool:
+    def flags_of(source: Path) -> list[str]:
         flags = known.get(source) or library_flags(cuda)
         if source.suffix == ".cu":
             flags = [*flags, "-xcuda", "--cuda-host-only", f"--cuda-path={cuda}", "-nocudalib"]
             flags += ["--offload-arch=sm_90", "-Wno-unknown-cuda-version"]
             flags.append(f"-isystem{cuda}/include/cccl")  # nvcc adds this one by itself.
-        return check(source, flags, args.cache, version)
+        return [*flags, *WARNINGS] if source.is_relative_to(BENCHMARKS) else flags
+
+    def count_failures(batch: list[Path]) -> int:
+        flags = flags_of(batch[0])
+        stamps = {source: args.cache / stamp_name(source, flags, version) for source in batch}
+        due = [source for source in batch if not stamps[source].exists()]
+        together = len(due) > 1 and len(settings_of(due[0])) == 1 and pass_together(due, flags)
+        passed = [source for source in due if together or passes_alone(source, flags)]
+        for source in passed:
+            stamps[source].touch()
+        return len(due) - len(passed)
 
     sources = [file.resolve() for file in args.files if file.suffix in (".cpp", ".cu")]
     sources = [source for source in sources if source in known or not OPTIONAL.search(str(source))]
+    batches: dict[tuple[Path, Path], list[Path]] = {}
+    for source in sources:
+        batches.setdefault((units.get(source, source), source.parent), []).append(source)
+    slowest_first = sorted(batches.values(), key=lambda batch: (len(batch), batch[0].suffix))[::-1]
     with ThreadPoolExecutor(args.jobs) as pool:
-        failures = list(pool.map(check_source, sources)).count(False)
+        failures = sum(pool.map(count_failures, slowest_first))
     print(f"clang-tidy: findings in {failures} of {len(sources)} sources")
     return 1 if failures else 0
 

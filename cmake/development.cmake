@@ -1,6 +1,8 @@
 # Settings and helpers for the project's own programs. Nothing here reaches a consumer.
 
 option(CUPOOL_WERROR "Treat warnings in the project's own programs as errors" OFF)
+option(CUPOOL_BATCH "Compile the sources of a test program or tool together" OFF)
+option(CUPOOL_NO_GPU "Build the benchmarks and release 1.0's exporter and importer only on request" OFF)
 set(CUPOOL_SANITIZE "" CACHE STRING "Value of -fsanitize for host code, such as address,undefined or thread")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -64,6 +66,15 @@ add_library(cupool_options INTERFACE)
 target_compile_options(cupool_options INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>"
   "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra;--extended-lambda>")
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  # g++ collects its garbage only above 1 GiB, which makes it quicker and changes nothing in its output.
+  set(cupool_quick_compiler --param=ggc-min-heapsize=1048576)
+  target_compile_options(cupool_options INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${cupool_quick_compiler}>")
+  if(NOT CMAKE_CUDA_HOST_COMPILER MATCHES clang)
+    set(cupool_quick_nvcc -Xcompiler=${cupool_quick_compiler})
+    target_compile_options(cupool_options INTERFACE "$<$<COMPILE_LANGUAGE:CUDA>:${cupool_quick_nvcc}>")
+  endif()
+endif()
 if(CUPOOL_WERROR)
   target_compile_options(cupool_options INTERFACE
     "$<$<COMPILE_LANGUAGE:CXX>:-Werror>"
@@ -101,4 +112,11 @@ function(cupool_add_executable name)
   add_executable(${name} ${arg_SOURCES})
   target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} ${arg_CUPOOL} cupool_options)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+endfunction()
+
+# cupool_batch(<target>...): with CUPOOL_BATCH, each is one translation unit, and so parses its headers once.
+function(cupool_batch)
+  if(CUPOOL_BATCH)
+    set_target_properties(${ARGN} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  endif()
 endfunction()

@@ -1,4 +1,12 @@
-cupool_add_test(test_adapters GPU VERSIONS SOURCES cccl.cu thrust.cu)
+set(sources ${CMAKE_CURRENT_SOURCE_DIR}/cccl.cu ${CMAKE_CURRENT_SOURCE_DIR}/thrust.cu)
+# Where they run, each file keeps kernels of its own. CMake before 3.31 batches no CUDA.
+if(CUPOOL_BATCH AND CUPOOL_NO_GPU)
+  list(TRANSFORM sources REPLACE ".+" "#include \"\\0\"\n")
+  string(JOIN "" includes ${sources})
+  set(sources ${CMAKE_CURRENT_BINARY_DIR}/unity_adapters.cu)
+  file(CONFIGURE OUTPUT ${sources} CONTENT "${includes}")
+endif()
+cupool_add_test(test_adapters GPU VERSIONS SOURCES ${sources})
 cupool_add_test(test_containers SANITIZE VERSIONS SOURCES containers.cpp LIBRARIES cupool_simulator)
 
 function(add_misuse number adapter promise)

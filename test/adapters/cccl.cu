@@ -24,14 +24,14 @@ namespace cupool::test::adapters {
 namespace {
 
 // Large enough for a reduction to need scratch space.
-constexpr int size = 1 << 20;
+constexpr int length = 1 << 20;
 
 #define RESOURCE_TEST(name) \
   TEMPLATE_TEST_CASE(name, "", device_memory_resource, pinned_memory_resource, managed_memory_resource)
 
-/// `size` ones, a place for their sum, and an unused pool for the algorithm.
+/// `length` ones, a place for their sum, and an unused pool for the algorithm.
 struct reduction {
-  reduction() { fill<<<1, 256, 0, own.get()>>>(ones.data(), size, 1); }
+  reduction() { fill<<<1, 256, 0, own.get()>>>(ones.data(), length, 1); }
 
   void check_pool_was_used() const {
     CHECK(resource.pool().statistics().allocations > 0);
@@ -39,22 +39,22 @@ struct reduction {
   }
 
   stream own;
-  unique_buffer<int> ones{own.get(), device_memory_resource{}, size};
+  unique_buffer<int> ones{own.get(), device_memory_resource{}, length};
   unique_buffer<int> sum{own.get(), device_memory_resource{}, 1};
   device_memory_resource resource = fresh_resource();
 };
 
 TEST_CASE_METHOD(reduction, "with_temp_storage runs a two-phase call on the pool, without waiting") {
   const auto add = [&](void* temp, std::size_t& bytes) {
-    return cub::DeviceReduce::Sum(temp, bytes, ones.data(), sum.data(), size, own.get());
+    return cub::DeviceReduce::Sum(temp, bytes, ones.data(), sum.data(), length, own.get());
   };
   with_temp_storage(own.get(), device_memory_resource{}, add);
   own.hold();
-  fill<<<1, 256, 0, own.get()>>>(ones.data(), size, 2);
+  fill<<<1, 256, 0, own.get()>>>(ones.data(), length, 2);
   with_temp_storage(own.get(), resource, add);
   CHECK(own.is_busy());
   own.release();
-  CHECK(read(sum.data(), 1)[0] == 2 * size);
+  CHECK(read(sum.data(), 1)[0] == 2 * length);
   check_pool_was_used();
 }
 
@@ -63,17 +63,17 @@ TEST_CASE_METHOD(reduction, "CUB allocates from a resource in its execution envi
   namespace execution = cuda::std::execution;
   const cuda::stream_ref on{own.get()};
   SECTION("beside a stream") {
-    REQUIRE_CUDA(cub::DeviceReduce::Sum(ones.data(), sum.data(), size, execution::env{on, resource}));
+    REQUIRE_CUDA(cub::DeviceReduce::Sum(ones.data(), sum.data(), length, execution::env{on, resource}));
   }
   SECTION("as a property") {
     const execution::prop property{cuda::mr::get_memory_resource_t{}, resource};
-    REQUIRE_CUDA(cub::DeviceReduce::Sum(ones.data(), sum.data(), size, execution::env{on, property}));
+    REQUIRE_CUDA(cub::DeviceReduce::Sum(ones.data(), sum.data(), length, execution::env{on, property}));
   }
   SECTION("as the whole environment") {
     own.synchronize();
-    REQUIRE_CUDA(cub::DeviceReduce::Sum(ones.data(), sum.data(), size, resource));
+    REQUIRE_CUDA(cub::DeviceReduce::Sum(ones.data(), sum.data(), length, resource));
   }
-  CHECK(read(sum.data(), 1)[0] == size);
+  CHECK(read(sum.data(), 1)[0] == length);
   check_pool_was_used();
 }
 #endif
@@ -81,7 +81,7 @@ TEST_CASE_METHOD(reduction, "CUB allocates from a resource in its execution envi
 #if CCCL_VERSION >= 3004000
 TEST_CASE_METHOD(reduction, "a parallel algorithm of cuda::std allocates from the resource in its policy") {
   const auto policy = cuda::execution::gpu.with(own.get()).with(resource);
-  CHECK(cuda::std::reduce(policy, ones.begin(), ones.end(), 0) == size);
+  CHECK(cuda::std::reduce(policy, ones.begin(), ones.end(), 0) == length);
   check_pool_was_used();
 }
 #endif
@@ -168,14 +168,14 @@ TEST_CASE("a buffer outlives its stream after set_stream, and the old stream's w
 
 TEST_CASE("an upload from a std::vector in pinned memory does not wait for its stream") {
   const stream own;
-  const std::vector<int, host_allocator<int>> values(size, 7);
-  unique_buffer<int> buffer{own.get(), device_memory_resource{}, size};
+  const std::vector<int, host_allocator<int>> values(length, 7);
+  unique_buffer<int> buffer{own.get(), device_memory_resource{}, length};
   own.hold();
   REQUIRE_CUDA(
       cudaMemcpyAsync(buffer.data(), values.data(), buffer.size_bytes(), cudaMemcpyDefault, own.get()));
   CHECK(own.is_busy());
   own.release();
-  CHECK(count_of(7, buffer.data(), size) == size);
+  CHECK(count_of(7, buffer.data(), length) == length);
 }
 
 }  // namespace

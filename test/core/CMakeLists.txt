@@ -21,6 +21,7 @@ cupool_add_objects(core_gpu_only gpu_only.cpp runtime_calls.cpp)
 cupool_add_objects(core_scenarios scenarios.cpp)
 cupool_add_objects(core_rig_simulated rig_simulated.cpp)
 cupool_add_objects(core_rig_gpu rig_gpu.cu)
+cupool_batch(core_common core_simulated_only core_gpu_only)
 target_compile_options(core_subject PRIVATE $<$<CONFIG:Release>:-O2>)  # It has the hit.
 set_target_properties(core_subject core_scenarios PROPERTIES DISABLE_PRECOMPILE_HEADERS ON)
 target_link_libraries(core_rig_simulated PUBLIC cupool_simulator)

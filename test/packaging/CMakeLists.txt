@@ -2,8 +2,10 @@ foreach(way install archive subdirectory fetch)
   add_test(NAME "packaging: a consumer builds and runs through ${way}"
            COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check.sh ${way} ${PROJECT_VERSION})
   set_tests_properties("packaging: a consumer builds and runs through ${way}" PROPERTIES
-    LABELS packaging TIMEOUT 600
-    ENVIRONMENT "CMAKE=${CMAKE_COMMAND};CXX=${CMAKE_CXX_COMPILER};CUDACXX=${CMAKE_CUDA_COMPILER};CUDAToolkit_ROOT=${CUDAToolkit_BIN_DIR}/..")
+    LABELS packaging TIMEOUT 600 COST 100  # The longest tests, so they start first.
+    ENVIRONMENT "CMAKE=${CMAKE_COMMAND};CXX=${CMAKE_CXX_COMPILER};CUDACXX=${CMAKE_CUDA_COMPILER};CUDAToolkit_ROOT=${CUDAToolkit_BIN_DIR}/.."
+    ENVIRONMENT_MODIFICATION
+      "CXXFLAGS=string_append: ${cupool_quick_compiler};CUDAFLAGS=string_append: ${cupool_quick_nvcc}")
 endforeach()
 
 # One source, built in each way in which libraries come to meet.
@@ -24,6 +26,7 @@ add_test_library(sealed_library cupool_static hidden)
 cupool_add_library(cupool_shared SHARED ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(cupool_shared PRIVATE cupool_options)
 set_target_properties(cupool_shared PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin EXPORT_COMPILE_COMMANDS OFF)
+cupool_batch(cupool_shared)
 add_test_library(client_library cupool_shared hidden)
 target_link_options(sealed_library PRIVATE
                     LINKER:--gc-sections,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/libraries/sealed.map)

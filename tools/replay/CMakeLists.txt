@@ -8,6 +8,7 @@ if(CUPOOL_BUILD_TOOLS OR CUPOOL_BUILD_TESTS)
   cupool_add_executable(cupool-replay SOURCES main.cpp options.cpp replay.cpp report.cpp summary.cpp
                         LIBRARIES cupool_trace_reader cupool_simulator)
   target_compile_definitions(cupool-replay PRIVATE CUPOOL_REPLAY_VERSION="${PROJECT_VERSION}")
+  cupool_batch(cupool-replay)
   # It calls only the driver, which it loads at run time.
   set_target_properties(cupool-replay PROPERTIES CUDA_RUNTIME_LIBRARY None)
 endif()
