@@ -1,4 +1,5 @@
 # The target cupool_headers compiles each header on its own: with the host compiler, unless it needs nvcc.
+find_package(Python3 3.9 REQUIRED COMPONENTS Interpreter)
 file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/include
      ${PROJECT_SOURCE_DIR}/include/*.hpp)
 list(REMOVE_ITEM headers cupool/rmm.hpp)  # test/rmm includes it first.
@@ -18,13 +19,27 @@ foreach(header IN LISTS headers)
   else()
     string(APPEND source .cpp)
   endif()
-  file(CONFIGURE OUTPUT ${source} CONTENT "#include <${header}>\n")
+  if(CUPOOL_BATCH AND header MATCHES /detail/)
+    list(APPEND chained ${header})
+    list(APPEND chain_sources ${source})
+  else()
+    file(CONFIGURE OUTPUT ${source} CONTENT "#include <${header}>\n")
+  endif()
   target_sources(cupool_headers PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${source})
   # These are compiled header-only. Between them, they bring in all that is left to the compiled library.
   if(NOT header MATCHES "^cupool/(pools|ipc|runtime|snapshot|trace)[.]hpp$")
     set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/${source} PROPERTIES COMPILE_DEFINITIONS CUPOOL_COMPILED)
   endif()
 endforeach()
+
+if(chained)
+  list(TRANSFORM headers PREPEND ${PROJECT_SOURCE_DIR}/include/ OUTPUT_VARIABLE files)
+  add_custom_command(OUTPUT chains.stamp BYPRODUCTS ${chain_sources} DEPENDS chains.py ${files}
+    COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/chains.py ${CMAKE_CURRENT_BINARY_DIR} ${chained}
+    COMMAND ${CMAKE_COMMAND} -E touch chains.stamp)
+  add_custom_target(cupool_header_chains DEPENDS chains.stamp)
+  add_dependencies(cupool_headers cupool_header_chains)
+endif()
 
 # ci/versions sets this. A toolkit's own CCCL easily shadows the one that was asked for.
 if(CUPOOL_EXPECTED_CCCL MATCHES "([0-9]+)[.]([0-9]+)")
@@ -36,6 +51,5 @@ static_assert(__cplusplus / 100 == 20${CMAKE_CXX_STANDARD});\n")
   endforeach()
 endif()
 
-find_package(Python3 3.9 REQUIRED COMPONENTS Interpreter)
 add_test(NAME "headers: each layer uses only what it may" COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/layers.py)
 set_tests_properties("headers: each layer uses only what it may" PROPERTIES LABELS host)
