@@ -87,6 +87,27 @@ need_rmm() {
   pip_install rmm --python-version 3.12 --only-binary=:all: librmm-cu13==26.10.0 rapids-logger==0.3.0
 }
 
+# The two ends of what the PyTorch backend supports.
+torch_versions=(2.11.0 2.16.0)
+
+# need_torch <version>: the headers and libraries that the backend is built against, in $CUPOOL_DEPS/torch-<version>.
+need_torch() (
+  target=$CUPOOL_DEPS/torch-$1
+  mkdir -p "$target"
+  exec 9> "$target/.lock" && flock 9
+  [[ -f $target/.installed ]] && exit
+  python3 -m pip download --quiet --disable-pip-version-check --no-deps --no-cache-dir --python-version 3.12 \
+    --only-binary=:all: --dest "$target" "torch==$1" || die "cannot download PyTorch $1"
+  python3 - "$target" "$target"/*.whl << 'END'
+import re, sys, zipfile
+with zipfile.ZipFile(sys.argv[2]) as wheel:
+    wanted = re.compile(r"torch/(include/(?!ATen/ops/)|lib/lib(c10|c10_cuda|torch_cpu)\.so$)")
+    wheel.extractall(sys.argv[1], filter(wanted.match, wheel.namelist()))
+END
+  rm "$target"/*.whl
+  touch "$target/.installed"
+)
+
 # Pinned, since both change their verdicts between releases.
 need_linters() {
   pip_program clang-format 23.1.5

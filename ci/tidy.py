@@ -25,6 +25,7 @@ OPTIONAL = re.compile(r"/benchmarks/core/peers/|/rmm\.cpp$")
 LOCK_MISUSE = ROOT / "test/headers/lock_misuse.cpp"
 # A build with CUPOOL_NO_GPU leaves these out, so the compiler's warnings come from here.
 BENCHMARKS = ROOT / "benchmarks"
+BACKEND = ROOT / "python/src/cupool/_backend"
 WARNINGS = ["-Wall", "-Wextra", "-Werror"]
 INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)[>"]', re.MULTILINE)
 
@@ -48,6 +49,7 @@ def library_flags(cuda: Path) -> list[str]:
     return [
         f"-I{ROOT}/include",
         f"-I{ROOT}/tools",
+        f"-I{BACKEND}",
         f"-I{cuda}/include/cccl",
         f"-isystem{cuda}/include",
         "-DLIBCUDACXX_ENABLE_EXPERIMENTAL_MEMORY_RESOURCE",
@@ -124,6 +126,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, required=True, help="holds compile_commands.json")
     parser.add_argument("--cache", type=Path, required=True)
+    parser.add_argument("--torch", type=Path, required=True, help="the newest PyTorch's folder")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("files", type=Path, nargs="+")
     args = parser.parse_args()
@@ -135,6 +138,14 @@ def main() -> int:
 
     def flags_of(source: Path) -> list[str]:
         flags = known.get(source) or library_flags(cuda)
+        if source.parent == BACKEND:
+            flags = [
+                *flags,
+                "-std=c++20",
+                f"-isystem{args.torch}/include",
+                '-DCUPOOL_BACKEND_KEY=""',
+                *WARNINGS,
+            ]
         if source.suffix == ".cu":
             flags = [*flags, "-xcuda", "--cuda-host-only", f"--cuda-path={cuda}", "-nocudalib"]
             flags += ["--offload-arch=sm_90", "-Wno-unknown-cuda-version"]

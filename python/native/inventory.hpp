@@ -24,7 +24,8 @@ struct block_entry {
   CUstream stream = nullptr;
   pool_id pool = no_private_pool;
   bool in_arena = false;  ///< Otherwise it is the cache's.
-  /// Set if its stream may be destroyed before its free. It tells that stream from a later one with its handle.
+  /// Set if its stream may be destroyed before its free. It tells that stream from a later one with its
+  /// handle.
   std::uint64_t stream_key = 0;
   bool has_other_streams = false;
   bool pending = false;  ///< Freed, but still active.
@@ -181,7 +182,8 @@ class inventory final : public detail::segment_observer {
   }
 
   [[nodiscard]] receipt receipt_for(std::uintptr_t address, const block_entry& entry) const noexcept {
-    return {pointer_to(address), device_, entry.size, static_cast<std::size_t>(figures_.live_bytes.all.current),
+    return {pointer_to(address), device_, entry.size,
+            static_cast<std::size_t>(figures_.live_bytes.all.current),
             static_cast<std::size_t>(figures_.reserved_bytes.all.current)};
   }
 
@@ -207,7 +209,8 @@ class inventory final : public detail::segment_observer {
 
   void finish_lingering_in(extent span) noexcept {
     auto next = lingering_.lower_bound(span.base);
-    if (next != lingering_.begin() && *std::prev(next) + blocks_.find(*std::prev(next))->size > span.base) --next;
+    if (next != lingering_.begin() && *std::prev(next) + blocks_.find(*std::prev(next))->size > span.base)
+      --next;
     for (; next != lingering_.end() && *next < span.end(); next = lingering_.erase(next))
       finish(*next, *blocks_.find(*next));
   }
@@ -233,7 +236,8 @@ class inventory final : public detail::segment_observer {
     if (label.pool == no_private_pool) return;
     auto& pools = figures_.reserved_by_pool;
     auto found = std::find_if(pools.rbegin(), pools.rend(), [&](auto& of) { return of.first == label.pool; });
-    (found != pools.rend() ? *found : pools.emplace_back(label.pool, counters{})).second.change(label.small, by);
+    (found != pools.rend() ? *found : pools.emplace_back(label.pool, counters{}))
+        .second.change(label.small, by);
   }
 
   const int device_;

@@ -14,7 +14,9 @@ using detail::memory_kind;
 class pool_table {
  public:
   /// Null if there is none yet.
-  [[nodiscard]] framework_pool* find(memory_kind kind, int device) noexcept { return of(kind).pools.find(device); }
+  [[nodiscard]] framework_pool* find(memory_kind kind, int device) noexcept {
+    return of(kind).pools.find(device);
+  }
 
   framework_pool& get(memory_kind kind, int device) {
     return of(kind).pools.get(device, [&] { return create(kind, device); });
@@ -61,7 +63,8 @@ class pool_table {
 
   std::unique_ptr<framework_pool> create(memory_kind kind, int device) {
     const family& wanted = of(kind);
-    auto made = std::make_unique<framework_pool>(pool_access::create(kind, device, wanted.properties, wanted.usual));
+    auto made =
+        std::make_unique<framework_pool>(pool_access::create(kind, device, wanted.properties, wanted.usual));
     made->books().audience = wanted.audience;
     // The frameworks call cudaDeviceEnablePeerAccess, which does not cover pools, and then launch kernels
     // that reach across. A process that uses one GPU of many maps nothing into the others.

@@ -25,7 +25,8 @@ class reporting : public Interface {
     });
     // The driver's pool reserves more than the cache has taken from it.
     counters& reserved = result.reserved_bytes;
-    reserved.change(false, std::max<std::int64_t>(static_cast<std::int64_t>(now.reserved_bytes) - reserved.all.current, 0));
+    reserved.change(false, std::max<std::int64_t>(
+                               static_cast<std::int64_t>(now.reserved_bytes) - reserved.all.current, 0));
     reserved.all.peak = std::max(reserved.all.peak, static_cast<std::int64_t>(now.peak_reserved_bytes));
     return result;
   }
@@ -50,7 +51,8 @@ class reporting : public Interface {
     return pool_.books().open([&](figures& kept, const auto& segments, const auto& blocks) {
       std::vector<segment_report> result;
       for (const auto& [base, item] : segments) {
-        if ((only != no_private_pool && item.label.pool != only) || (fixed_only && !item.label.fixed)) continue;
+        if ((only != no_private_pool && item.label.pool != only) || (fixed_only && !item.label.fixed))
+          continue;
         result.push_back({base, item.size, item.label, item.serial, blocks_in({base, item.size}, blocks)});
       }
       const auto active = static_cast<std::size_t>(kept.active_bytes.all.current);
@@ -90,7 +92,8 @@ class reporting : public Interface {
   }
 
   /// A page can lie in several segments, so a gap runs on into the next one that touches it.
-  void count_scraps(figures& kept, const segment_map::map& segments, const inventory::block_map& blocks) const {
+  void count_scraps(figures& kept, const segment_map::map& segments,
+                    const inventory::block_map& blocks) const {
     counters count, bytes;
     auto block = blocks.begin();
     std::uintptr_t gap_start = 0;
@@ -110,7 +113,8 @@ class reporting : public Interface {
         gap_start = block->first + block->second.size;
       }
       const auto next = std::next(entry);
-      runs_on = !label.fixed && next != segments.end() && next->first == span.end() && !next->second.label.fixed;
+      runs_on =
+          !label.fixed && next != segments.end() && next->first == span.end() && !next->second.label.fixed;
       if (!runs_on) end_gap(span.end());
     }
     for (const auto& [old, now] : {std::pair{&kept.scraps, &count}, std::pair{&kept.scrap_bytes, &bytes}}) {
@@ -119,7 +123,8 @@ class reporting : public Interface {
     }
   }
 
-  [[nodiscard]] std::size_t releasable_in(extent gap, extent segment, const segment_label& label) const noexcept {
+  [[nodiscard]] std::size_t releasable_in(extent gap, extent segment,
+                                          const segment_label& label) const noexcept {
     if (label.fixed) return gap.size == segment.size ? gap.size : 0;
     const detail::page_map* const pages = pool_.pool().pages();
     if (gap.size < detail::zone || pages == nullptr || label.pool != no_private_pool)
@@ -133,9 +138,9 @@ class reporting : public Interface {
       auto& pools = kept.reserved_by_pool;
       const auto is_gone = [](const auto& entry) { return entry.second.all.current == 0; };
       pools.erase(std::remove_if(pools.begin(), pools.end(), is_gone), pools.end());
-      std::vector<counters*> all{&kept.live_blocks,   &kept.live_bytes,   &kept.requested_bytes,
-                                 &kept.active_blocks, &kept.active_bytes, &kept.segments,
-                                 &kept.reserved_bytes, &kept.scraps,      &kept.scrap_bytes};
+      std::vector<counters*> all{&kept.live_blocks,    &kept.live_bytes,   &kept.requested_bytes,
+                                 &kept.active_blocks,  &kept.active_bytes, &kept.segments,
+                                 &kept.reserved_bytes, &kept.scraps,       &kept.scrap_bytes};
       for (auto& [pool, reserved] : pools) all.push_back(&reserved);
       apply(kept.acquisitions);
       for (counters* group : all) {

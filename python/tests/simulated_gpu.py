@@ -38,7 +38,13 @@ def machine(gpus=1, peer_access=True, virtual_memory=True):
     declare(gpu.end_capture, c_void_p, c_void_p)
     declare(gpu.can_reach, ctypes.c_bool, c_int, c_void_p)
     declare(gpu.launch, None, c_void_p, c_void_p)
-    for function in (gpu.keep_busy, gpu.synchronize, gpu.begin_capture, gpu.destroy_graph, gpu.destroy_stream):
+    for function in (
+        gpu.keep_busy,
+        gpu.synchronize,
+        gpu.begin_capture,
+        gpu.destroy_graph,
+        gpu.destroy_stream,
+    ):
         declare(function, None, c_void_p)
     for function in (gpu.fill, gpu.expect):
         declare(function, None, c_void_p, c_void_p, c_size_t, c_uint)

@@ -68,6 +68,27 @@ TEST_CASE("a tensor that is freed on the stream that used it last is kept from o
   }
 }
 
+TEST_CASE("the default stream's hits ask for no id, and serve no other context's default stream") {
+  torch_stage stage{with_gpus(2)};
+  const auto churn = [&](std::uint32_t value) {
+    void* const block = stage.allocate({}, 4 * MiB);
+    stage.machine.write(CU_STREAM_LEGACY, block, 4 * MiB, value);
+    stage.free(block);
+  };
+  for (int turn = 0; turn < 200; ++turn) churn(1);
+  stage.machine.keep_busy(CU_STREAM_LEGACY, 1000);
+  const std::uint64_t before = stage.machine.calls("cuStreamGetId");
+  churn(2);
+  CHECK(stage.machine.calls("cuStreamGetId") == before);
+
+  CUcontext green = stage.machine.create_green_context();
+  stage.machine.set_context(green);
+  churn(3);
+  stage.machine.set_device(0);
+  stage.machine.synchronize_all();
+  stage.machine.destroy_context(green);
+}
+
 TEST_CASE("empty_cache waits for a stream that uses a freed tensor without having said so") {
   torch_stage stage;
   void* const block = stage.fill({stage.main}, 8 * MiB);
@@ -126,7 +147,8 @@ TEST_CASE("a limit can be lowered and raised, but not beyond max_pool_size") {
 TEST_CASE("a free of what is no live block is refused") {
   torch_stage stage;
   void* const block = stage.allocate({stage.main}, 4096);
-  CHECK_THROWS_SAYING(stage.engine.free(static_cast<char*>(block) + 512, {}), std::runtime_error, "invalid pointer");
+  CHECK_THROWS_SAYING(stage.engine.free(static_cast<char*>(block) + 512, {}), std::runtime_error,
+                      "invalid pointer");
   stage.free(block);
   CHECK_THROWS_SAYING(stage.engine.free(block, {}), std::runtime_error, "invalid pointer");
 }

@@ -9,7 +9,8 @@ namespace {
 /// Leaves two gaps of 16 MiB in its pool, and needs 32 MiB. Returns what is still live.
 std::vector<void*> outgrow_gaps(torch_stage& stage) {
   std::vector<void*> blocks;
-  for (std::uint32_t value = 0; value < 4; ++value) blocks.push_back(stage.fill({stage.main}, 16 * MiB, value));
+  for (std::uint32_t value = 0; value < 4; ++value)
+    blocks.push_back(stage.fill({stage.main}, 16 * MiB, value));
   stage.free(blocks[0]);
   stage.free(blocks[2]);
   void* const large = stage.fill({stage.main}, 32 * MiB, 9);
@@ -72,7 +73,8 @@ TEST_CASE("a graph's scattered free pages serve a larger block, and a second cap
   CHECK(stage.machine.calls("cuMemMap") == mappings);
   CHECK(stage.machine.count().page_bytes == 64 * MiB);
   CHECK(stage.read().reserved_bytes.all.peak == 64 * MiB);
-  for (CUgraph graph : {first, second}) stage.machine.launch(graph, stage.main), stage.destroy(graph, graph_pool);
+  for (CUgraph graph : {first, second})
+    stage.machine.launch(graph, stage.main), stage.destroy(graph, graph_pool);
 }
 
 TEST_CASE("a tensor outlives its graph's pool, which releases the rest") {
@@ -127,7 +129,8 @@ TEST_CASE("a block that another stream of the capture has used is not reused in 
   });
   stage.machine.launch(first, stage.main);
   stage.machine.synchronize_all();
-  CUgraph second = stage.capture(stage.main, graph_pool, [&] { CHECK(stage.allocate({stage.main}, 4 * MiB) == shared); });
+  CUgraph second =
+      stage.capture(stage.main, graph_pool, [&] { CHECK(stage.allocate({stage.main}, 4 * MiB) == shared); });
   for (CUgraph graph : {first, second}) stage.destroy(graph, graph_pool);
 }
 
@@ -166,7 +169,8 @@ TEST_CASE("empty_cache leaves a capture alone, and works again after one whose f
     stage.device().end_route(graph_pool);
     stage.device().release_pool(graph_pool);
   }
-  CHECK_THROWS_SAYING(stage.device().end_route(mem_pool), std::runtime_error, "no allocations are being routed");
+  CHECK_THROWS_SAYING(stage.device().end_route(mem_pool), std::runtime_error,
+                      "no allocations are being routed");
 }
 
 TEST_CASE("another thread does not take a capture that is about to begin for one that has failed") {
@@ -196,7 +200,8 @@ TEST_CASE("private pools count against the limit, and take the place of cached m
   const pool_statistics now = stage.pools.get(memory_kind::device, 0).statistics();
   CHECK(std::tuple{now.live_bytes, now.reserved_bytes, now.peak_reserved_bytes} ==
         std::tuple{100 * MiB, 100 * MiB, 100 * MiB});
-  if (limit != 0) CHECK_THROWS_SAYING(stage.allocate({stage.main}, 30 * MiB), out_of_memory, "100.0 MiB live");
+  if (limit != 0)
+    CHECK_THROWS_SAYING(stage.allocate({stage.main}, 30 * MiB), out_of_memory, "100.0 MiB live");
 
   stage.free(block);
   if (pool == mem_pool) stage.device().release_pool(pool);
@@ -272,7 +277,8 @@ TEST_CASE("once NCCL may register everything, it sees no pages, and each segment
 
   const std::uint64_t mappings = stage.machine.calls("cuMemMap");
   std::vector<void*> live = outgrow_gaps(stage);
-  CUgraph graph = stage.capture(stage.main, graph_pool, [&] { live.push_back(stage.fill({stage.main}, 512)); });
+  CUgraph graph =
+      stage.capture(stage.main, graph_pool, [&] { live.push_back(stage.fill({stage.main}, 512)); });
   CHECK(stage.machine.calls("cuMemMap") == mappings);
   CHECK(nccl.registered.size() == 6);
   CHECK(stage.device().snapshot(no_private_pool).size() == 6);
@@ -289,7 +295,8 @@ TEST_CASE("a peer that is let in reaches ordinary tensors and those of graphs") 
   torch_stage stage{with_gpus(3)};
   void* const ordinary = stage.allocate({stage.main}, 4 * MiB);
   void* captured = nullptr;
-  CUgraph graph = stage.capture(stage.main, graph_pool, [&] { captured = stage.allocate({stage.main}, 4 * MiB); });
+  CUgraph graph =
+      stage.capture(stage.main, graph_pool, [&] { captured = stage.allocate({stage.main}, 4 * MiB); });
   stage.engine.let_peer_in(0, 2);
   for (void* block : {ordinary, captured}) {
     CHECK(stage.machine.can_reach(2, block));

@@ -96,7 +96,8 @@ class random_job {
     stage_.current = reader;
     stage_.free(item.pointer);
     stage_.current.reset();
-    if (!records && reader.handle != item.stream.handle) stage_.machine.wait(item.stream.handle, reader.handle);
+    if (!records && reader.handle != item.stream.handle)
+      stage_.machine.wait(item.stream.handle, reader.handle);
   }
 
   void capture_graph() {

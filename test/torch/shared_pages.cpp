@@ -50,7 +50,8 @@ TEST_CASE("what cannot be sent or opened is refused with the reason") {
     simulator::machine_description description;
     description.gpus[0].virtual_memory = false;
     torch_stage stage{description};
-    CHECK_THROWS_SAYING(stage.engine.share(stage.allocate({stage.main}, MiB)), std::runtime_error, "driver_pool");
+    CHECK_THROWS_SAYING(stage.engine.share(stage.allocate({stage.main}, MiB)), std::runtime_error,
+                        "driver_pool");
     CHECK_THROWS_SAYING(stage.engine.share(&stage), std::runtime_error, "invalid pointer");
   }
   SECTION("a handle that is stale, damaged or another allocator's") {
@@ -58,7 +59,8 @@ TEST_CASE("what cannot be sent or opened is refused with the reason") {
     void* const block = stage.allocate({stage.main}, 8 * MiB);
     const std::vector<char> handle = stage.engine.share(block).handle;
     CHECK(stage.engine.open_shared(std::vector<char>(64), 0) == nullptr);
-    CHECK_THROWS_SAYING(stage.engine.open_shared({handle.begin(), handle.end() - 1}, 0), std::runtime_error, "damaged");
+    CHECK_THROWS_SAYING(stage.engine.open_shared({handle.begin(), handle.end() - 1}, 0), std::runtime_error,
+                        "damaged");
     pages_handle gone = *pages_handle::parse(handle);
     ++gone.server.name;
     CHECK_THROWS_SAYING(stage.engine.open_shared(bytes_in(gone), 0), std::runtime_error, "has ended");
@@ -70,12 +72,14 @@ TEST_CASE("what cannot be sent or opened is refused with the reason") {
 
 TEST_CASE("only a process that was sent a tensor gets a page") {
   torch_stage stage;
-  const pages_handle sent = *pages_handle::parse(stage.engine.share(stage.allocate({stage.main}, MiB)).handle);
+  const pages_handle sent =
+      *pages_handle::parse(stage.engine.share(stage.allocate({stage.main}, MiB)).handle);
   const bool knows_secret = GENERATE(true, false);
   const auto [address, length] = sent.server.address();
   const detail::unique_fd socket = sockets::make_socket();
   REQUIRE(::connect(socket.get(), reinterpret_cast<const sockaddr*>(&address), length) == 0);
-  const page_question question{knows_secret ? sent.server.of_receiver : server_key::secret{}, 0, sent.span.base};
+  const page_question question{knows_secret ? sent.server.of_receiver : server_key::secret{}, 0,
+                               sent.span.base};
   REQUIRE(sockets::try_send(socket.get(), python::bytes_of(question)) == sockets::transfer::done);
   page_answer answer{};
   CHECK(receive(socket.get(), sockets::deadline{std::chrono::seconds{30}}, answer) == knows_secret);

@@ -53,7 +53,8 @@ CUresult export_page(world& w, void* descriptor, CUmemGenericAllocationHandle ha
   const std::shared_ptr<page>& wanted = w.pages.handles.at(handle);
   if (!wanted->shareable) return CUDA_ERROR_INVALID_VALUE;
   detail::unique_fd file{memfd_create("page", 0)};
-  if (ftruncate(file.get(), static_cast<off_t>(w.pages.exported.size())) != 0) return CUDA_ERROR_OPERATING_SYSTEM;
+  if (ftruncate(file.get(), static_cast<off_t>(w.pages.exported.size())) != 0)
+    return CUDA_ERROR_OPERATING_SYSTEM;
   w.pages.exported.push_back(wanted);
   return answer(static_cast<int*>(descriptor), file.release());
 }

@@ -108,7 +108,8 @@ class fixed_arena final : public arena {
 
  private:
   /// PyTorch's own sizes. Each segment costs a call to the user's allocator, and often a registration.
-  static constexpr std::size_t largest_padded_block = 10 * detail::mebibyte, padded_segment = 20 * detail::mebibyte;
+  static constexpr std::size_t largest_padded_block = 10 * detail::mebibyte,
+                               padded_segment = 20 * detail::mebibyte;
 
   bool add_segment(std::size_t bytes) {
     const std::uintptr_t base = charged(bytes, [&] {

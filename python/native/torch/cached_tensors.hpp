@@ -8,12 +8,20 @@ namespace cupool::python {
 /// Thread-safe.
 class cached_tensors {
  public:
-  cached_tensors(framework_pool& pool, primary_contexts& contexts) noexcept
-      : owner_{pool}, pool_{pool.pool()}, contexts_{contexts}, delayed_{pool_, contexts} {}
+  cached_tensors(framework_pool& pool, primary_contexts& contexts)
+      : owner_{pool},
+        pool_{pool.pool()},
+        contexts_{contexts},
+        usual_{find_usual_stream()},
+        delayed_{pool_, contexts} {}
 
   receipt allocate(const request& wanted) {
-    const pool_access::stream_on_device on{pool_, wanted.stream.handle};
     block_entry entry{0, wanted.bytes, wanted.stream.handle};
+    if (is_usual_stream(entry.stream) && !delayed_.any()) {
+      if (void* const hit = pool_.try_allocate_on_legacy(usual_.id, owner_.padded(wanted.bytes)))
+        return owner_.enter(hit, entry, wanted.site);
+    }
+    const pool_access::stream_on_device on{pool_, wanted.stream.handle};
     if (!wanted.stream.lasts) entry.stream_key = delayed_frees::key_of(on.get());
     if (delayed_.any()) {
       delayed_.complete_on(entry, on.get());
@@ -38,7 +46,7 @@ class cached_tensors {
     if (entry.stream_key != 0 || current) return delayed_.add(pointer, entry, current);
     if (entry.stream == no_stream()) {
       pool_.deallocate(nullptr, pointer, entry.size);
-    } else {
+    } else if (!is_usual_stream(entry.stream) || !pool_.try_deallocate_on_legacy(usual_.id, pointer)) {
       pool_.deallocate(pool_access::stream_on_device{pool_, entry.stream}.get(), pointer, entry.size);
     }
     if (entry.has_other_streams) owner_.books().settle(pool_, /*now=*/false);
@@ -51,13 +59,33 @@ class cached_tensors {
     if (captures) tie_to_graph(pointer, on.get());
     if (captures && !stream.lasts) return;
     if (on.get() == CU_STREAM_PER_THREAD) return pool_.record_use(pointer, on.get());
-    block.entry.stream_key == 0 ? pool_.record_stream(pointer, on.get()) : delayed_.record_stream(pointer, stream);
+    block.entry.stream_key == 0 ? pool_.record_stream(pointer, on.get())
+                                : delayed_.record_stream(pointer, stream);
   }
 
   /// Says whether it gave the cache anything. That takes a wait for the device.
   bool reclaim() { return delayed_.complete_all(); }
 
  private:
+  /// The legacy stream of the device's primary context, which most tensors are on. It cannot be captured, and
+  /// PyTorch does not survive a reset, which would change its id. So a hit need ask the driver for neither.
+  struct usual_stream {
+    CUcontext context;
+    unsigned long long id;
+  };
+
+  /// While a blocking stream captures, the id cannot be asked. The context is then null.
+  usual_stream find_usual_stream() {
+    CUcontext context = contexts_.of(owner_.device());
+    const detail::context_scope scope{context};
+    const detail::stream_identity legacy = detail::identify(CU_STREAM_LEGACY);
+    return {legacy.eager() ? context : nullptr, legacy.id};
+  }
+
+  [[nodiscard]] bool is_usual_stream(CUstream stream) const noexcept {
+    return stream == nullptr && usual_.context != nullptr && detail::is_current_context(usual_.context);
+  }
+
   /// No stream has this handle.
   static CUstream no_stream() noexcept { return reinterpret_cast<CUstream>(~std::uintptr_t{0}); }
 
@@ -77,6 +105,7 @@ class cached_tensors {
   framework_pool& owner_;
   const pool_access& pool_;
   primary_contexts& contexts_;
+  const usual_stream usual_;
   delayed_frees delayed_;
   std::mutex mutex_;
   std::set<void*> kept_for_good_;

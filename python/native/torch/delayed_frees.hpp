@@ -21,7 +21,8 @@ namespace cupool::python {
 /// Thread-safe.
 class delayed_frees {
  public:
-  delayed_frees(const pool_access& pool, primary_contexts& contexts) noexcept : pool_{pool}, contexts_{contexts} {}
+  delayed_frees(const pool_access& pool, primary_contexts& contexts) noexcept
+      : pool_{pool}, contexts_{contexts} {}
 
   /// For `block_entry::stream_key`. It differs in each capture too, where the stream's id cannot be asked.
   static std::uint64_t key_of(CUstream stream) {
@@ -42,7 +43,8 @@ class delayed_frees {
     const auto recorded = recorded_.extract(pointer);
     if (!recorded.empty()) {
       lock.unlock();
-      for (const torch_stream other : recorded.mapped()) pool_.record_use(pointer, stream_scope{contexts_, other}.get());
+      for (const torch_stream other : recorded.mapped())
+        pool_.record_use(pointer, stream_scope{contexts_, other}.get());
       lock.lock();
     }
     batch& joined = batches_[{entry.stream, entry.stream_key}];
@@ -77,7 +79,8 @@ class delayed_frees {
       }
       any_ = !batches_.empty();
     }
-    for (const auto& [name, item] : due) free_on(pool_access::stream_on_device{pool_, name.first}.get(), item);
+    for (const auto& [name, item] : due)
+      free_on(pool_access::stream_on_device{pool_, name.first}.get(), item);
   }
 
   /// Says whether there were any.

@@ -25,12 +25,14 @@ struct pages_handle {
       return std::nullopt;
     pages_handle result{};
     if (bytes.size() != sizeof result || !std::equal(expected.begin(), expected.end(), bytes.begin()))
-      throw std::runtime_error{"cupool: cannot open a shared tensor: its handle is damaged, or is from another release"};
+      throw std::runtime_error{
+          "cupool: cannot open a shared tensor: its handle is damaged, or is from another release"};
     std::memcpy(static_cast<void*>(&result), bytes.data(), sizeof result);
     return result;
   }
 };
-static_assert(std::has_unique_object_representations_v<pages_handle> && sizeof(pages_handle) != sizeof(CUipcMemHandle));
+static_assert(std::has_unique_object_representations_v<pages_handle> &&
+              sizeof(pages_handle) != sizeof(CUipcMemHandle));
 
 class imported_pages {
  public:
@@ -55,7 +57,8 @@ class imported_pages {
   ~imported_pages() {
     if (!detail::driver_usable()) return;
     try {
-      for (CUcontext user : detail::active_primary_contexts([&](int other) { return readers_.count(other) != 0; })) {
+      for (CUcontext user :
+           detail::active_primary_contexts([&](int other) { return readers_.count(other) != 0; })) {
         const detail::context_scope scope{user};
         detail::synchronize_context();
       }
@@ -83,7 +86,8 @@ class imported_pages {
   static std::pair<std::size_t, detail::unique_fd> ask(const pages_handle& handle, std::size_t offset) {
     const auto [address, length] = handle.server.address();
     const page_question question{handle.server.of_receiver, handle.device, handle.span.base + offset};
-    for (const sockets::deadline until{patience}; !until.passed(); std::this_thread::sleep_for(sockets::tick)) {
+    for (const sockets::deadline until{patience}; !until.passed();
+         std::this_thread::sleep_for(sockets::tick)) {
       const detail::unique_fd socket = sockets::make_socket();
       if (::connect(socket.get(), reinterpret_cast<const sockaddr*>(&address), length) != 0) {
         if (errno == EAGAIN || errno == EINTR) continue;
@@ -106,7 +110,8 @@ class imported_pages {
     mapped_.reserve(2 * mapped_.size() + 1);
     const auto release = [](const detail::page_handle* page) { detail::release_page(*page); };
     const detail::page_handle page = detail::import_page(descriptor.get());
-    const std::unique_ptr<const detail::page_handle, decltype(release)> only_the_mapping_keeps_it{&page, release};
+    const std::unique_ptr<const detail::page_handle, decltype(release)> only_the_mapping_keeps_it{&page,
+                                                                                                  release};
     detail::map_page({range_.base + offset, size}, page);
     mapped_.push_back({range_.base + offset, size});
   }

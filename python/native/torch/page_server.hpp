@@ -51,7 +51,8 @@ std::string_view bytes_of(const Message& message) noexcept {
 
 /// False unless one message of the right size arrives in time.
 template <class Message>
-bool receive(int socket, const sockets::deadline& until, Message& into, detail::unique_fd* descriptor = nullptr) {
+bool receive(int socket, const sockets::deadline& until, Message& into,
+             detail::unique_fd* descriptor = nullptr) {
   const auto received = std::make_unique<sockets::packet>();
   if (!sockets::wait_for(socket, POLLIN, until) ||
       sockets::try_receive(socket, *received) != sockets::transfer::done || received->size != sizeof into)

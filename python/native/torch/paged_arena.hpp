@@ -38,7 +38,8 @@ class paged_arena final : public arena {
     if (place.pieces.empty()) return arena::can_occupy(place);
     const auto view = views_.find(key_of(place.pieces));
     return view != views_.end() && view->second.base == place.span.base &&
-           std::all_of(place.pieces.begin(), place.pieces.end(), [&](extent piece) { return free_.contains(piece); });
+           std::all_of(place.pieces.begin(), place.pieces.end(),
+                       [&](extent piece) { return free_.contains(piece); });
   }
 
   /// To the books, a view's pages move there for as long as its block lasts.
@@ -113,7 +114,9 @@ class paged_arena final : public arena {
     return chosen;
   }
 
-  [[nodiscard]] std::size_t free_page_bytes() const { return detail::page_order{choose_pages(SIZE_MAX)}.bytes(); }
+  [[nodiscard]] std::size_t free_page_bytes() const {
+    return detail::page_order{choose_pages(SIZE_MAX)}.bytes();
+  }
 
   void enter(extent pages) {
     free_.add(pages, everywhere);

@@ -57,7 +57,9 @@ class private_pool {
     return take(wanted, arena_for(key_for(wanted)).grow(size_of(wanted)));
   }
 
-  void record_stream(std::uintptr_t address, torch_stream stream) { live_.at(address).uses.add(contexts_, stream); }
+  void record_stream(std::uintptr_t address, torch_stream stream) {
+    live_.at(address).uses.add(contexts_, stream);
+  }
 
   /// Follows the inventory's `begin_free`.
   void free(std::uintptr_t address) {

@@ -16,7 +16,8 @@ class route_table {
 
   /// Call `drop_failed_captures` first.
   [[nodiscard]] bool has_capture() const noexcept {
-    return std::any_of(routes_.begin(), routes_.end(), [](const route& item) { return !item.captures.empty(); });
+    return std::any_of(routes_.begin(), routes_.end(),
+                       [](const route& item) { return !item.captures.empty(); });
   }
 
   [[nodiscard]] std::optional<pool_id> pool_for(CUstream stream) const {
@@ -54,10 +55,10 @@ class route_table {
   std::vector<pool_id> drop_failed_captures() {
     std::vector<pool_id> dropped;
     for (auto next = routes_.begin(); next != routes_.end();) {
-      const bool failed = next->thread == std::this_thread::get_id() && !next->captures.empty() &&
-                          std::none_of(next->captures.begin(), next->captures.end(), [&](torch_stream stream) {
-                            return !stream.lasts || may_capture(stream);
-                          });
+      const bool failed =
+          next->thread == std::this_thread::get_id() && !next->captures.empty() &&
+          std::none_of(next->captures.begin(), next->captures.end(),
+                       [&](torch_stream stream) { return !stream.lasts || may_capture(stream); });
       if (failed) dropped.push_back(next->pool);
       next = failed ? routes_.erase(next) : std::next(next);
     }
@@ -72,14 +73,17 @@ class route_table {
     std::vector<torch_stream> captures;  ///< If it is a capture's, one of these is capturing.
   };
 
-  [[nodiscard]] bool may_capture(torch_stream stream) const { return stream_scope{contexts_, stream}.may_capture(); }
+  [[nodiscard]] bool may_capture(torch_stream stream) const {
+    return stream_scope{contexts_, stream}.may_capture();
+  }
 
   /// The calling thread's come first.
   std::vector<route>::iterator newest_to(pool_id pool) {
     auto best = routes_.end();
     const std::thread::id self = std::this_thread::get_id();
     for (auto item = routes_.begin(); item != routes_.end(); ++item) {
-      if (item->pool == pool && (best == routes_.end() || item->thread == self || best->thread != self)) best = item;
+      if (item->pool == pool && (best == routes_.end() || item->thread == self || best->thread != self))
+        best = item;
     }
     return best;
   }

@@ -64,7 +64,8 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
 
   void record_stream(const void* pointer, torch_stream stream) {
     // Every device's default stream has the same handle.
-    CUstream name = stream.handle == nullptr && stream.device != pool_.device() ? CU_STREAM_LEGACY : stream.handle;
+    CUstream name =
+        stream.handle == nullptr && stream.device != pool_.device() ? CU_STREAM_LEGACY : stream.handle;
     const std::optional<inventory::found_block> found = pool_.books().find_block(address_of(pointer), name);
     if (!found || found->entry.stream == name) return;
     if (found->entry.in_arena) {
@@ -163,7 +164,8 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
   void release_pool(pool_id pool) override {
     const std::lock_guard lock{mutex_};
     private_pool& found = existing(pool);
-    if (found.references == 0) throw std::runtime_error{"cupool: " + name_of(pool) + " was released too often"};
+    if (found.references == 0)
+      throw std::runtime_error{"cupool: " + name_of(pool) + " was released too often"};
     --found.references;
   }
 
@@ -292,7 +294,8 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
 
   std::optional<receipt> reuse_in(private_pool& pool, const request& wanted) {
     if (!wanted.stream.lasts && !is_capturing()) {
-      const detail::stream_identity stream = detail::identify(stream_scope{settings_.contexts, wanted.stream}.get());
+      const detail::stream_identity stream =
+          detail::identify(stream_scope{settings_.contexts, wanted.stream}.get());
       if (stream.eager() && pool.is_newcomer(stream.handle, stream.id)) wait_for_device();
       if (stream.eager()) pool.accept(stream.handle, stream.id);
     }
@@ -309,7 +312,8 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
       private_pool& pool = pool_named(id, nullptr, nullptr);
       std::optional<receipt> found = reuse_in(pool, wanted);
       if (!found && wanted.address != nullptr)
-        throw std::runtime_error{"cupool: " + name_of(id) + " has no free block at that address for this stream"};
+        throw std::runtime_error{"cupool: " + name_of(id) +
+                                 " has no free block at that address for this stream"};
       if (!found) found = pool.grow(wanted);
       if (found && is_last_try) pool_.books().count(&figures::retries);
       if (found) return *found;
@@ -336,8 +340,9 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
     pool_.books().count(&figures::failures);
     const pool_statistics now = pool_.statistics();
     const std::size_t limit = pool_.pool().capacity();
-    throw out_of_memory{wanted.bytes,       now.live_bytes,  now.cached_bytes,
-                        now.reserved_bytes, limit != SIZE_MAX ? limit : 0, largest_free};
+    throw out_of_memory{
+        wanted.bytes, now.live_bytes, now.cached_bytes, now.reserved_bytes, limit != SIZE_MAX ? limit : 0,
+        largest_free};
   }
 
   engine_settings& settings_;

@@ -31,7 +31,8 @@ class torch_engine final : public engine {
   }
 
   device_memory* find_device(int index) override {
-    return pools_.find(memory_kind::device, index) != nullptr && detail::driver_usable() ? &device(index) : nullptr;
+    return pools_.find(memory_kind::device, index) != nullptr && detail::driver_usable() ? &device(index)
+                                                                                         : nullptr;
   }
 
   std::optional<receipt> free(void* pointer, const call_site& site) override {
@@ -45,13 +46,15 @@ class torch_engine final : public engine {
   void record_stream(const void* pointer, torch_stream stream) override {
     if (!detail::driver_usable()) return;
     // The tensor may lie over a CuPy array, on a device where PyTorch has none.
-    pools_.for_each(memory_kind::device, [&](framework_pool& pool) { device(pool.device()).record_stream(pointer, stream); });
+    pools_.for_each(memory_kind::device,
+                    [&](framework_pool& pool) { device(pool.device()).record_stream(pointer, stream); });
   }
 
   std::optional<live_block> describe(const void* pointer) override {
     const auto [on, block] = find(pointer);
     if (on == nullptr) return std::nullopt;
-    return live_block{on->pool().device(), block.entry.requested, {block.entry.pool, block.entry.stream}, block.site};
+    return live_block{
+        on->pool().device(), block.entry.requested, {block.entry.pool, block.entry.stream}, block.site};
   }
 
   std::pair<void*, std::size_t> segment_around(const void* pointer) override {
@@ -113,7 +116,8 @@ class torch_engine final : public engine {
 
   void free_pinned(void* pointer, const call_site& site) override {
     const auto free_in = [&](pinned_tensors& near) {
-      const std::optional<inventory::freed_block> freed = near.pool.books().begin_free(address_of(pointer), site);
+      const std::optional<inventory::freed_block> freed =
+          near.pool.books().begin_free(address_of(pointer), site);
       if (freed) near.tensors.free(pointer, freed->entry);
       return freed.has_value();
     };
@@ -129,7 +133,8 @@ class torch_engine final : public engine {
   }
 
   void empty_pinned_cache() override {
-    if (may_wait_for_devices()) pools_.for_each(memory_kind::pinned, [](framework_pool& pool) { pool.trim_to(0); });
+    if (may_wait_for_devices())
+      pools_.for_each(memory_kind::pinned, [](framework_pool& pool) { pool.trim_to(0); });
   }
 
   std::vector<memory_books*> pinned_books() override {
@@ -140,7 +145,8 @@ class torch_engine final : public engine {
 
  private:
   struct pinned_tensors {
-    pinned_tensors(framework_pool& of, primary_contexts& contexts) : pool{of}, tensors{of, contexts}, books{of} {}
+    pinned_tensors(framework_pool& of, primary_contexts& contexts)
+        : pool{of}, tensors{of, contexts}, books{of} {}
 
     framework_pool& pool;
     cached_tensors tensors;
@@ -160,11 +166,13 @@ class torch_engine final : public engine {
 
   static std::string why_not_shareable(const pool_access& pool) {
     if (pool.backing() != backing::pages)
-      return "the pool's backing is driver_pool, which CUPOOL_BACKING, CUPOOL_CACHE=0, compute-sanitizer or the "
+      return "the pool's backing is driver_pool, which CUPOOL_BACKING, CUPOOL_CACHE=0, compute-sanitizer or "
+             "the "
              "GPU has chosen; allocate the tensor in a torch.cuda.MemPool, or set CUPOOL_BACKING=plain";
     if (!pool.pages()->is_shareable())
       return "this GPU cannot share pages; allocate the tensor in a torch.cuda.MemPool";
-    return "it was allocated when the pool was full, and so is not on pages; free some memory, and send a clone";
+    return "it was allocated when the pool was full, and so is not on pages; free some memory, and send a "
+           "clone";
   }
 
   using located_block = std::pair<torch_device*, inventory::found_block>;

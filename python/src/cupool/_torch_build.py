@@ -64,7 +64,11 @@ class Target:
         nvcc = shutil.which("nvcc")
         toolkits = [os.environ.get("CUDA_HOME"), nvcc and Path(nvcc).resolve().parents[1], TOOLKIT]
         packages = self.folder.parent
-        for root in [*filter(None, toolkits), *packages.glob("nvidia/*"), packages / "triton/backends/nvidia"]:
+        for root in [
+            *filter(None, toolkits),
+            *packages.glob("nvidia/*"),
+            packages / "triton/backends/nvidia",
+        ]:
             for folder in [Path(root, "include"), *Path(root).glob("targets/*/include")]:
                 if all((folder / name).is_file() for name in ("cuda_runtime.h", "crt/host_defines.h")):
                     return folder
@@ -80,8 +84,8 @@ def compile_backend(target: Target, output: Path, extra_flags: tuple[str, ...] =
     """It needs no run path, since PyTorch has loaded its libraries by then."""
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     command = [*compiler, *target.flags(target.key()), "-O2", "-fPIC", "-fvisibility=hidden", "-shared"]
-    command += [*extra_flags, str(SOURCES / "backend.cpp"), "-o", str(output), f"-L{target.folder / 'lib'}"]
-    command += [f"-l{name}" for name in _LIBRARIES]
+    command += [str(SOURCES / "backend.cpp"), "-o", str(output), f"-L{target.folder / 'lib'}"]
+    command += [*(f"-l{name}" for name in _LIBRARIES), *extra_flags]
     try:
         subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
     except OSError as error:

@@ -14,7 +14,8 @@
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
-/// What a forked child has of a mapping. Most kernels give a shared one no huge pages, which slows its pinning.
+/// What a forked child has of a mapping. Most kernels give a shared one no huge pages, which slows its
+/// pinning.
 enum class inheritance { none, shared };
 
 /// Starts at a multiple of `zone`, which is the size of a huge page. Null if there is no room.

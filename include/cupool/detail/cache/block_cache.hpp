@@ -33,6 +33,12 @@ class block_cache {
     unsigned long long id = locked_heap::no_stream;
     if (stream != nullptr && CUPOOL_UNLIKELY(!surely_not_capturing(stream) || !try_get_id(stream, id)))
       return nullptr;
+    return try_allocate_known(stream, id, bytes, alignment);
+  }
+
+  /// The same for a caller that knows the stream's id, and that it is not capturing.
+  CUPOOL_INLINE void* try_allocate_known(CUstream stream, unsigned long long id, std::size_t bytes,
+                                         std::size_t alignment) {
     const unsigned seat = own_seat();
     locked_heap* const from = stream != nullptr ? directory_.find(heap_directory::key_of(stream, id))
                                                 : directory_.synchronous(seat);
@@ -63,6 +69,27 @@ class block_cache {
   /// Only the hit of a free on a stream. It says no to any pointer that is not a live block of this pool.
   CUPOOL_INLINE bool deallocate_if_hit(CUstream stream, void* pointer) noexcept {
     return surely_not_capturing(stream) && try_deallocate(stream, pointer);
+  }
+
+  /// The same for a caller that knows that the stream is not capturing, and the id of a default one.
+  CUPOOL_INLINE bool try_deallocate_known(CUstream stream, unsigned long long id, void* pointer) noexcept {
+    const std::uintptr_t key = heap_directory::key_of(stream, id);
+    locked_heap* const to = directory_.find(key);
+    if (CUPOOL_UNLIKELY(to == nullptr)) return false;
+
+    const unsigned seat = own_seat();
+    const hit_lock lock{*to};
+    if (CUPOOL_UNLIKELY(to->key.load(std::memory_order_relaxed) != key)) return false;
+    heap& blocks = to->blocks();
+    block* const item = find_simple_block(blocks, pointer);
+    if (CUPOOL_UNLIKELY(item == nullptr)) return false;
+    if (CUPOOL_UNLIKELY(blocks.kept_with(*item) >= to->fence_limit ||
+                        blocks.touched_bytes() >= to->touch_limit))
+      return false;
+    gauge_.remove(seat, item->live_size());
+    blocks.stamp(*item);
+    blocks.stash(*item);
+    return true;
   }
 
   /// Changes a live block's size in the order of `stream`, with its contents and without copying all of them.
@@ -145,23 +172,7 @@ class block_cache {
   CUPOOL_INLINE bool try_deallocate(CUstream stream, void* pointer) noexcept {
     unsigned long long id = 0;
     if (is_default_stream(stream) && !try_get_id(stream, id)) return false;
-    const std::uintptr_t key = heap_directory::key_of(stream, id);
-    locked_heap* const to = directory_.find(key);
-    if (CUPOOL_UNLIKELY(to == nullptr)) return false;
-
-    const unsigned seat = own_seat();
-    const hit_lock lock{*to};
-    if (CUPOOL_UNLIKELY(to->key.load(std::memory_order_relaxed) != key)) return false;
-    heap& blocks = to->blocks();
-    block* const item = find_simple_block(blocks, pointer);
-    if (CUPOOL_UNLIKELY(item == nullptr)) return false;
-    if (CUPOOL_UNLIKELY(blocks.kept_with(*item) >= to->fence_limit ||
-                        blocks.touched_bytes() >= to->touch_limit))
-      return false;
-    gauge_.remove(seat, item->live_size());
-    blocks.stamp(*item);
-    blocks.stash(*item);
-    return true;
+    return try_deallocate_known(stream, id, pointer);
   }
 
   CUPOOL_INLINE bool try_deallocate_sync(void* pointer) noexcept {

@@ -9,8 +9,7 @@ namespace detail {
 
 inline std::size_t budget(const cache_state& cache) noexcept CUPOOL_LOCKED {
   return std::min({base_budget + cache.store.peak_bytes() / budgets_in_peak,
-                   cache.store.capacity / budgets_in_capacity,
-                   cache.store.threshold / budgets_in_threshold});
+                   cache.store.capacity / budgets_in_capacity, cache.store.threshold / budgets_in_threshold});
 }
 
 inline std::size_t with_overdraft(std::size_t bytes) noexcept { return bytes + bytes / overdraft_divisor; }

@@ -26,7 +26,8 @@ inline bool charge(cache_state& cache, std::size_t bytes) CUPOOL_UNLOCKED {
   const driver_scope scope{cache.source->service};
   pool_lock lock{cache};
   if (cache.pages != nullptr) {
-    const std::size_t excess = saturating_minus(cache.store.bytes() + cache.store.charged, cache.store.capacity);
+    const std::size_t excess =
+        saturating_minus(cache.store.bytes() + cache.store.charged, cache.store.capacity);
     release_pages(lock, bytes + excess);
   }
   if (bytes > cache.store.room()) return false;

@@ -77,6 +77,12 @@ struct context_ref {
   }
 };
 
+/// Takes a few nanoseconds.
+inline bool is_current_context(CUcontext context) noexcept {
+  CUcontext current = nullptr;
+  return driver().context_current(&current) == CUDA_SUCCESS && current == context;
+}
+
 /// Null if the thread has no context, or one that was reset.
 inline context_ref current_context() {
   context_ref current;

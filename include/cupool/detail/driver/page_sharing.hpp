@@ -10,8 +10,8 @@ CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
 // Few programs need these, so each is looked up at its use.
-inline constexpr entry_point<void*, page_handle, CUmemAllocationHandleType, unsigned long long> export_page_call{
-    "cuMemExportToShareableHandle"};
+inline constexpr entry_point<void*, page_handle, CUmemAllocationHandleType, unsigned long long>
+    export_page_call{"cuMemExportToShareableHandle"};
 inline constexpr entry_point<page_handle*, void*, CUmemAllocationHandleType> import_page_call{
     "cuMemImportFromShareableHandle"};
 inline constexpr entry_point<CUdeviceptr*, std::size_t*, CUdeviceptr> address_range_call{

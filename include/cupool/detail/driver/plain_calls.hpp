@@ -43,7 +43,8 @@ inline std::uintptr_t allocate_on_host(std::size_t bytes) CUPOOL_UNLOCKED {
   return succeeded(result, driver().host_allocate.symbol) ? reinterpret_cast<std::uintptr_t>(base) : 0;
 }
 
-inline std::uintptr_t allocate_registered(std::size_t bytes, location place, inheritance in_child) CUPOOL_UNLOCKED {
+inline std::uintptr_t allocate_registered(std::size_t bytes, location place,
+                                          inheritance in_child) CUPOOL_UNLOCKED {
   struct call {
     void* base;
     std::size_t bytes;

@@ -51,6 +51,16 @@ class pool_access : public memory_pool_base {
   void deallocate(CUstream stream, void* pointer, std::size_t bytes) const noexcept {
     deallocate_to(state(), stream, pointer, bytes);
   }
+
+  // Only the hits, for a legacy stream whose id the caller knows. They make no driver call.
+  [[nodiscard]] void* try_allocate_on_legacy(unsigned long long id, std::size_t bytes) const {
+    const bool usual = bytes - 1 < largest_request && takes_hits();
+    return usual ? state().cache.try_allocate_known(CU_STREAM_LEGACY, id, bytes, default_alignment) : nullptr;
+  }
+  [[nodiscard]] bool try_deallocate_on_legacy(unsigned long long id, void* pointer) const noexcept {
+    return takes_hits() && state().cache.try_deallocate_known(CU_STREAM_LEGACY, id, pointer);
+  }
+
   void record_stream(const void* pointer, CUstream stream) const { state().record_stream(pointer, stream); }
   void record_use(const void* pointer, CUstream stream) const { state().record_use(pointer, stream); }
 
@@ -83,6 +93,9 @@ class pool_access : public memory_pool_base {
   pool_access(memory_kind kind, int device, const memory_pool_properties& properties, cupool::backing usual)
       : memory_pool_base{kind, location::device(device), properties, usual} {}
 
+  [[nodiscard]] bool takes_hits() const noexcept {
+    return process().mode.load(std::memory_order_relaxed) == 0 && !settings().can_be_lost;
+  }
   [[nodiscard]] pool_state& state() const noexcept { return static_cast<pool_state&>(*interface_of(*this)); }
 };
 

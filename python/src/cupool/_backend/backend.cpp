@@ -31,6 +31,7 @@ CUPOOL_EXPORT bool cupool_backend_install(cupool::python::engine* memory) noexce
   constexpr std::uint8_t above_stock = 1;
   theirs::allocator = on_devices;
   c10::SetAllocator(c10::kCUDA, on_devices, above_stock);
-  at::setHostAllocator(c10::kCUDA, new host_allocator{*shared, *at::getHostAllocator(c10::kCUDA)}, above_stock);
+  at::setHostAllocator(c10::kCUDA, new host_allocator{*shared, *at::getHostAllocator(c10::kCUDA)},
+                       above_stock);
   return true;
 }

@@ -16,7 +16,8 @@ namespace theirs = c10::cuda::CUDACachingAllocator;
 /// The id of a stream that PyTorch has only wrapped is its handle.
 inline torch_stream convert(c10::cuda::CUDAStream stream) {
   cudaStream_t handle = stream.stream();
-  return {handle, stream.device_index(), handle == nullptr || stream.id() != reinterpret_cast<c10::StreamId>(handle)};
+  return {handle, stream.device_index(),
+          handle == nullptr || stream.id() != reinterpret_cast<c10::StreamId>(handle)};
 }
 
 /// A thread-local variable's destructor can free a tensor after PyTorch's own variables have ended. The

@@ -40,19 +40,24 @@ class device_allocator final : public theirs::CUDAAllocator {
     return own(serve({bytes, convert(stream)}), stream.device_index());
   }
 
-  void* raw_alloc(std::size_t bytes) override { return raw_alloc_with_stream(bytes, c10::cuda::getCurrentCUDAStream()); }
+  void* raw_alloc(std::size_t bytes) override {
+    return raw_alloc_with_stream(bytes, c10::cuda::getCurrentCUDAStream());
+  }
 
   void* raw_alloc_with_stream(std::size_t bytes, cudaStream_t stream) override {
     if (!enabled_) return stock_.raw_alloc_with_stream(bytes, stream);
     const torch_stream current = convert(c10::cuda::getCurrentCUDAStream());
-    return serve({bytes, stream == current.handle ? current : torch_stream{stream, current.device, stream == nullptr}});
+    return serve({bytes, stream == current.handle ? current
+                                                  : torch_stream{stream, current.device, stream == nullptr}});
   }
 
   void raw_delete(void* pointer) override {
     enabled_ || memory_.describe(pointer) ? drop(pointer) : stock_.raw_delete(pointer);
   }
 
-  [[nodiscard]] c10::DeleterFnPtr raw_deleter() const override { return enabled_ ? &drop : stock_.raw_deleter(); }
+  [[nodiscard]] c10::DeleterFnPtr raw_deleter() const override {
+    return enabled_ ? &drop : stock_.raw_deleter();
+  }
 
   void recordStream(const c10::DataPtr& data, c10::cuda::CUDAStream stream) override {
     if (data.get() != nullptr) memory_.record_stream(data.get(), convert(stream));
@@ -80,7 +85,8 @@ class device_allocator final : public theirs::CUDAAllocator {
   double getMemoryFraction(index device) override { return fractions_[checked(device)]; }
 
   void setMemoryFraction(double fraction, index device) override {
-    TORCH_CHECK(fraction >= 0 && fraction <= 1, "cupool: invalid fraction ", fraction, ": it must be from 0 to 1");
+    TORCH_CHECK(fraction >= 0 && fraction <= 1, "cupool: invalid fraction ", fraction,
+                ": it must be from 0 to 1");
     fractions_[checked(device)] = fraction;
     apply_fraction(on(device), device);
   }
@@ -96,7 +102,9 @@ class device_allocator final : public theirs::CUDAAllocator {
     C10_CUDA_CHECK(cudaMemcpy(to, from, bytes, cudaMemcpyDeviceToDevice));
   }
 
-  void enablePeerAccess(index peer, index device) override { memory_.let_peer_in(checked(device), checked(peer)); }
+  void enablePeerAccess(index peer, index device) override {
+    memory_.let_peer_in(checked(device), checked(peer));
+  }
 
   /// Without peer access, only the second call can copy pages between two GPUs.
   cudaError_t memcpyAsync(void* to, int to_device, const void* from, int from_device, std::size_t bytes,
@@ -112,15 +120,18 @@ class device_allocator final : public theirs::CUDAAllocator {
   }
 
   std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
-    if (auto pages = memory_.open_shared({handle.begin(), handle.end()}, c10::cuda::current_device())) return pages;
+    if (auto pages = memory_.open_shared({handle.begin(), handle.end()}, c10::cuda::current_device()))
+      return pages;
     std::call_once(stock_started_, [&] { stock_.init(device_count_); });
     return stock_.getIpcDevPtr(std::move(handle));
   }
 
   // Private pools.
 
-  void createOrIncrefPool(index device, c10::MempoolId_t pool, std::shared_ptr<CUDAAllocator> source) override {
-    on(device).retain_pool(pool, source != nullptr ? std::make_shared<users_source>(std::move(source)) : nullptr);
+  void createOrIncrefPool(index device, c10::MempoolId_t pool,
+                          std::shared_ptr<CUDAAllocator> source) override {
+    on(device).retain_pool(pool,
+                           source != nullptr ? std::make_shared<users_source>(std::move(source)) : nullptr);
   }
   void releasePool(index device, c10::MempoolId_t pool) override {
     if (device_memory* const found = if_used(device)) found->release_pool(pool);
@@ -131,7 +142,8 @@ class device_allocator final : public theirs::CUDAAllocator {
   }
   void setNoSplit(index device, c10::MempoolId_t pool) override { on(device).keep_segments_whole(pool); }
 
-  void beginAllocateToPool(index device, c10::MempoolId_t pool, std::function<bool(cudaStream_t)> accepts) override {
+  void beginAllocateToPool(index device, c10::MempoolId_t pool,
+                           std::function<bool(cudaStream_t)> accepts) override {
     on(device).begin_route(pool, std::move(accepts));
   }
   void endAllocateToPool(index device, c10::MempoolId_t pool) override {
@@ -150,7 +162,8 @@ class device_allocator final : public theirs::CUDAAllocator {
     return state;
   }
 
-  theirs::CheckpointDelta setCheckpointPoolState(index device, std::shared_ptr<theirs::AllocatorState> state) override {
+  theirs::CheckpointDelta setCheckpointPoolState(index device,
+                                                 std::shared_ptr<theirs::AllocatorState> state) override {
     const auto* const ours = dynamic_cast<const saved_state*>(state.get());
     TORCH_CHECK(ours != nullptr, "cupool: this is not a checkpoint of cupool's");
     restoration done = on(device).restore(*ours->saved);
@@ -188,7 +201,8 @@ class device_allocator final : public theirs::CUDAAllocator {
     }
     using settings = c10::CachingAllocator::AcceleratorAllocatorConfig;
     result.config_metadata.max_split_size = std::numeric_limits<std::size_t>::max();
-    result.config_metadata.pinned_num_register_threads = theirs::CUDAAllocatorConfig::pinned_num_register_threads();
+    result.config_metadata.pinned_num_register_threads =
+        theirs::CUDAAllocatorConfig::pinned_num_register_threads();
     result.config_metadata.last_allocator_settings = settings::last_allocator_settings();
     result.config_metadata.roundup_power2_divisions.resize(settings::roundup_power2_divisions().size());
     return result;
@@ -206,8 +220,9 @@ class device_allocator final : public theirs::CUDAAllocator {
 
   bool isHistoryEnabled() override { return history_.is_on(); }
 
-  void recordHistory(bool on, theirs::CreateContextFn gather, std::size_t most_entries, theirs::RecordContext when,
-                     bool clear, const std::vector<std::string>& skipped) override {
+  void recordHistory(bool on, theirs::CreateContextFn gather, std::size_t most_entries,
+                     theirs::RecordContext when, bool clear,
+                     const std::vector<std::string>& skipped) override {
     history_.configure(on, gather, most_entries, when, clear, skipped);
     shared_.update_listeners();
   }
@@ -232,7 +247,9 @@ class device_allocator final : public theirs::CUDAAllocator {
     std::vector<std::string>& contexts = thread_notes::own()->compile_contexts;
     if (!contexts.empty()) contexts.pop_back();
   }
-  void setUserMetadata(const std::string& metadata) override { thread_notes::own()->user_metadata = metadata; }
+  void setUserMetadata(const std::string& metadata) override {
+    thread_notes::own()->user_metadata = metadata;
+  }
   std::string getUserMetadata() override { return thread_notes::own()->user_metadata; }
 
   // What later releases add.
@@ -272,7 +289,8 @@ class device_allocator final : public theirs::CUDAAllocator {
 
   class users_source final : public segment_source {
    public:
-    explicit users_source(std::shared_ptr<CUDAAllocator> allocator) noexcept : allocator_{std::move(allocator)} {}
+    explicit users_source(std::shared_ptr<CUDAAllocator> allocator) noexcept
+        : allocator_{std::move(allocator)} {}
 
     void* allocate(std::size_t bytes) override {
       void* const base = allocator_->raw_alloc(bytes);
@@ -296,11 +314,14 @@ class device_allocator final : public theirs::CUDAAllocator {
     if (const std::optional<receipt> freed = instance->memory_.free(pointer, site)) report(*freed, -1);
   }
 
-  static c10::DataPtr own(void* pointer, index device) { return {pointer, pointer, &drop, {c10::kCUDA, device}}; }
+  static c10::DataPtr own(void* pointer, index device) {
+    return {pointer, pointer, &drop, {c10::kCUDA, device}};
+  }
 
   static void report(const receipt& block, std::int64_t sign) {
-    c10::reportMemoryUsageToProfiler(block.pointer, sign * static_cast<std::int64_t>(block.size), block.live_bytes,
-                                     block.reserved_bytes, {c10::kCUDA, static_cast<index>(block.device)});
+    c10::reportMemoryUsageToProfiler(block.pointer, sign * static_cast<std::int64_t>(block.size),
+                                     block.live_bytes, block.reserved_bytes,
+                                     {c10::kCUDA, static_cast<index>(block.device)});
   }
 
   [[nodiscard]] int checked(int device) const {
@@ -331,7 +352,8 @@ class device_allocator final : public theirs::CUDAAllocator {
   /// With this variable, NCCL registers every segment that it hears of. PyTorch ignores it if it was asked
   /// for expandable segments.
   void notice_registration() {
-    for (const char* name : {"TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK", "NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"}) {
+    for (const char* name :
+         {"TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK", "NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"}) {
       const char* const value = std::getenv(name);
       if (value != nullptr && std::string_view{"1yYtT"}.find(*value) != std::string_view::npos &&
           !theirs::CUDAAllocatorConfig::expandable_segments())
@@ -359,20 +381,23 @@ class device_allocator final : public theirs::CUDAAllocator {
     const auto [free, total] = getMemoryInfo(device);
     const double fraction = getMemoryFraction(device);
     const theirs::DeviceStats now = getDeviceStats(device);
-    history_.record(history::entry::OOM, device, free, wanted.bytes, {no_private_pool, wanted.stream.handle}, wanted.site);
+    history_.record(history::entry::OOM, device, free, wanted.bytes, {no_private_pool, wanted.stream.handle},
+                    wanted.site);
     c10::reportOutOfMemoryToProfiler(static_cast<std::int64_t>(wanted.bytes), now.allocated_bytes[0].current,
                                      now.reserved_bytes[0].current, {c10::kCUDA, device});
     std::unique_lock lock{shared_.mutex};
     const std::vector<theirs::OutOfMemoryObserver> observers = observers_;
     lock.unlock();
     const auto allowed = static_cast<std::size_t>(fraction * static_cast<double>(total));
-    for (const theirs::OutOfMemoryObserver& observer : observers) observer(device, wanted.bytes, allowed, free);
+    for (const theirs::OutOfMemoryObserver& observer : observers)
+      observer(device, wanted.bytes, allowed, free);
     // Libraries that search for a batch size look for the first sentence.
     using c10::CachingAllocator::format_size;
-    C10_THROW_ERROR(OutOfMemoryError,
-                    c10::str("CUDA out of memory. Tried to allocate ", format_size(wanted.bytes), ". On device ",
-                             wanted.stream.device, ", ", reason,
-                             fraction < 1 ? " The memory fraction allows " + format_size(allowed) + "." : ""));
+    C10_THROW_ERROR(
+        OutOfMemoryError,
+        c10::str("CUDA out of memory. Tried to allocate ", format_size(wanted.bytes), ". On device ",
+                 wanted.stream.device, ", ", reason,
+                 fraction < 1 ? " The memory fraction allows " + format_size(allowed) + "." : ""));
   }
 
   backend& shared_;

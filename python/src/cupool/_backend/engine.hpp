@@ -54,7 +54,7 @@ struct figures {
   counters active_blocks, active_bytes;  ///< Live, or freed and waiting for another stream.
   counters segments, reserved_bytes;
   counters scraps, scrap_bytes;  ///< Free memory that its live neighbours keep reserved.
-  counter acquisitions;  ///< Stretches that came from the driver, or from a user's allocator.
+  counter acquisitions;          ///< Stretches that came from the driver, or from a user's allocator.
   std::int64_t retries = 0, failures = 0, device_waits = 0;
   std::vector<std::pair<pool_id, counters>> reserved_by_pool;
 };

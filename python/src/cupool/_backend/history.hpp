@@ -45,7 +45,8 @@ class history final : public listener {
                  const std::vector<std::string>& skipped) {
     TORCH_CHECK(when == detail::NEVER || gather != nullptr, "cupool: recording stacks needs a recorder");
     std::set<entry::Action> actions;
-    for (const std::string& name : skipped) actions.insert(c10::CachingDeviceAllocator::parseTraceEntryAction(name));
+    for (const std::string& name : skipped)
+      actions.insert(c10::CachingDeviceAllocator::parseTraceEntryAction(name));
     const std::lock_guard lock{mutex_};
     if (!clock_) clock_.emplace();
     on_ = on;
@@ -66,18 +67,20 @@ class history final : public listener {
     has_trackers_ = true;
   }
 
-  /// The caller's stack, if stacks are recorded in that much detail. It takes the GIL, so no lock may be held.
+  /// The caller's stack, if stacks are recorded in that much detail. It takes the GIL, so no lock may be
+  /// held.
   [[nodiscard]] call_site site(detail needed) const { return when_ >= needed ? gather_.load()() : nullptr; }
 
   void hear(int device, const event& heard) noexcept override try {
-    if (heard.what == event::kind::snapshot && copy_at_snapshot() != nullptr) copy_to(*copy_at_snapshot(), device);
+    if (heard.what == event::kind::snapshot && copy_at_snapshot() != nullptr)
+      copy_to(*copy_at_snapshot(), device);
     record(action_of(heard), device, heard.address, heard.size, heard.label, heard.site);
   } catch (const std::exception& error) {
     TORCH_WARN("cupool: a tracker of allocations has failed: ", error.what());
   }
 
-  void record(entry::Action action, int device, std::uintptr_t address, std::size_t size, const segment_label& label,
-              const call_site& site, const std::string* metadata = nullptr) {
+  void record(entry::Action action, int device, std::uintptr_t address, std::size_t size,
+              const segment_label& label, const call_site& site, const std::string* metadata = nullptr) {
     const thread_notes* const notes = thread_notes::own();
     entry made{action,
                static_cast<c10::DeviceIndex>(device),
@@ -88,7 +91,9 @@ class history final : public listener {
                c10::getApproximateTime(),
                when_ >= detail::ALLOC ? convert(site) : nullptr,
                notes != nullptr && !notes->compile_contexts.empty() ? notes->compile_contexts.back() : "N/A",
-               metadata != nullptr ? *metadata : notes != nullptr ? notes->user_metadata : ""};
+               metadata != nullptr ? *metadata
+               : notes != nullptr  ? notes->user_metadata
+                                   : ""};
     std::unique_lock lock{mutex_};
     const auto trackers = trackers_;
     if (on_ && skipped_.count(action) == 0) append(entries_[device], made);
@@ -138,7 +143,8 @@ class history final : public listener {
   void copy_with_times(const std::deque<Item>& from, std::vector<Item>& to) {
     if (from.empty()) return;
     const auto to_nanoseconds = clock_->makeConverter();
-    for (const Item& item : from) to.emplace_back(item).time_.t_ = to_nanoseconds(item.time_.approx_t_) / 1000;
+    for (const Item& item : from)
+      to.emplace_back(item).time_.t_ = to_nanoseconds(item.time_.approx_t_) / 1000;
   }
 
   std::atomic<bool> on_{false}, has_trackers_{false};

@@ -21,9 +21,7 @@ class host_allocator final : public at::HostAllocator {
   c10::DataPtr allocate(std::size_t bytes) override {
     if (routes_to_stock != 0) return stock_.allocate(bytes);
     if (bytes == 0) return {nullptr, nullptr, &drop, c10::kCPU};
-    // As PyTorch's own allocator does, this starts no context if there is one already.
-    const c10::DeviceIndex device =
-        c10::cuda::getDeviceIndexWithPrimaryContext().value_or(c10::cuda::current_device());
+    const c10::DeviceIndex device = choose_device();
     const torch_stream stream =
         captures_ != 0 ? convert(c10::cuda::getCurrentCUDAStream(device)) : torch_stream{nullptr, device};
     const request wanted{bytes, stream, history_.site(history::detail::STATE)};
@@ -33,11 +31,14 @@ class host_allocator final : public at::HostAllocator {
       if (block.grew) note_time(&at::HostStats::host_alloc_time, start);
       return {block.pointer, block.pointer, &drop, c10::kCPU};
     } catch (const std::bad_alloc& error) {
-      C10_THROW_ERROR(OutOfMemoryError, c10::str("CUDA out of memory. For pinned host memory, ", error.what()));
+      C10_THROW_ERROR(OutOfMemoryError,
+                      c10::str("CUDA out of memory. For pinned host memory, ", error.what()));
     }
   }
 
-  void copy_data(void* to, const void* from, std::size_t bytes) const override { std::memcpy(to, from, bytes); }
+  void copy_data(void* to, const void* from, std::size_t bytes) const override {
+    std::memcpy(to, from, bytes);
+  }
 
   bool record_event(void* pointer, void* context, c10::Stream stream) override {
     return memory_.record_pinned(pointer, convert(c10::cuda::CUDAStream{stream})) ||
@@ -100,8 +101,8 @@ class host_allocator final : public at::HostAllocator {
   }
 
 #if CUPOOL_TORCH_FROM(14)
-  void record_history(bool on, theirs::CreateContextFn gather, std::size_t most_entries, theirs::RecordContext when,
-                      bool clear) override {
+  void record_history(bool on, theirs::CreateContextFn gather, std::size_t most_entries,
+                      theirs::RecordContext when, bool clear) override {
     history_.configure(on, gather, most_entries, when, clear, {});
     shared_.update_listeners();
   }
@@ -162,11 +163,20 @@ class host_allocator final : public at::HostAllocator {
   static inline thread_local int routes_to_stock = 0;
 
   static void drop(void* pointer) {
-    if (pointer != nullptr) instance->memory_.free_pinned(pointer, instance->history_.site(history::detail::ALL));
+    if (pointer != nullptr)
+      instance->memory_.free_pinned(pointer, instance->history_.site(history::detail::ALL));
+  }
+
+  /// The current one, unless that would start a context beside one that exists.
+  c10::DeviceIndex choose_device() {
+    const c10::DeviceIndex current = c10::cuda::current_device();
+    if (current == last_device_) return current;
+    return last_device_ = c10::cuda::getDeviceIndexWithPrimaryContext().value_or(current);
   }
 
   static void add(c10::CachingAllocator::Stat& sum, const counter& part) noexcept {
-    sum = {sum.current + part.current, sum.peak + part.peak, sum.allocated + part.added, sum.freed + part.removed};
+    sum = {sum.current + part.current, sum.peak + part.peak, sum.allocated + part.added,
+           sum.freed + part.removed};
   }
 
   void note_time(c10::CachingAllocator::DurationStat at::HostStats::* which, clock::time_point start) {
@@ -179,6 +189,7 @@ class host_allocator final : public at::HostAllocator {
   engine& memory_;
   history& history_;
   at::HostAllocator& stock_;
+  std::atomic<c10::DeviceIndex> last_device_{-1};
   std::atomic<int> captures_{0};  ///< Too high after a failed capture, which costs only a question.
   at::HostStats times_;           ///< Guarded by the backend's mutex.
 };
