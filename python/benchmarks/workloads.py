@@ -164,7 +164,7 @@ def graph(full):
 
 
 def graph_pool(full):
-    """One graph of a perceptron for each of 32 batch sizes, all in one pool and captured from the smallest up."""
+    """One graph of a perceptron for each of 32 batch sizes, captured into one pool from the smallest up."""
     torch, _ = seeded_torch()
     with torch.device("cuda"):
         model = torch.nn.Sequential(torch.nn.Linear(1024, 4096), torch.nn.GELU(), torch.nn.Linear(4096, 1))

@@ -147,7 +147,7 @@ CUPOOL_EXPORT int cupool_stop_trace(void (*take_file)(const char* path)) noexcep
   });
 }
 
-CUPOOL_EXPORT cupool::python::engine* cupool_torch_engine() noexcept { return &torch_engine(); }
+CUPOOL_EXPORT cupool::python::engine* cupool_torch_engine() { return &torch_engine(); }
 
 /// For a receiver of tensors that does not run the backend. Gives the mapping's address, and its owner.
 CUPOOL_EXPORT int cupool_open_shared(const char* handle, std::size_t length, int device, void** address,

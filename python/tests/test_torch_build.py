@@ -114,10 +114,10 @@ def test_each_obstacle_to_the_build_is_named_and_leaves_no_file(torch):
     with pytest.raises(build.UnavailableError, match=r"could not compile it \(.*changed"):
         build.load(torch.target)
     torch.compiler.unlink()
-    with pytest.raises(build.UnavailableError, match="cannot be run .* set CXX"):
+    with pytest.raises(build.UnavailableError, match=r"cannot be run .* set CXX"):
         build.load(torch.target)
     shutil.rmtree(torch.folder / "include")
-    with pytest.raises(build.UnavailableError, match="No such file.*include"):
+    with pytest.raises(build.UnavailableError, match=r"No such file.*include"):
         build.load(torch.target)
     assert [file.suffix for file in torch.cache.iterdir()] == [".lock"]
 

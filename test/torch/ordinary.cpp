@@ -115,8 +115,8 @@ TEST_CASE("a block that waits for a recorded stream is active but not allocated"
 
 TEST_CASE("the bytes that count as scraps are those that empty_cache cannot release") {
   torch_stage stage;
-  std::vector<void*> blocks;
-  for (int made = 0; made < 8; ++made) blocks.push_back(stage.allocate({stage.main}, 5 * MiB));
+  std::array<void*, 8> blocks{};
+  for (void*& block : blocks) block = stage.allocate({stage.main}, 5 * MiB);
   for (const int gap : {1, 2, 4, 7}) stage.free(blocks[gap]);
   const std::int64_t scraps = stage.read().scrap_bytes.all.current;
   stage.engine.empty_cache(no_private_pool);

@@ -8,9 +8,8 @@ namespace {
 
 /// Leaves two gaps of 16 MiB in its pool, and needs 32 MiB. Returns what is still live.
 std::vector<void*> outgrow_gaps(torch_stage& stage) {
-  std::vector<void*> blocks;
-  for (std::uint32_t value = 0; value < 4; ++value)
-    blocks.push_back(stage.fill({stage.main}, 16 * MiB, value));
+  std::array<void*, 4> blocks{};
+  for (std::uint32_t value = 0; value < 4; ++value) blocks[value] = stage.fill({stage.main}, 16 * MiB, value);
   stage.free(blocks[0]);
   stage.free(blocks[2]);
   void* const large = stage.fill({stage.main}, 32 * MiB, 9);

@@ -200,8 +200,8 @@ TEST_CASE("threads allocate, route and empty the cache at the same time") {
       stage.engine.free(block, {});
     }
   };
-  std::vector<std::thread> threads;
-  for (std::uint64_t seed = 0; seed < 4; ++seed) threads.emplace_back(work, seed);
+  std::array<std::thread, 4> threads;
+  for (std::uint64_t seed = 0; seed < threads.size(); ++seed) threads[seed] = std::thread{work, seed};
   for (std::thread& thread : threads) thread.join();
   CHECK(stage.read().live_blocks.all.added == 1200);
   CHECK(stage.read().live_bytes.all.current == 0);

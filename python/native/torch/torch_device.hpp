@@ -156,9 +156,9 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
     detail::enable_peer_access(pool_.pool().service().context());
   }
 
-  void retain_pool(pool_id pool, std::shared_ptr<segment_source> source) override {
+  void retain_pool(pool_id pool, const std::shared_ptr<segment_source>& source) override {
     const std::lock_guard lock{mutex_};
-    ++pool_named(pool, nullptr, std::move(source)).references;
+    ++pool_named(pool, nullptr, source).references;
   }
 
   void release_pool(pool_id pool) override {
@@ -275,8 +275,8 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
     return found->second;
   }
 
-  private_pool& pool_named(pool_id pool, detail::page_map* pages, std::shared_ptr<segment_source> source) {
-    return pools_.try_emplace(pool, pool_, settings_.contexts, pool, pages, std::move(source)).first->second;
+  private_pool& pool_named(pool_id pool, detail::page_map* pages, const std::shared_ptr<segment_source>& source) {
+    return pools_.try_emplace(pool, pool_, settings_.contexts, pool, pages, source).first->second;
   }
 
   private_pool& graph_pool_named(pool_id pool) {

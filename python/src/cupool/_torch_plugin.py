@@ -8,8 +8,8 @@ import cupool
 from cupool import _native
 
 LACKS = (
-    "cudnn.benchmark, torch.compile's CUDA graphs, static-cache generation, MemPool, memory snapshots and most "
-    "statistics, torch.accelerator's memory functions, set_per_process_memory_fraction, CUDA tensors in "
+    "cudnn.benchmark, torch.compile's CUDA graphs, static-cache generation, MemPool, memory snapshots and "
+    "most statistics, torch.accelerator's memory functions, set_per_process_memory_fraction, CUDA tensors in "
     "torch.multiprocessing, NCCL's registration hook, and copies between GPUs without peer access will not "
     "work; graphs will not share a pool's memory, and pinned tensors stay with PyTorch"
 )

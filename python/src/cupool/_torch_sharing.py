@@ -73,7 +73,7 @@ def _raise(message: str) -> NoReturn:
 
 
 def _reduce(reduce_tensor: Any, tensor: Any) -> Any:
-    """A queue pickles on a thread of its own, which would drop the item. So the error travels in its place."""
+    """A queue pickles on a thread of its own, which would drop the item. So the error travels instead."""
     try:
         return reduce_tensor(tensor)
     except RuntimeError as error:

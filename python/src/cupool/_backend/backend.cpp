@@ -21,7 +21,7 @@ bool collect_sent_tensors() {
 CUPOOL_EXPORT const char cupool_backend_key[] = CUPOOL_BACKEND_KEY;
 
 /// False if PyTorch has started CUDA.
-CUPOOL_EXPORT bool cupool_backend_install(cupool::python::engine* memory) noexcept {
+CUPOOL_EXPORT bool cupool_backend_install(cupool::python::engine* memory) {
   using namespace cupool::python;
   theirs::CUDAAllocator& stock = *theirs::get();
   if (stock.initialized()) return false;

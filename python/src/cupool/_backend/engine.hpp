@@ -169,7 +169,7 @@ class device_memory : public memory_books {
   virtual void set_limit(std::size_t bytes) = 0;
 
   /// Takes a reference. A pool that this creates is a MemPool, and has fixed segments.
-  virtual void retain_pool(pool_id pool, std::shared_ptr<segment_source> source) = 0;
+  virtual void retain_pool(pool_id pool, const std::shared_ptr<segment_source>& source) = 0;
   virtual void release_pool(pool_id pool) = 0;
   virtual int references_to(pool_id pool) = 0;
   virtual void offer_pool_in_shortages(pool_id pool, bool offered) = 0;
