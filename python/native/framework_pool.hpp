@@ -109,7 +109,17 @@ class framework_pool {
   void trim_to(std::size_t bytes) {
     detail::require_driver_usable();
     reclaim();
+    trim_cache_to(bytes);
+  }
+
+  /// Until it and the private pools reserve at most `bytes`.
+  void trim_cache_to(std::size_t bytes) {
     pool_.trim_to(detail::saturating_minus(bytes, books_.read_totals().in_arenas));
+  }
+
+  void wait_for_device() {
+    books_.count(&figures::device_waits);
+    pool_.wait_for_device();
   }
 
  private:

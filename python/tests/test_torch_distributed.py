@@ -8,7 +8,18 @@ import re
 
 import pytest
 
-from both import MIB, UserAllocator, block, on_both, on_cupool, own_path, same_on_both, segment_of, value_of
+from both import (
+    MIB,
+    UserAllocator,
+    block,
+    captured,
+    on_both,
+    on_cupool,
+    own_path,
+    same_on_both,
+    segment_of,
+    value_of,
+)
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.gpu
@@ -115,6 +126,18 @@ def test_memory_that_the_hook_registered_stays_in_place_until_empty_cache(tmp_pa
     os.environ[HOOK] = "1"
     stock, ours = on_both(scenario)
     assert ours == stock
+
+
+@same_on_both
+def test_a_captured_collective_works_and_registers_no_pages(tmp_path):
+    with process_group(tmp_path):
+        tensor, copy = block(8, 1), block(8)
+        assert gathered(tensor) == 1
+        graph, _ = captured(lambda: torch.distributed.all_gather_into_tensor(copy, tensor + 1))
+        graph.replay()
+        assert value_of(copy) == 2
+        assert (os.environ.get("NCCL_GRAPH_REGISTER") == "0") == on_cupool()
+        del graph
 
 
 @same_on_both

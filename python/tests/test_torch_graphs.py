@@ -69,13 +69,14 @@ def test_capturing_again_and_again_does_not_leak():
     assert cupool.statistics().reserved_bytes == 0
 
 
-def test_a_tensor_from_one_graph_lasts_as_long_as_another_that_uses_it():
+@pytest.mark.parametrize("shared", [True, False])
+def test_a_tensor_from_one_graph_lasts_as_long_as_another_that_uses_it(shared):
     cupool.torch.install()
     source = filled(1)
     first, second = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
     with torch.cuda.graph(first):
         passed = source + 1
-    with torch.cuda.graph(second, pool=first.pool()):
+    with torch.cuda.graph(second, pool=first.pool() if shared else None):
         result = passed.add_(1) * 2
     first.replay()
     del passed, first

@@ -11,7 +11,10 @@ from itertools import islice
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-HEADERS = HERE.parent.parent / "include" / "cupool"
+ROOT = HERE.parent.parent
+HEADERS = ROOT / "include" / "cupool"
+# The files of the PyTorch backend's engine are named from the root, and have tests of their own.
+ENGINE = "python/native"
 SCENARIOS = [
     "globals",
     "fork",
@@ -35,11 +38,15 @@ inline int cupool_planted_fault() noexcept {{
 """
 
 
+def in_engine(fault: dict) -> bool:
+    return fault["file"].startswith(ENGINE)
+
+
 def misfits(faults: list[dict]) -> list[str]:
     return [
         f"{fault['name']}: {fault['file']} does not contain this exactly once: {fault['old']}"
         for fault in faults
-        if (HEADERS / fault["file"]).read_text().count(fault["old"]) != 1
+        if ((ROOT if in_engine(fault) else HEADERS) / fault["file"]).read_text().count(fault["old"]) != 1
     ]
 
 
@@ -54,13 +61,15 @@ def switched(fault: dict, number: int) -> dict:
 def plant(faults: list[dict], build: Path, preamble: str = "") -> None:
     copy = build / "faulty" / "cupool"
     shutil.copytree(HEADERS, copy, copy_function=shutil.copyfile, dirs_exist_ok=True)
+    shutil.copytree(ROOT / ENGINE, copy / ENGINE, copy_function=shutil.copyfile, dirs_exist_ok=True)
     for fault in faults:
         header = copy / fault["file"]
         text = header.read_text()
         if text.count(fault["old"]) != 1:
             sys.exit(f"{fault['name']}: overlaps another fault of the sample")
         header.write_text(preamble + text.replace(fault["old"], fault["new"]))
-    command = ["cmake", "--build", str(build), "--target", "core_faulty", "scenario_faulty"]
+    targets = ["torch_faulty"] if in_engine(faults[0]) else ["core_faulty", "scenario_faulty"]
+    command = ["cmake", "--build", str(build), "--target", *targets]
     built = subprocess.run(command, capture_output=True, text=True, check=False)
     if built.returncode != 0:
         sys.exit(built.stdout + built.stderr)
@@ -73,17 +82,18 @@ def fails(command: list[str]) -> bool:
         return True
 
 
-def test_commands(build: Path, slow: bool) -> dict[str, list[str]]:
-    suite = str(build / "bin" / "core_faulty")
-    listing = [suite, "--list-tests", "--verbosity", "quiet", *([] if slow else ["~[slow]"])]
+def test_commands(build: Path, fault: dict) -> dict[str, list[str]]:
+    suite = str(build / "bin" / ("torch_faulty" if in_engine(fault) else "core_faulty"))
+    listing = [suite, "--list-tests", "--verbosity", "quiet", *([] if fault.get("slow") else ["~[slow]"])]
     names = subprocess.check_output(listing, text=True).splitlines()
     commands = {name: [suite, "--abort", name.replace(",", r"\,")] for name in names}
-    return commands | {f"scenario {s}": [str(build / "bin" / "scenario_faulty"), s] for s in SCENARIOS}
+    scenarios = [] if in_engine(fault) else SCENARIOS
+    return commands | {f"scenario {s}": [str(build / "bin" / "scenario_faulty"), s] for s in scenarios}
 
 
 def catchers(fault: dict, build: Path) -> Iterator[str]:
     """The tests that may count as catching the fault, and do."""
-    commands = test_commands(build, fault.get("slow", False))
+    commands = test_commands(build, fault)
     # A property test that passes takes long, so the one on the fault's own backing goes before the others.
     own = f"{PROPERTY_TEST} on {fault['name'].partition(':')[0]}"
     for name in sorted(commands, key=lambda name: (name.startswith(PROPERTY_TEST), not name.startswith(own))):

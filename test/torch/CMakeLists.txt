@@ -1,5 +1,11 @@
 # The engine behind the PyTorch backend, on the simulated driver. python/tests runs it under PyTorch on a GPU.
-cupool_add_test(test_torch SANITIZE SOURCES ordinary.cpp private_pools.cpp random_jobs.cpp shared_pages.cpp LIBRARIES cupool_simulator)
-target_include_directories(test_torch PRIVATE ${PROJECT_SOURCE_DIR}/python/native
-                                              ${PROJECT_SOURCE_DIR}/python/src/cupool/_backend)
-set_target_properties(test_torch PROPERTIES UNITY_BUILD ON)  # The engine's headers are most of each file.
+set(sources ordinary.cpp private_pools.cpp random_jobs.cpp shared_pages.cpp)
+set(interface ${PROJECT_SOURCE_DIR}/python/src/cupool/_backend)
+cupool_add_test(test_torch SANITIZE SOURCES ${sources} LIBRARIES cupool_simulator)
+target_include_directories(test_torch PRIVATE ${PROJECT_SOURCE_DIR}/python/native ${interface})
+
+# For plant_faults.py.
+cupool_add_executable(torch_faulty SOURCES ${sources} LIBRARIES cupool_simulator Catch2::Catch2WithMain CUPOOL cupool_asserting)
+target_include_directories(torch_faulty PRIVATE ${PROJECT_SOURCE_DIR}/test ${PROJECT_BINARY_DIR}/faulty/cupool/python/native ${interface})
+target_compile_options(torch_faulty PRIVATE -w)
+set_target_properties(torch_faulty PROPERTIES EXCLUDE_FROM_ALL ON EXPORT_COMPILE_COMMANDS OFF UNITY_BUILD ON)

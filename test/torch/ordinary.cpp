@@ -68,6 +68,41 @@ TEST_CASE("a tensor that is freed on the stream that used it last is kept from o
   }
 }
 
+TEST_CASE("a recorded tensor also waits for the stream that it is freed on") {
+  torch_stage stage;
+  void* const block = stage.fill({stage.side}, 64 * MiB);
+  CUstream third = stage.machine.create_stream();
+  stage.engine.record_stream(block, {third});
+  stage.machine.synchronize_all();
+  stage.machine.keep_busy(stage.main, 1'000'000);
+  stage.machine.expect(stage.main, block, 64 * MiB, 1);
+  stage.current = {stage.main};
+  stage.free(block);
+  stage.current.reset();
+  stage.machine.advance(10);
+  CHECK(stage.fill({third}, 64 * MiB, 2) != block);
+}
+
+TEST_CASE("a free does not touch a current stream that is not PyTorch's") {
+  torch_stage stage;
+  void* const block = stage.fill({stage.main}, 8 * MiB);
+  stage.machine.destroy_stream(stage.side);
+  stage.current = stage.foreign(stage.side);
+  stage.free(block);
+  CHECK(stage.fill({stage.main}, 8 * MiB) == block);
+}
+
+TEST_CASE("a stream for each request does not make the pool grow") {
+  torch_stage stage;
+  for (int request = 0; request < 50; ++request) {
+    CUstream brief = stage.machine.create_stream();
+    stage.machine.keep_busy(brief, 100);
+    stage.free(stage.fill(stage.foreign(brief), 16 * MiB));
+    stage.machine.destroy_stream(brief);
+  }
+  CHECK(stage.read().reserved_bytes.all.peak <= std::int64_t{128 * MiB});
+}
+
 TEST_CASE("the default stream's hits ask for no id, and serve no other context's default stream") {
   torch_stage stage{with_gpus(2)};
   const auto churn = [&](std::uint32_t value) {
@@ -165,6 +200,17 @@ TEST_CASE("large pinned tensors take little more than their size") {
     CHECK(reserved <= blocks.size() * (size + size / 20));
   }
   for (void* block : blocks) stage.engine.free_pinned(block, {});
+}
+
+TEST_CASE("pinned tensors of a page or more start at a page") {
+  torch_stage stage;
+  std::array<void*, 12> blocks{};
+  std::size_t size = 4100;
+  for (void*& block : blocks) block = stage.engine.allocate_pinned({size += size - 7}).pointer;
+  for (void* block : blocks) {
+    CHECK(address_of(block) % 4096 == 0);
+    stage.engine.free_pinned(block, {});
+  }
 }
 
 TEST_CASE("pinned tensors are on the node of their GPU") {

@@ -90,11 +90,88 @@ TEST_CASE("a tensor outlives its graph's pool, which releases the rest") {
   stage.machine.expect(stage.side, live[2], 32 * MiB, 9);
 }
 
+TEST_CASE("a tensor from one graph lasts as long as a later graph of another pool") {
+  torch_stage stage;
+  const pool_id other_pool{2, 0};
+  void* passed = nullptr;
+  CUgraph first = stage.capture(stage.main, graph_pool, [&] { passed = stage.fill({stage.main}, 8 * MiB); });
+  CUgraph second =
+      stage.capture(stage.main, other_pool, [&] { stage.machine.write(stage.main, passed, 8 * MiB, 2); });
+  stage.free(passed);
+  stage.destroy(first, graph_pool);
+  stage.engine.empty_cache(no_private_pool);
+  stage.machine.keep_busy(stage.side, 1000);
+  stage.machine.launch(second, stage.side);
+  stage.destroy(second, other_pool);
+  stage.engine.empty_cache(no_private_pool);
+  CHECK(stage.reserved() == 0);
+}
+
+TEST_CASE("two pools that are captured into in turn do not grow") {
+  torch_stage stage;
+  const std::array<pool_id, 2> pools{graph_pool, {2, 0}};
+  std::array<void*, 2> outputs{};
+  std::vector<CUgraph> graphs;
+  for (std::size_t turn = 0; turn < 12; ++turn) {
+    void*& output = outputs[turn % 2];
+    if (output != nullptr) stage.free(output);
+    graphs.push_back(
+        stage.capture(stage.main, pools[turn % 2], [&] { output = stage.fill({stage.main}, 8 * MiB); }));
+  }
+  CHECK(stage.reserved() == 16 * MiB);
+  for (std::size_t turn = 0; turn < graphs.size(); ++turn) stage.destroy(graphs[turn], pools[turn % 2]);
+}
+
+TEST_CASE("a view stays mapped while its graph runs, even if the pool has no page to release") {
+  torch_stage stage;
+  CUgraph graph = stage.capture(stage.main, graph_pool, [&] {
+    stage.free(outgrow_gaps(stage)[2]);
+    for (int gap = 0; gap < 2; ++gap) stage.fill({stage.main}, 16 * MiB);
+  });
+  stage.machine.keep_busy(stage.side, 1000);
+  stage.machine.launch(graph, stage.side);
+  stage.destroy(graph, graph_pool);
+  stage.engine.empty_cache(graph_pool);
+  CHECK(stage.reserved() == 64 * MiB);
+}
+
+TEST_CASE("an ordinary tensor that a capture frees stays for its graph until its own stream allocates") {
+  torch_stage stage;
+  void* const state = stage.fill({stage.side}, 32 * MiB);
+  stage.machine.synchronize_all();
+  CUgraph graph = stage.capture(stage.main, graph_pool, [&] {
+    stage.machine.expect(stage.main, state, 32 * MiB, 1);
+    stage.current = {stage.main};
+    stage.free(state);
+    stage.current.reset();
+    stage.machine.advance(10);
+    stage.fill({stage.main}, 32 * MiB, 2);
+  });
+  stage.fill({stage.main}, 32 * MiB, 3);
+  stage.machine.launch(graph, stage.main);
+  stage.destroy(graph, graph_pool);
+}
+
+TEST_CASE("a shortage on one GPU does not break a capture on another") {
+  torch_stage stage{with_gpus(2)};
+  stage.pools.set_max_pool_size(64 * MiB);
+  private_pools& other = stage.engine.device(1).pools();
+  other.retain(mem_pool, nullptr);
+  stage.free(stage.allocate({nullptr, 1}, 8 * MiB));
+  other.begin_route(mem_pool, [](CUstream) { return true; });
+  CUgraph graph = stage.capture(stage.main, graph_pool, [&] {
+    CHECK_THROWS_AS(stage.allocate({nullptr, 1}, 128 * MiB), out_of_memory);
+  });
+  other.end_route(mem_pool);
+  for (int references = 0; references < 2; ++references) other.release(mem_pool);
+  stage.destroy(graph, graph_pool);
+}
+
 TEST_CASE("a checkpoint brings blocks back where they were, and later captures keep clear of them") {
   torch_stage stage;
   std::vector<void*> live;
   CUgraph first = stage.capture(stage.main, graph_pool, [&] { live = outgrow_gaps(stage); });
-  const std::shared_ptr<checkpoint> saved = stage.device().save(graph_pool);
+  const std::shared_ptr<checkpoint> saved = stage.device().pools().save(graph_pool);
   for (void* block : live) stage.free(block);
   void* stale = nullptr;
   stage.use(graph_pool, [&] { stale = stage.allocate({stage.main}, 64 * MiB); });
@@ -103,7 +180,7 @@ TEST_CASE("a checkpoint brings blocks back where they were, and later captures k
   std::sort(live.begin(), live.end());
   CHECK(done.freed == std::vector{stale});
   CHECK(done.allocated == live);
-  CHECK(stage.device().live_blocks_of(graph_pool) == live);
+  CHECK(stage.device().pools().live_blocks_of(graph_pool) == live);
   CUgraph second = stage.capture(stage.main, graph_pool, [&] { stage.fill({stage.main}, 16 * MiB, 7); });
   CHECK(stage.reserved() == 80 * MiB);
 
@@ -123,6 +200,9 @@ TEST_CASE("a block that another stream of the capture has used is not reused in 
     stage.machine.expect(stage.side, shared, 4 * MiB, 1);
     stage.engine.record_stream(shared, {stage.side, 0, lasts});
     stage.free(shared);
+    stage.device().pools().end_route(graph_pool);  // As at a conditional node.
+    stage.begin_route_of_capture(stage.main, graph_pool);
+    stage.device().pools().release(graph_pool);
     CHECK(stage.fill({stage.main}, 4 * MiB, 2) != shared);
     stage.machine.wait(stage.main, stage.side);
   });
@@ -165,21 +245,21 @@ TEST_CASE("empty_cache leaves a capture alone, and works again after one whose f
   stage.engine.empty_cache(no_private_pool);
   CHECK(stage.reserved() == 0);
   if (GENERATE(false, true)) {  // A program may clean up by itself.
-    stage.device().end_route(graph_pool);
-    stage.device().release_pool(graph_pool);
+    stage.device().pools().end_route(graph_pool);
+    stage.device().pools().release(graph_pool);
   }
-  CHECK_THROWS_SAYING(stage.device().end_route(mem_pool), std::runtime_error,
-                      "no allocations are being routed");
+  CHECK_THROWS_SAYING(stage.device().pools().end_route(mem_pool), std::runtime_error,
+                      "no allocations routed");
 }
 
 TEST_CASE("another thread does not take a capture that is about to begin for one that has failed") {
   torch_stage stage;
-  stage.device().begin_route(graph_pool, [](CUstream) { return true; });
-  stage.device().mark_capture(graph_pool, {stage.main});
+  stage.device().pools().begin_route(graph_pool, [](CUstream) { return true; });
+  stage.device().pools().mark_capture(graph_pool, {stage.main});
   std::thread{[&] { stage.engine.empty_cache(no_private_pool); }}.join();
-  CHECK(stage.device().references_to(graph_pool) == 1);
-  stage.device().end_route(graph_pool);
-  stage.device().release_pool(graph_pool);
+  CHECK(stage.device().pools().references_to(graph_pool) == 1);
+  stage.device().pools().end_route(graph_pool);
+  stage.device().pools().release(graph_pool);
 }
 
 TEST_CASE("private pools count against the limit, and take the place of cached memory") {
@@ -187,7 +267,7 @@ TEST_CASE("private pools count against the limit, and take the place of cached m
   const std::size_t limit = GENERATE(std::size_t{0}, 128 * MiB);
   const pool_id pool = GENERATE(graph_pool, mem_pool);
   stage.pools.set_max_pool_size(limit);
-  if (pool == mem_pool) stage.device().retain_pool(pool, nullptr);
+  if (pool == mem_pool) stage.device().pools().retain(pool, nullptr);
   stage.free(stage.fill({stage.main}, 100 * MiB));
   stage.machine.synchronize_all();
 
@@ -203,17 +283,17 @@ TEST_CASE("private pools count against the limit, and take the place of cached m
     CHECK_THROWS_SAYING(stage.allocate({stage.main}, 30 * MiB), out_of_memory, "100.0 MiB live");
 
   stage.free(block);
-  if (pool == mem_pool) stage.device().release_pool(pool);
+  if (pool == mem_pool) stage.device().pools().release(pool);
   stage.fill({stage.main}, 120 * MiB);
 }
 
 TEST_CASE("a MemPool gives its allocator back all that it took, and reports that one's exhaustion") {
   torch_stage stage;
   const auto source = std::make_shared<counting_source>();
-  stage.device().retain_pool(mem_pool, source);
+  stage.device().pools().retain(mem_pool, source);
   std::vector<void*> blocks;
   stage.use(mem_pool, [&] {
-    CHECK(stage.device().references_to(mem_pool) == 2);
+    CHECK(stage.device().pools().references_to(mem_pool) == 2);
     for (const std::size_t size : {MiB, MiB, MiB, 4 * MiB, 4 * MiB, 31 * MiB})
       blocks.push_back(stage.fill({stage.main}, size));
     source->is_full = true;
@@ -225,7 +305,7 @@ TEST_CASE("a MemPool gives its allocator back all that it took, and reports that
   for (void* block : blocks) stage.free(block);
   stage.engine.empty_cache(no_private_pool);
   CHECK(source->outstanding == 4);
-  stage.device().release_pool(mem_pool);
+  stage.device().pools().release(mem_pool);
   stage.engine.empty_cache(mem_pool);
   CHECK(source->outstanding == 0);
 }
@@ -233,18 +313,18 @@ TEST_CASE("a MemPool gives its allocator back all that it took, and reports that
 TEST_CASE("a MemPool serves a shortage only if it was offered") {
   torch_stage stage;
   stage.pools.set_max_pool_size(64 * MiB);
-  stage.device().retain_pool(mem_pool, nullptr);
+  stage.device().pools().retain(mem_pool, nullptr);
   void* inside = nullptr;
   stage.use(mem_pool, [&] { stage.free(inside = stage.allocate({stage.main}, 40 * MiB)); });
   CHECK_THROWS_AS(stage.allocate({stage.main}, 30 * MiB), out_of_memory);
-  stage.device().offer_pool_in_shortages(mem_pool, true);
+  stage.device().pools().offer_in_shortages(mem_pool, true);
   CHECK(stage.allocate({stage.main}, 30 * MiB) == inside);
-  stage.device().release_pool(mem_pool);
+  stage.device().pools().release(mem_pool);
 }
 
 TEST_CASE("a MemPool's block waits for a recorded stream, and for a destroyed one whose handle is reused") {
   torch_stage stage;
-  stage.device().retain_pool(mem_pool, nullptr);
+  stage.device().pools().retain(mem_pool, nullptr);
   stage.use(mem_pool, [&] {
     void* const block = stage.fill({stage.main}, 16 * MiB);
     stage.machine.wait(stage.side, stage.main);
@@ -263,7 +343,7 @@ TEST_CASE("a MemPool's block waits for a recorded stream, and for a destroyed on
       stage.machine.destroy_stream(brief);
     }
   });
-  stage.device().release_pool(mem_pool);
+  stage.device().pools().release(mem_pool);
 }
 
 TEST_CASE("once NCCL may register everything, it sees no pages, and each segment stays until it is told") {

@@ -36,13 +36,13 @@ struct history_follower final : listener {
 class random_job {
  public:
   random_job(torch_stage& stage, std::uint64_t seed) : stage_{stage}, random_{seed} {
-    stage_.device().retain_pool(mem_pool, nullptr);
+    stage_.device().pools().retain(mem_pool, nullptr);
   }
   random_job(const random_job&) = delete;
   random_job& operator=(const random_job&) = delete;
   ~random_job() {
     while (!graphs_.empty()) destroy_graph();
-    stage_.device().release_pool(mem_pool);
+    stage_.device().pools().release(mem_pool);
   }
 
   void step() {
@@ -181,18 +181,19 @@ TEST_CASE("random jobs keep their data, their limit and true books") {
 
 TEST_CASE("threads allocate, route and empty the cache at the same time") {
   torch_stage stage;
-  stage.device().retain_pool(mem_pool, nullptr);
+  stage.device().pools().retain(mem_pool, nullptr);
   const auto work = [&](std::uint64_t seed) {
     stage.machine.set_device(0);
     patterns::draw random{seed};
     CUstream stream = stage.machine.create_stream();
     for (std::uint32_t turn = 0; turn < 300; ++turn) {
       const bool routed = random.one_in(4);
-      if (routed) stage.device().begin_route(mem_pool, [stream](CUstream asked) { return asked == stream; });
+      if (routed)
+        stage.device().pools().begin_route(mem_pool, [stream](CUstream asked) { return asked == stream; });
       const std::size_t bytes = random.between(KiB, 8 * MiB) / 4 * 4;
       void* const block = stage.device().allocate({bytes, {stream, 0, seed % 2 == 0}}).pointer;
       stage.machine.write(stream, block, bytes, turn);
-      if (routed) stage.device().end_route(mem_pool), stage.device().release_pool(mem_pool);
+      if (routed) stage.device().pools().end_route(mem_pool), stage.device().pools().release(mem_pool);
       if (random.one_in(4)) stage.engine.record_stream(block, {stage.side});
       if (random.one_in(20)) stage.device().snapshot(no_private_pool);
       if (random.one_in(50)) stage.engine.empty_cache(no_private_pool);
@@ -205,5 +206,5 @@ TEST_CASE("threads allocate, route and empty the cache at the same time") {
   for (std::thread& thread : threads) thread.join();
   CHECK(stage.read().live_blocks.all.added == 1200);
   CHECK(stage.read().live_bytes.all.current == 0);
-  stage.device().release_pool(mem_pool);
+  stage.device().pools().release(mem_pool);
 }

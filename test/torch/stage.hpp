@@ -54,15 +54,19 @@ class torch_stage {
   }
 
   restoration restore(const checkpoint& saved) {
-    restoration done = device().restore(saved);
+    restoration done = device().pools().restore(saved);
     for (void* pointer : done.freed) live_.erase(pointer);
     live_.insert(done.allocated.begin(), done.allocated.end());
     return done;
   }
 
+  void begin_route_of_capture(CUstream stream, pool_id pool) {
+    device().pools().begin_route(pool, [](CUstream asked) { return !detail::surely_not_capturing(asked); });
+    device().pools().mark_capture(pool, {stream});
+  }
+
   void begin_capture(CUstream stream, pool_id pool) {
-    device().begin_route(pool, [](CUstream asked) { return !detail::surely_not_capturing(asked); });
-    device().mark_capture(pool, {stream});
+    begin_route_of_capture(stream, pool);
     machine.begin_capture(stream);
   }
 
@@ -71,21 +75,21 @@ class torch_stage {
     begin_capture(stream, pool);
     work();
     CUgraph graph = machine.end_capture(stream);
-    device().end_route(pool);
+    device().pools().end_route(pool);
     REQUIRE(graph != nullptr);
     return graph;
   }
 
   void destroy(CUgraph graph, pool_id pool) {
-    device().release_pool(pool);
+    device().pools().release(pool);
     machine.destroy_graph(graph);
   }
 
   /// As `torch.cuda.use_mem_pool`.
   template <class Work>
   void use(pool_id pool, Work work) {
-    device().begin_route(pool, [](CUstream) { return true; });
-    const auto leave = [&](torch_device* on) { on->end_route(pool), on->release_pool(pool); };
+    device().pools().begin_route(pool, [](CUstream) { return true; });
+    const auto leave = [&](torch_device* on) { on->pools().end_route(pool), on->pools().release(pool); };
     const std::unique_ptr<torch_device, decltype(leave)> at_return{&device(), leave};
     work();
   }

@@ -16,7 +16,7 @@ struct placement {
 };
 
 /// Only its stream uses it, so a free block can be reused at once. Its addresses stay valid until
-/// `release_idle`, since graphs name them. Needs its device's lock.
+/// `release_idle`, since graphs name them. Needs the lock of `private_pools`.
 class arena {
  public:
   arena(framework_pool& pool, const segment_label& label) noexcept : pool_{pool}, label_{label} {}

@@ -13,7 +13,7 @@ class cached_tensors {
         pool_{pool.pool()},
         contexts_{contexts},
         usual_{find_usual_stream()},
-        delayed_{pool_, contexts} {}
+        delayed_{pool, contexts} {}
 
   receipt allocate(const request& wanted) {
     block_entry entry{0, wanted.bytes, wanted.stream.handle};
@@ -32,18 +32,25 @@ class cached_tensors {
 
   /// A block that the CPU and any stream can use at once. To the books, every stream is another than its own.
   receipt allocate_sync(const request& wanted) {
-    return owner_.enter(pool_.allocate(nullptr, owner_.padded(wanted.bytes)), {0, wanted.bytes, no_stream()},
-                        wanted.site);
+    const std::size_t size = owner_.padded(wanted.bytes);
+    void* pointer = pool_.allocate(nullptr, size);
+    // Asking for the alignment at once would pad a new allocation, which has it anyway.
+    if (size >= host_page && address_of(pointer) % host_page != 0) {
+      pool_.deallocate(nullptr, pointer, size);
+      pointer = pool_.allocate(nullptr, size, host_page);
+    }
+    return owner_.enter(pointer, {0, wanted.bytes, no_stream()}, wanted.site);
   }
 
   /// Follows the inventory's `begin_free`. `current` is the calling thread's stream on the block's device.
   void free(void* pointer, const block_entry& entry, std::optional<torch_stream> current = {}) {
     if (entry.has_other_streams && is_kept_for_good(pointer)) return;
-    // A program that calls `record_stream` has said who else uses the block.
-    if (current && (current->handle == entry.stream || entry.has_other_streams ||
-                    stream_scope{contexts_, *current}.may_capture()))
-      current.reset();
-    if (entry.stream_key != 0 || current) return delayed_.add(pointer, entry, current);
+    const bool elsewhere = current && current->handle != entry.stream;
+    if (!elsewhere || !current->lasts || stream_scope{contexts_, *current}.may_capture()) current.reset();
+    // The cache touches recorded streams at the free, so that cannot be delayed.
+    if (entry.stream_key != 0 || (elsewhere && !entry.has_other_streams))
+      return delayed_.add(pointer, entry, current);
+    if (current) pool_.record_stream(pointer, stream_scope{contexts_, *current}.get());
     if (entry.stream == no_stream()) {
       pool_.deallocate(nullptr, pointer, entry.size);
     } else if (!is_usual_stream(entry.stream) || !pool_.try_deallocate_on_legacy(usual_.id, pointer)) {
@@ -63,10 +70,14 @@ class cached_tensors {
                                 : delayed_.record_stream(pointer, stream);
   }
 
+  [[nodiscard]] bool keeps_too_much() const noexcept { return delayed_.keeps_too_much(); }
   /// Says whether it gave the cache anything. That takes a wait for the device.
   bool reclaim() { return delayed_.complete_all(); }
 
  private:
+  /// Direct I/O needs buffers that start at one, as those of `cudaHostAlloc` do.
+  static constexpr std::size_t host_page = 4096;
+
   /// The legacy stream of the device's primary context, which most tensors are on. It cannot be captured, and
   /// PyTorch does not survive a reset, which would change its id. So a hit need ask the driver for neither.
   struct usual_stream {

@@ -23,11 +23,13 @@ struct pool_checkpoint final : checkpoint {
   std::vector<placed_block> blocks;
 };
 
-/// Needs its device's lock.
+/// Needs the lock of `private_pools`.
 class private_pool {
  public:
   const pool_id id;
   int references = 0;
+  /// The number of the latest capture that was its own, or zero.
+  std::uint64_t last_capture = 0;
   bool serves_shortages = false;
   bool splits_segments = true;
 
@@ -61,11 +63,16 @@ class private_pool {
     live_.at(address).uses.add(contexts_, stream);
   }
 
-  /// Follows the inventory's `begin_free`.
-  void free(std::uintptr_t address) {
-    auto entry = live_.extract(address);
-    if (!entry.mapped().uses.any()) return vacate(entry.mapped());
-    pending_.emplace_back(std::move(entry.mapped())).uses.fence(contexts_);
+  void note_birth(std::uintptr_t address, std::uint64_t capture) { live_.at(address).born_in = capture; }
+  /// The number of a live block's capture. It is above all others if there was none.
+  [[nodiscard]] std::uint64_t birth_of(std::uintptr_t address) const { return live_.at(address).born_in; }
+
+  /// Follows the inventory's `begin_free`. The graphs of `borrowers` may use the block for as long as they
+  /// last.
+  void free(std::uintptr_t address, std::vector<pool_id> borrowers) {
+    block item = std::move(live_.extract(address).mapped());
+    item.uses.fence(contexts_);
+    borrowers.empty() ? retire(std::move(item)) : lent_.push_back({std::move(item), std::move(borrowers)});
   }
 
   /// Takes back the blocks that other streams have finished with: all, or up to the first that has to wait.
@@ -80,6 +87,24 @@ class private_pool {
       } else if (!all) {
         return;
       }
+    }
+  }
+
+  /// Whether `take_back` would find a block.
+  template <class IsGone>
+  [[nodiscard]] bool has_unused_loans(IsGone is_gone) const {
+    return std::any_of(lent_.begin(), lent_.end(),
+                       [&](const lent_block& item) { return item.is_unused(is_gone); });
+  }
+
+  /// Takes back the blocks whose borrowers are gone.
+  template <class IsGone>
+  void take_back(IsGone is_gone) {
+    for (auto next = lent_.begin(); next != lent_.end();) {
+      const auto item = next++;
+      if (!item->is_unused(is_gone)) continue;
+      retire(std::move(*item));
+      lent_.erase(item);
     }
   }
 
@@ -122,6 +147,16 @@ class private_pool {
  private:
   struct block : placed_block {
     stream_uses uses;
+    std::uint64_t born_in = UINT64_MAX;
+  };
+
+  struct lent_block : block {
+    std::vector<pool_id> borrowers;
+
+    template <class IsGone>
+    [[nodiscard]] bool is_unused(IsGone is_gone) const {
+      return std::all_of(borrowers.begin(), borrowers.end(), is_gone);
+    }
   };
 
   static std::size_t size_of(const request& wanted) noexcept {
@@ -158,6 +193,8 @@ class private_pool {
     return pool_.books().add_block(span.base, entry, item.site);
   }
 
+  void retire(block&& item) { item.uses.any() ? pending_.push_back(std::move(item)) : vacate(item); }
+
   void vacate(const block& item) {
     pool_.books().end_free(item.place.span.base);
     arenas_.at(item.arena_key)->vacate(item.place);
@@ -171,6 +208,7 @@ class private_pool {
   std::map<CUstream, unsigned long long> stream_ids_;
   std::map<std::uintptr_t, block> live_;
   std::list<block> pending_;  ///< Oldest first.
+  std::list<lent_block> lent_;
 };
 
 }  // namespace cupool::python

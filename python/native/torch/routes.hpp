@@ -7,17 +7,19 @@
 
 namespace cupool::python {
 
-/// For one device. Needs its lock.
+/// Needs the lock of `private_pools`.
 class route_table {
  public:
   explicit route_table(primary_contexts& contexts) noexcept : contexts_{contexts} {}
 
   [[nodiscard]] bool empty() const noexcept { return routes_.empty(); }
 
-  /// Call `drop_failed_captures` first.
-  [[nodiscard]] bool has_capture() const noexcept {
-    return std::any_of(routes_.begin(), routes_.end(),
-                       [](const route& item) { return !item.captures.empty(); });
+  /// A failed one counts until it is dropped. So does one whose route has ended at a conditional node.
+  [[nodiscard]] bool has_capture() {
+    if (std::any_of(routes_.begin(), routes_.end(), [](const route& item) { return !item.captures.empty(); }))
+      return true;
+    if (!outermost_is_open()) outermost_.reset();
+    return outermost_.has_value();
   }
 
   [[nodiscard]] std::optional<pool_id> pool_for(CUstream stream) const {
@@ -31,15 +33,17 @@ class route_table {
   }
 
   /// PyTorch begins the route again around each conditional node, perhaps with another stream current.
-  void mark_capture(pool_id pool, torch_stream stream) {
+  /// False if the pool has no route.
+  bool mark_capture(pool_id pool, torch_stream stream) {
     const auto found = newest_to(pool);
-    if (found == routes_.end()) return;
+    if (found == routes_.end()) return false;
     found->captures = {stream};
-    if (outermost_ && outermost_->lasts && may_capture(*outermost_)) {
+    if (outermost_is_open()) {
       found->captures.push_back(*outermost_);
     } else {
       outermost_ = stream;
     }
+    return true;
   }
 
   /// False if there is none.
@@ -75,6 +79,10 @@ class route_table {
 
   [[nodiscard]] bool may_capture(torch_stream stream) const {
     return stream_scope{contexts_, stream}.may_capture();
+  }
+
+  [[nodiscard]] bool outermost_is_open() const {
+    return outermost_ && outermost_->lasts && may_capture(*outermost_);
   }
 
   /// The calling thread's come first.

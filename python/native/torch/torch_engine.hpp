@@ -12,7 +12,7 @@ class torch_engine final : public engine {
   explicit torch_engine(pool_table& pools) noexcept : pools_{pools} {}
 
   void start(const torch_calls& calls) override {
-    settings_.calls = calls;
+    shared_.calls = calls;
     // Such memory is pinned in steps of 2 MiB and not 32, and every CUDA call accepts it.
     pools_.set_pinned_backing(backing::plain);
   }
@@ -22,11 +22,11 @@ class torch_engine final : public engine {
     pools_.set_audience(memory_kind::pinned, for_pinned);
   }
 
-  void allow_registration() override { settings_.registers = true; }
+  void allow_registration() override { shared_.registers = true; }
 
   torch_device& device(int index) override {
     return devices_.get(index, [&] {
-      return std::make_unique<torch_device>(pools_.get(memory_kind::device, index), settings_);
+      return std::make_unique<torch_device>(pools_.get(memory_kind::device, index), shared_);
     });
   }
 
@@ -67,7 +67,7 @@ class torch_engine final : public engine {
     if (!may_wait_for_devices()) return;
     pools_.for_each(memory_kind::device, [&](framework_pool& pool) {
       torch_device& on = device(pool.device());
-      only == no_private_pool ? on.empty_cache() : static_cast<void>(on.release_unused_pools(only));
+      only == no_private_pool ? on.trim_to(0) : static_cast<void>(on.pools().release_unused(only));
     });
   }
 
@@ -104,12 +104,12 @@ class torch_engine final : public engine {
     detail::require_driver_usable();
     const int index = wanted.stream.device;
     pinned_tensors& near = pinned_.get(index, [&] {
-      return std::make_unique<pinned_tensors>(pools_.get(memory_kind::pinned, index), settings_.contexts);
+      return std::make_unique<pinned_tensors>(pools_.get(memory_kind::pinned, index), shared_.contexts);
     });
     const std::int64_t before = near.pool.books().read_totals().reserved.current;
     receipt result = near.tensors.allocate_sync(wanted);
     result.grew = static_cast<std::int64_t>(result.reserved_bytes) > before;
-    if (wanted.stream.handle != nullptr && stream_scope{settings_.contexts, wanted.stream}.may_capture())
+    if (wanted.stream.handle != nullptr && stream_scope{shared_.contexts, wanted.stream}.may_capture())
       record_pinned(result.pointer, wanted.stream);
     return result;
   }
@@ -133,8 +133,10 @@ class torch_engine final : public engine {
   }
 
   void empty_pinned_cache() override {
-    if (may_wait_for_devices())
-      pools_.for_each(memory_kind::pinned, [](framework_pool& pool) { pool.trim_to(0); });
+    if (!may_wait_for_devices()) return;
+    pools_.for_each(memory_kind::pinned, [&](framework_pool& pool) {
+      shared_.unless_capturing(pool.device(), [&] { pool.trim_to(0); });
+    });
   }
 
   std::vector<memory_books*> pinned_books() override {
@@ -195,9 +197,10 @@ class torch_engine final : public engine {
     return result;
   }
 
-  /// That would invalidate a capture.
+  /// Also ends the routes of failed captures, which would hold off every wait.
   bool may_wait_for_devices() {
-    return detail::driver_usable() && !devices_.any([](torch_device& on) { return on.is_capturing(); });
+    return detail::driver_usable() &&
+           !devices_.any([](torch_device& on) { return on.pools().is_capturing(); });
   }
 
   const page_server& server() {
@@ -211,10 +214,10 @@ class torch_engine final : public engine {
   }
 
   pool_table& pools_;
-  engine_settings settings_;
+  engine_state shared_;
   per_device<torch_device> devices_;
   per_device<pinned_tensors> pinned_;
-  import_table imports_{settings_.contexts};
+  import_table imports_{shared_.contexts};
   std::mutex server_mutex_;
   std::optional<page_server> server_;
 };

@@ -66,5 +66,10 @@ def set_max_pool_size(size: int | None) -> None:
         check(library.cupool_set_max_pool_size(in_range("max_pool_size", size)))
 
 
+def keep_nccl_from_registering_pages() -> None:
+    """By default NCCL registers a captured collective's buffers, and takes each for one allocation."""
+    os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
+
+
 def address_of(function: str) -> int | None:
     return ctypes.cast(getattr(library, function), c_void_p).value

@@ -16,5 +16,6 @@ def install(*, max_pool_size: int | None = None) -> None:
     from cupool import _cupy_memory
 
     _native.set_max_pool_size(max_pool_size)
+    _native.keep_nccl_from_registering_pages()
     cupy.cuda.set_allocator(_cupy_memory.allocate_device)
     cupy.cuda.set_pinned_memory_allocator(_cupy_memory.allocate_pinned)

@@ -61,4 +61,5 @@ def install(*, max_pool_size: int | None = None) -> None:
         if torch.cuda.is_initialized() or not _replace_allocator(torch):
             raise RuntimeError(_TOO_LATE)
         _torch_sharing.install(torch)
+        _native.keep_nccl_from_registering_pages()
         _installed = True

@@ -45,8 +45,9 @@ class pool_access : public memory_pool_base {
   [[nodiscard]] std::weak_ptr<const void> lifetime() const noexcept { return state().lifetime; }
 
   // As a resource's, but a null stream means the synchronous call.
-  [[nodiscard]] void* allocate(CUstream stream, std::size_t bytes) const {
-    return allocate_from(state(), stream, bytes, default_alignment);
+  [[nodiscard]] void* allocate(CUstream stream, std::size_t bytes,
+                               std::size_t alignment = default_alignment) const {
+    return allocate_from(state(), stream, bytes, alignment);
   }
   void deallocate(CUstream stream, void* pointer, std::size_t bytes) const noexcept {
     deallocate_to(state(), stream, pointer, bytes);

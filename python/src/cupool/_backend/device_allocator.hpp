@@ -130,35 +130,39 @@ class device_allocator final : public theirs::CUDAAllocator {
 
   void createOrIncrefPool(index device, c10::MempoolId_t pool,
                           std::shared_ptr<CUDAAllocator> source) override {
-    on(device).retain_pool(pool,
-                           source != nullptr ? std::make_shared<users_source>(std::move(source)) : nullptr);
+    on(device).pools().retain(
+        pool, source != nullptr ? std::make_shared<users_source>(std::move(source)) : nullptr);
   }
   void releasePool(index device, c10::MempoolId_t pool) override {
-    if (device_memory* const found = if_used(device)) found->release_pool(pool);
+    if (device_memory* const found = if_used(device)) found->pools().release(pool);
   }
-  int getPoolUseCount(index device, c10::MempoolId_t pool) override { return on(device).references_to(pool); }
+  int getPoolUseCount(index device, c10::MempoolId_t pool) override {
+    return on(device).pools().references_to(pool);
+  }
   void setUseOnOOM(index device, c10::MempoolId_t pool, bool offered) override {
-    if (device_memory* const found = if_used(device)) found->offer_pool_in_shortages(pool, offered);
+    if (device_memory* const found = if_used(device)) found->pools().offer_in_shortages(pool, offered);
   }
-  void setNoSplit(index device, c10::MempoolId_t pool) override { on(device).keep_segments_whole(pool); }
+  void setNoSplit(index device, c10::MempoolId_t pool) override {
+    on(device).pools().keep_segments_whole(pool);
+  }
 
   void beginAllocateToPool(index device, c10::MempoolId_t pool,
                            std::function<bool(cudaStream_t)> accepts) override {
-    on(device).begin_route(pool, std::move(accepts));
+    on(device).pools().begin_route(pool, std::move(accepts));
   }
   void endAllocateToPool(index device, c10::MempoolId_t pool) override {
-    if (device_memory* const found = if_used(device)) found->end_route(pool);
+    if (device_memory* const found = if_used(device)) found->pools().end_route(pool);
   }
 
   bool checkPoolLiveAllocations(index device, c10::MempoolId_t pool,
                                 const std::unordered_set<void*>& expected) override {
-    const std::vector<void*> live = on(device).live_blocks_of(pool);
+    const std::vector<void*> live = on(device).pools().live_blocks_of(pool);
     return std::unordered_set<void*>{live.begin(), live.end()} == expected;
   }
 
   std::shared_ptr<theirs::AllocatorState> getCheckpointState(index device, c10::MempoolId_t pool) override {
     auto state = std::make_shared<saved_state>();
-    state->saved = on(device).save(pool);
+    state->saved = on(device).pools().save(pool);
     return state;
   }
 
@@ -166,7 +170,7 @@ class device_allocator final : public theirs::CUDAAllocator {
                                                  std::shared_ptr<theirs::AllocatorState> state) override {
     const auto* const ours = dynamic_cast<const saved_state*>(state.get());
     TORCH_CHECK(ours != nullptr, "cupool: this is not a checkpoint of cupool's");
-    restoration done = on(device).restore(*ours->saved);
+    restoration done = on(device).pools().restore(*ours->saved);
     theirs::CheckpointDelta delta{std::move(done.freed), {}};
     for (void* pointer : done.allocated) delta.dataptrs_allocd.push_back(own(pointer, device));
     return delta;

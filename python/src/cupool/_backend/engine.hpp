@@ -159,20 +159,14 @@ class memory_books {
   ~memory_books() = default;
 };
 
-class device_memory : public memory_books {
+/// The private pools of one GPU.
+class private_memory {
  public:
-  /// Throws a `std::bad_alloc` if there is no room. Takes any size but zero.
-  virtual receipt allocate(const request& wanted) = 0;
-  /// The most that one more block could have.
-  virtual std::size_t largest_request() = 0;
-  /// Applies beside `max_pool_size`.
-  virtual void set_limit(std::size_t bytes) = 0;
-
   /// Takes a reference. A pool that this creates is a MemPool, and has fixed segments.
-  virtual void retain_pool(pool_id pool, const std::shared_ptr<segment_source>& source) = 0;
-  virtual void release_pool(pool_id pool) = 0;
+  virtual void retain(pool_id pool, const std::shared_ptr<segment_source>& source) = 0;
+  virtual void release(pool_id pool) = 0;
   virtual int references_to(pool_id pool) = 0;
-  virtual void offer_pool_in_shortages(pool_id pool, bool offered) = 0;
+  virtual void offer_in_shortages(pool_id pool, bool offered) = 0;
   virtual void keep_segments_whole(pool_id pool) = 0;
 
   /// Takes a reference, and sends the pool the allocations on streams that `accepts`. The newest route wins.
@@ -184,6 +178,20 @@ class device_memory : public memory_books {
   virtual std::vector<void*> live_blocks_of(pool_id pool) = 0;
   virtual std::shared_ptr<checkpoint> save(pool_id pool) = 0;
   virtual restoration restore(const checkpoint& saved) = 0;
+
+ protected:
+  ~private_memory() = default;
+};
+
+class device_memory : public memory_books {
+ public:
+  /// Throws a `std::bad_alloc` if there is no room. Takes any size but zero.
+  virtual receipt allocate(const request& wanted) = 0;
+  /// The most that one more block could have.
+  virtual std::size_t largest_request() = 0;
+  /// Applies beside `max_pool_size`.
+  virtual void set_limit(std::size_t bytes) = 0;
+  virtual private_memory& pools() noexcept = 0;
 
  protected:
   ~device_memory() = default;

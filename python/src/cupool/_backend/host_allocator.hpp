@@ -87,7 +87,7 @@ class host_allocator final : public at::HostAllocator {
   void begin_allocate_to_pool(c10::MempoolId_t pool, std::function<bool(c10::Stream)> accepts) override {
     if (has_host_pools) stock_.begin_allocate_to_pool(pool, std::move(accepts));
     const torch_stream stream = convert(c10::cuda::getCurrentCUDAStream());
-    memory_.device(stream.device).mark_capture(pool, stream);
+    memory_.device(stream.device).pools().mark_capture(pool, stream);
     ++captures_;
   }
 

@@ -1,0 +1,279 @@
+// The private pools of one GPU, and the routes that lead to them.
+#pragma once
+
+#include <string>
+
+#include "engine_state.hpp"
+#include "private_pool.hpp"
+#include "routes.hpp"
+
+namespace cupool::python {
+
+/// Thread-safe.
+class private_pools final : public private_memory {
+ public:
+  /// Without `graph_pages`, graphs have fixed segments too.
+  private_pools(framework_pool& pool, engine_state& shared, detail::page_map* graph_pages) noexcept
+      : pool_{pool}, shared_{shared}, graph_pages_{graph_pages}, routes_{shared.contexts} {}
+
+  /// Empty for an allocation that belongs in the cache. Without a route, it takes no lock.
+  std::optional<pool_id> destination(CUstream stream) {
+    const std::optional<pool_id> otherwise =
+        shared_.registers ? std::optional{no_private_pool} : std::nullopt;
+    if (!has_routes_) return otherwise;
+    const std::lock_guard lock{mutex_};
+    const std::optional<pool_id> routed = routes_.pool_for(stream);
+    return routed ? routed : otherwise;
+  }
+
+  /// Empty if there is no room.
+  std::optional<receipt> allocate(pool_id id, const request& wanted) {
+    const std::lock_guard lock{mutex_};
+    private_pool& pool = pool_named(id, nullptr, nullptr);
+    std::optional<receipt> found = reuse_in(pool, wanted);
+    if (!found && wanted.address != nullptr) refuse(id, "has no free block at that address for this stream");
+    if (!found) found = pool.grow(wanted);
+    if (!found && pool.has_pending() && wait_for_device()) found = reuse_in(pool, wanted);
+    if (found && has_capture_ && id != no_private_pool)
+      pool.note_birth(address_of(found->pointer), captures_);
+    return found;
+  }
+
+  /// From the free memory of a pool that was offered for shortages.
+  std::optional<receipt> borrow(const request& wanted) {
+    const std::lock_guard lock{mutex_};
+    std::optional<receipt> found;
+    for (auto next = pools_.begin(); next != pools_.end() && !found; ++next) {
+      if (next->second.serves_shortages) found = reuse_in(next->second, wanted);
+    }
+    return found;
+  }
+
+  /// Follows the inventory's `begin_free`.
+  void free(pool_id id, std::uintptr_t address) {
+    const std::lock_guard lock{mutex_};
+    private_pool& pool = pools_.at(id);
+    pool.free(address, later_pools(pool, address));
+  }
+
+  void record_stream(pool_id id, std::uintptr_t address, torch_stream stream) {
+    const std::lock_guard lock{mutex_};
+    pools_.at(id).record_stream(address, stream);
+  }
+
+  /// Also ends the routes of this thread's failed captures.
+  bool is_capturing() {
+    if (!has_routes_ && !has_capture_) return false;
+    const std::lock_guard lock{mutex_};
+    for (const pool_id& failed : routes_.drop_failed_captures()) {
+      --pools_.at(failed).references;
+      dropped_routes_.insert(failed);
+    }
+    note_routes();
+    return has_capture_;
+  }
+
+  /// Takes back the blocks that other streams have finished with.
+  void settle() {
+    const std::lock_guard lock{mutex_};
+    if (is_capturing()) return;
+    for (auto& [id, item] : pools_) item.settle(/*all=*/true);
+  }
+
+  /// Releases the free memory of the pools that have no reference, or of one. Says whether there was any.
+  bool release_unused(std::optional<pool_id> only) {
+    const std::lock_guard lock{mutex_};
+    const auto is_gone = [&](pool_id id) { return pools_.count(id) == 0 || pools_.at(id).references == 0; };
+    const auto is_unused = [&](pool_id id) { return is_gone(id) && id == only.value_or(id); };
+    settle();
+    const bool worth_a_wait = std::any_of(pools_.begin(), pools_.end(), [&](const auto& entry) {
+      const auto& [id, item] = entry;
+      return item.has_unused_loans(is_gone) || (is_unused(id) && (item.has_pending() || item.has_idle()));
+    });
+    const bool has_waited = worth_a_wait && wait_for_device();
+    bool any = false;
+    for (auto next = pools_.begin(); next != pools_.end();) {
+      auto& [id, item] = *next;
+      if (has_waited) {
+        item.take_back(is_gone);
+        item.settle(/*all=*/true);
+      }
+      if (has_waited && is_unused(id)) {
+        any = any || item.has_idle();
+        item.release_idle();
+      }
+      next = is_unused(id) && item.empty() ? pools_.erase(next) : std::next(next);
+    }
+    return any;
+  }
+
+  /// To those that reach the cache.
+  void open_graph_pages_to_peers() {
+    for (int peer = graph_pages_ != nullptr ? detail::device_count() : 0; peer-- > 0;) {
+      if (pool_.pool().pages()->is_accessible_from(peer) && !graph_pages_->is_accessible_from(peer))
+        graph_pages_->set_access_from(peer, detail::permission::granted);
+    }
+  }
+
+  void retain(pool_id pool, const std::shared_ptr<segment_source>& source) override {
+    const std::lock_guard lock{mutex_};
+    ++pool_named(pool, nullptr, source).references;
+  }
+
+  void release(pool_id pool) override {
+    const std::lock_guard lock{mutex_};
+    private_pool& found = existing(pool);
+    if (found.references == 0) refuse(pool, "was released too often");
+    --found.references;
+  }
+
+  int references_to(pool_id pool) override {
+    const std::lock_guard lock{mutex_};
+    return existing(pool).references;
+  }
+
+  void offer_in_shortages(pool_id pool, bool offered) override {
+    const std::lock_guard lock{mutex_};
+    existing(pool).serves_shortages = offered;
+  }
+
+  void keep_segments_whole(pool_id pool) override {
+    const std::lock_guard lock{mutex_};
+    existing(pool).splits_segments = false;
+  }
+
+  void begin_route(pool_id pool, std::function<bool(CUstream)> accepts) override {
+    const std::lock_guard lock{mutex_};
+    settle();
+    private_pool& found = graph_pool_named(pool);
+    found.take_back(everyone);
+    routes_.begin(pool, std::move(accepts));
+    ++found.references;
+    note_routes();
+  }
+
+  void mark_capture(pool_id pool, torch_stream stream) override {
+    const std::lock_guard lock{mutex_};
+    if (routes_.mark_capture(pool, stream)) pools_.at(pool).last_capture = ++captures_;
+    note_routes();
+  }
+
+  void end_route(pool_id pool) override {
+    const std::lock_guard lock{mutex_};
+    if (!routes_.end(pool)) {
+      // Whoever cleans up after a failed capture will also release its reference.
+      if (dropped_routes_.extract(pool).empty()) refuse(pool, "has no allocations routed to it");
+      ++graph_pool_named(pool).references;
+    }
+    note_routes();
+    if (!has_capture_) pools_.at(pool).settle(/*all=*/true);
+  }
+
+  std::vector<void*> live_blocks_of(pool_id pool) override {
+    const std::lock_guard lock{mutex_};
+    return existing(pool).live_blocks();
+  }
+
+  std::shared_ptr<checkpoint> save(pool_id pool) override {
+    const std::lock_guard lock{mutex_};
+    return existing(pool).save();
+  }
+
+  restoration restore(const checkpoint& saved) override {
+    const auto& wanted = static_cast<const pool_checkpoint&>(saved);
+    const std::lock_guard lock{mutex_};
+    private_pool& pool = existing(wanted.pool);
+    const std::shared_ptr<pool_checkpoint> before = pool.save();
+    restoration result{pool.live_blocks(), {}};
+    for (void* pointer : result.freed) {
+      pool_.books().begin_free(address_of(pointer));
+      pool.free(address_of(pointer), {});
+    }
+    pool.take_back(everyone);
+    settle();
+    if (pool.has_pending() && wait_for_device()) pool.settle(/*all=*/true);
+    if (!pool.restore(wanted)) {
+      pool.restore(*before);
+      refuse(pool.id, "has released the memory of this checkpoint");
+    }
+    result.allocated = pool.live_blocks();
+    return result;
+  }
+
+ private:
+  /// A pool that is used again takes back all its loans, as PyTorch lets it reuse whatever was freed.
+  static bool everyone(pool_id /*borrower*/) noexcept { return true; }
+
+  [[noreturn]] static void refuse(pool_id pool, const char* reason) {
+    throw std::runtime_error{"cupool: private pool (" + std::to_string(pool.first) + ", " +
+                             std::to_string(pool.second) + ") " + reason};
+  }
+
+  void note_routes() {
+    has_routes_ = !routes_.empty();
+    const bool now = routes_.has_capture();
+    if (has_capture_.exchange(now) != now) now ? shared_.note_capture() : shared_.note_end_of_captures();
+  }
+
+  /// False if a capture forbids it.
+  bool wait_for_device() {
+    return !is_capturing() && shared_.unless_capturing(pool_.device(), [&] { pool_.wait_for_device(); });
+  }
+
+  /// A tensor from one capture stays valid, even after its free, for the graphs that were captured while it
+  /// lived. Those of its own pool take turns with it. This gives the other pools.
+  [[nodiscard]] std::vector<pool_id> later_pools(const private_pool& own, std::uintptr_t address) const {
+    std::vector<pool_id> result;
+    const std::uint64_t birth = own.birth_of(address);
+    if (birth >= captures_) return result;
+    for (const auto& [id, item] : pools_) {
+      if (id != own.id && item.references != 0 && item.last_capture > birth) result.push_back(id);
+    }
+    return result;
+  }
+
+  private_pool& existing(pool_id pool) {
+    const auto found = pools_.find(pool);
+    if (found == pools_.end()) refuse(pool, "does not exist");
+    return found->second;
+  }
+
+  private_pool& pool_named(pool_id pool, detail::page_map* pages,
+                           const std::shared_ptr<segment_source>& source) {
+    return pools_.try_emplace(pool, pool_, shared_.contexts, pool, pages, source).first->second;
+  }
+
+  private_pool& graph_pool_named(pool_id pool) {
+    if (pools_.count(pool) == 0) open_graph_pages_to_peers();
+    return pool_named(pool, shared_.registers ? nullptr : graph_pages_, nullptr);
+  }
+
+  std::optional<receipt> reuse_in(private_pool& pool, const request& wanted) {
+    if (!wanted.stream.lasts) {
+      const detail::stream_identity stream =
+          detail::identify(stream_scope{shared_.contexts, wanted.stream}.get());
+      if (stream.eager() && (!pool.is_newcomer(stream.handle, stream.id) || wait_for_device()))
+        pool.accept(stream.handle, stream.id);
+    }
+    const bool may_settle = pool.has_pending() && !has_capture_;
+    if (may_settle) pool.settle(/*all=*/false);
+    std::optional<receipt> found = pool.reuse(wanted);
+    if (found || !may_settle) return found;
+    pool.settle(/*all=*/true);
+    return pool.reuse(wanted);
+  }
+
+  framework_pool& pool_;
+  engine_state& shared_;
+  detail::page_map* const graph_pages_;
+  std::atomic<bool> has_routes_{false}, has_capture_{false};
+  /// Recursive, since a user's allocator runs under it. It comes before all other locks.
+  std::recursive_mutex mutex_;
+  route_table routes_;
+  std::multiset<pool_id> dropped_routes_;
+  std::uint64_t captures_ = 0;
+  /// When NCCL may register all memory, ordinary tensors are in one that has no name and no reference.
+  std::map<pool_id, private_pool> pools_;
+};
+
+}  // namespace cupool::python
