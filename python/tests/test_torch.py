@@ -5,21 +5,11 @@ import threading
 import pytest
 
 import cupool
+from both import MIB, block, keep_busy
 from children import run_script
 
 torch = pytest.importorskip("torch")
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("either_interface")]
-
-MIB = 2**20
-
-
-def block(mebibytes, value=0):
-    return torch.full((mebibytes * MIB,), value, dtype=torch.uint8, device="cuda")
-
-
-def keep_busy():
-    """Delays the current stream by about half a second."""
-    torch.cuda._sleep(1_000_000_000)
 
 
 def install_and_load_kernels():

@@ -42,3 +42,7 @@ def test_a_tensor_that_cannot_be_shared_raises_an_error_in_the_receiver(receiver
 @pytest.mark.parametrize("receiver", ["native", "cupool"])
 def test_a_tensor_whose_sender_has_ended_raises_an_error_in_the_receiver(receiver):
     run("outlive_the_sender", "cupool", receiver)
+
+
+def test_tensors_on_plain_allocations_are_shared_too():
+    run("share_without_privileges", "cupool", "native", CUPOOL_BACKING="plain")

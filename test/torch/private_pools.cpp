@@ -157,7 +157,7 @@ TEST_CASE("a shortage on one GPU does not break a capture on another") {
   stage.pools.set_max_pool_size(64 * MiB);
   private_pools& other = stage.engine.device(1).pools();
   other.retain(mem_pool, nullptr);
-  stage.free(stage.allocate({nullptr, 1}, 8 * MiB));
+  stage.allocate({nullptr, 1}, 512);  // The rest of its page makes a trim wait.
   other.begin_route(mem_pool, [](CUstream) { return true; });
   CUgraph graph = stage.capture(stage.main, graph_pool, [&] {
     CHECK_THROWS_AS(stage.allocate({nullptr, 1}, 128 * MiB), out_of_memory);
