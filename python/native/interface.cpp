@@ -153,8 +153,9 @@ CUPOOL_EXPORT cupool::python::engine* cupool_torch_engine() { return &torch_engi
 CUPOOL_EXPORT int cupool_open_shared(const char* handle, std::size_t length, int device, void** address,
                                      std::shared_ptr<void>** owner) noexcept {
   return guarded([&] {
-    *owner = new std::shared_ptr<void>{torch_engine().open_shared({handle, handle + length}, device)};
-    *address = (*owner)->get();
+    std::shared_ptr<void> mapping = torch_engine().open_shared({handle, handle + length}, device);
+    *address = mapping.get();
+    *owner = std::make_unique<std::shared_ptr<void>>(std::move(mapping)).release();
   });
 }
 
