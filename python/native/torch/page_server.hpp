@@ -16,6 +16,7 @@
 namespace cupool::python {
 
 namespace sockets = ipc::detail;
+using sockets::bytes_of;
 
 /// All that a receiver needs to reach a server. Only those who were sent a tensor know the secrets.
 struct server_key {
@@ -43,11 +44,6 @@ struct page_answer {
   server_key::secret proof;
   std::uint64_t size;
 };
-
-template <class Message>
-std::string_view bytes_of(const Message& message) noexcept {
-  return {reinterpret_cast<const char*>(&message), sizeof message};
-}
 
 /// False unless one message of the right size arrives in time.
 template <class Message>

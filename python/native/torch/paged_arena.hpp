@@ -125,14 +125,10 @@ class paged_arena final : public arena {
 
   /// Maps them from `wanted` if those addresses are free. Zero if there is no room.
   std::uintptr_t map(std::uintptr_t wanted, const detail::page_order& order) {
-    detail::address_space& addresses = pages_.addresses;
     const std::size_t bytes = order.bytes();
     if (!pages_.could_ever_hold(bytes)) return 0;
-    std::uintptr_t base = addresses.claim({wanted, bytes}) ? wanted : addresses.claim_anywhere(bytes);
-    if (base == 0) {
-      const detail::context_scope scope{pool_.pool().service().context()};
-      if (addresses.widen(bytes)) base = addresses.claim_anywhere(bytes);
-    }
+    const detail::context_scope scope{pool_.pool().service().context()};
+    const std::uintptr_t base = pages_.addresses.claim_there_or_anywhere({wanted, bytes});
     return base != 0 && pages_.fill(base, order) ? base : 0;
   }
 

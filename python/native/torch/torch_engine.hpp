@@ -169,8 +169,7 @@ class torch_engine final : public engine {
   static std::string why_not_shareable(const pool_access& pool) {
     if (pool.backing() != backing::pages)
       return "the pool's backing is driver_pool, which CUPOOL_BACKING, CUPOOL_CACHE=0, compute-sanitizer or "
-             "the "
-             "GPU has chosen; allocate the tensor in a torch.cuda.MemPool, or set CUPOOL_BACKING=plain";
+             "the GPU has chosen; allocate the tensor in a torch.cuda.MemPool, or set CUPOOL_BACKING=plain";
     if (!pool.pages()->is_shareable())
       return "this GPU cannot share pages; allocate the tensor in a torch.cuda.MemPool";
     return "it was allocated when the pool was full, and so is not on pages; free some memory, and send a "

@@ -63,8 +63,7 @@ class block_carrier {
     address_space& addresses = cache_.pages->addresses;
     const std::size_t above = round_up(attempt_.wanted.size(), zone) + largest_page,
                       all = order.bytes() + above;
-    std::uintptr_t base = addresses.claim_anywhere(all);
-    if (base == 0 && addresses.widen(all)) base = addresses.claim_anywhere(all);
+    const std::uintptr_t base = addresses.claim_there_or_anywhere({0, all});
     if (base == 0) return;
     addresses.give_back({base + order.bytes(), above});
     if (!cache_.pages->fill(base, order)) return;

@@ -91,10 +91,7 @@ class page_mapping {
 
  private:
   std::uintptr_t claim_and_fill(std::uintptr_t base) CUPOOL_UNLOCKED {
-    address_space& addresses = cache_.pages->addresses;
-    const std::size_t bytes = order_.bytes();
-    if (base == 0 || !addresses.claim({base, bytes})) base = addresses.claim_anywhere(bytes);
-    if (base == 0 && addresses.widen(bytes)) base = addresses.claim_anywhere(bytes);
+    base = cache_.pages->addresses.claim_there_or_anywhere({base, order_.bytes()});
     if (base == 0 || !cache_.pages->fill(base, order_)) return 0;
     cache_.source->note_growth();
     return base;
