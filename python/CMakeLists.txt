@@ -13,11 +13,14 @@ if(SKBUILD AND NOT SKBUILD_PROJECT_VERSION VERSION_EQUAL library_version)
   message(FATAL_ERROR "pyproject.toml says ${SKBUILD_PROJECT_VERSION}, but the headers are ${library_version}")
 endif()
 
-add_library(cupool_python MODULE native/interface.cpp)
-target_link_libraries(cupool_python PRIVATE cupool::cupool)
-target_include_directories(cupool_python PRIVATE src/cupool/_backend)
-target_compile_options(cupool_python PRIVATE -Wall -Wextra)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind 3.1 CONFIG REQUIRED)
+
+# In a domain of its own, its settings and error translators do not reach other nanobind modules.
+nanobind_add_module(_native NOMINSIZE PROTECT_STACK NB_SUPPRESS_WARNINGS NB_DOMAIN cupool native/module.cpp)
+target_link_libraries(_native PRIVATE cupool::cupool)
+target_include_directories(_native PRIVATE src/cupool/_backend)
+target_compile_options(_native PRIVATE -Wall -Wextra)
 # Without a CUDA runtime of its own, one build works beside frameworks for any CUDA version.
-set_target_properties(cupool_python PROPERTIES
-  CUDA_RUNTIME_LIBRARY None CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
-install(TARGETS cupool_python LIBRARY DESTINATION cupool)
+set_target_properties(_native PROPERTIES CUDA_RUNTIME_LIBRARY None VISIBILITY_INLINES_HIDDEN ON)
+install(TARGETS _native LIBRARY DESTINATION cupool)

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cupool/detail/source/page_map.hpp>
 
+#include "blocking.hpp"
 #include "graph_ledger.hpp"
 #include "inventory.hpp"
 
@@ -72,10 +73,11 @@ class framework_pool {
     return books_.add_block(address_of(pointer), entry, site);
   }
 
-  void* allocate(CUstream stream, std::size_t bytes) {
+  template <class Blocking = as_it_is>
+  void* allocate(CUstream stream, std::size_t bytes, Blocking blocking = {}) {
     detail::require_driver_usable();
     const pool_access::stream_on_device on{pool_, stream};
-    void* const pointer = pool_.allocate(on.get(), padded(bytes));
+    void* const pointer = allocate_from(pool_, on.get(), padded(bytes), blocking);
     graphs_.after_allocation(pointer, on);
     if (pointer != nullptr) enter(pointer, {0, bytes, stream});
     return pointer;
@@ -87,14 +89,15 @@ class framework_pool {
     return pointer;
   }
 
-  void deallocate(CUstream stream, void* pointer, std::size_t bytes) noexcept {
+  template <class Blocking = as_it_is>
+  void deallocate(CUstream stream, void* pointer, std::size_t bytes, Blocking blocking = {}) noexcept {
     if (!detail::driver_usable()) return;
     try {
       const bool is_kept = graphs_.before_free(pointer);
       books_.begin_free(address_of(pointer));
-      if (is_kept) return pool_.deallocate(nullptr, pointer, padded(bytes));
+      if (is_kept) return blocking([&] { pool_.deallocate(nullptr, pointer, padded(bytes)); });
       const pool_access::stream_on_device on{pool_, stream};
-      pool_.deallocate(on.get(), pointer, padded(bytes));
+      deallocate_to(pool_, on.get(), pointer, padded(bytes), blocking);
     } catch (const std::exception& error) {
       detail::report({pointer, bytes, error.what()});
     }

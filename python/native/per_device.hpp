@@ -9,6 +9,9 @@
 
 namespace cupool::python {
 
+/// PyTorch numbers devices with a signed byte.
+inline constexpr int most_devices = 128;
+
 /// Thread-safe. Reading takes no lock.
 template <class T>
 class per_device {
@@ -54,9 +57,6 @@ class per_device {
   }
 
  private:
-  /// PyTorch numbers devices with a signed byte.
-  static constexpr int most_devices = 128;
-
   std::mutex mutex_;
   std::array<std::atomic<T*>, most_devices> by_device_{};
   std::array<T*, most_devices> by_age_{};

@@ -1,4 +1,4 @@
-// The pools that PyTorch and CuPy share: one of device memory and one of pinned memory for each device.
+// The pools that the frameworks share: one of device memory and one of pinned memory for each device.
 #pragma once
 
 #include <string>
@@ -7,8 +7,6 @@
 #include "per_device.hpp"
 
 namespace cupool::python {
-
-using detail::memory_kind;
 
 /// Makes each pool at its first use, so that a process can still fork after `install`.
 class pool_table {
@@ -45,6 +43,13 @@ class pool_table {
     pinned_.usual = usual;
   }
 
+  /// CuPy copies between GPUs with cudaMemcpyAsync, which without peer access takes only plain allocations.
+  /// So the pools that are still to be made get those where they need them, unless the environment objects.
+  void expect_copies_between_devices() {
+    const auto lock = device_.pools.lock();
+    device_.copied_between_devices = true;
+  }
+
   void set_audience(memory_kind kind, listener* audience) {
     const auto lock = of(kind).pools.lock();
     of(kind).audience = audience;
@@ -55,16 +60,27 @@ class pool_table {
   struct family {
     backing usual;
     memory_pool_properties properties{};
+    bool copied_between_devices = false;
     listener* audience = nullptr;
     per_device<framework_pool> pools{};
   };
 
   family& of(memory_kind kind) noexcept { return kind == memory_kind::pinned ? pinned_ : device_; }
 
+  static bool reaches_all_others(int device) {
+    detail::load_driver();
+    detail::require_device(device, "allocate on device " + std::to_string(device));
+    for (int other = detail::device_count(); other-- > 0;) {
+      if (other != device && !detail::can_access_peer(device, other)) return false;
+    }
+    return true;
+  }
+
   std::unique_ptr<framework_pool> create(memory_kind kind, int device) {
     const family& wanted = of(kind);
-    auto made =
-        std::make_unique<framework_pool>(pool_access::create(kind, device, wanted.properties, wanted.usual));
+    const backing usual =
+        wanted.copied_between_devices && !reaches_all_others(device) ? backing::plain : wanted.usual;
+    auto made = std::make_unique<framework_pool>(pool_access::create(kind, device, wanted.properties, usual));
     made->books().audience = wanted.audience;
     // The frameworks call cudaDeviceEnablePeerAccess, which does not cover pools, and then launch kernels
     // that reach across. A process that uses one GPU of many maps nothing into the others.

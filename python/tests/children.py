@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import time
 import traceback
 
 import pytest
@@ -40,6 +41,15 @@ class Child:
         if error or self._process.exitcode != 0:
             pytest.fail(f"{error}\nexit status {self._process.exitcode}", pytrace=False)
         return value
+
+
+def eventually(condition, seconds=20):
+    end = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > end:
+            return False
+        time.sleep(0.01)
+    return True
 
 
 def run_script(source, **options):

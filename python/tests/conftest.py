@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-pytest.register_assert_rewrite("both", "children", "simulated_gpu")
+pytest.register_assert_rewrite("both", "children", "parties", "simulated_gpu")
 
 
 @functools.cache
@@ -16,12 +16,17 @@ def has_gpu():
     return bool(shutil.which("nvidia-smi")) and subprocess.getoutput("nvidia-smi -L").startswith("GPU")
 
 
+def has_module(name):
+    parent = name.rpartition(".")[0]
+    return (not parent or has_module(parent)) and importlib.util.find_spec(name) is not None
+
+
 def pytest_runtest_setup(item):
-    for mark in item.iter_markers("gpu"):
-        if not has_gpu():
-            pytest.skip("needs a GPU")
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs a GPU")
+    for mark in (*item.iter_markers("gpu"), *item.iter_markers("needs")):
         for module in mark.args:
-            if importlib.util.find_spec(module) is None:
+            if not has_module(module):
                 pytest.skip(f"needs {module}")
 
 

@@ -7,18 +7,12 @@ import threading
 import pytest
 
 import cupool
+import parties
 from children import run_script
 
 pytestmark = pytest.mark.gpu("cupy")
 
 MIB = 2**20
-
-SLOW_COPY = """
-extern "C" __global__ void slow_copy(const unsigned char* from, unsigned char* to, long long cycles) {
-  for (const long long start = clock64(); clock64() - start < cycles;) {}
-  *to = *from;
-}
-"""
 
 
 def cupy_on_cupool(**options):
@@ -30,7 +24,7 @@ def cupy_on_cupool(**options):
 
 def slow_copier(cupy):
     """Gives a function that copies one byte on the current stream, after about half a second."""
-    kernel = cupy.RawKernel(SLOW_COPY, "slow_copy")
+    kernel = parties.kernel("slow_copy")
     scratch = cupy.empty(1, cupy.uint8)
     kernel((1,), (1,), (scratch, scratch, cupy.int64(0)))
     cupy.cuda.runtime.deviceSynchronize()
@@ -142,6 +136,20 @@ def test_pinned_memory_is_not_reused_while_the_current_stream_reads_it():
         del host
         cupyx.empty_pinned(4096, cupy.uint8)[:] = 2
         assert copy.get()[0] == 1
+
+
+def test_an_upload_goes_on_without_pinned_memory_when_that_runs_out(monkeypatch):
+    cupy = cupy_on_cupool()
+    import numpy
+
+    def exhausted(device, size):
+        raise cupool.OutOfMemoryError("cupool: out of memory")
+
+    monkeypatch.setattr(
+        cupool._native, "allocate_pinned", exhausted
+    )  # The host's own limit kills the process.
+    with pytest.warns(cupy._util.PerformanceWarning, match="synchronous transfer"):
+        assert cupy.asarray(numpy.arange(5)).sum().item() == 10
 
 
 def test_a_captured_graph_keeps_its_temporaries():

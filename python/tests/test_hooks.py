@@ -7,9 +7,9 @@ import pytest
 
 import cupool
 from cupool import _native, _torch_plugin
-from simulated_gpu import LEGACY_STREAM, LIBRARY, Graph, allocate, empty_cache, free, machine, record_stream
+from simulated_gpu import LEGACY_STREAM, Graph, allocate, empty_cache, free, machine, record_stream, simulated
 
-pytestmark = pytest.mark.skipif(not LIBRARY, reason="needs CUPOOL_SIMULATED_GPU, which ci/python sets")
+pytestmark = simulated
 
 MIB = 2**20
 SIZE = 8 * MIB
@@ -50,7 +50,7 @@ def test_each_device_has_its_own_pools_and_statistics_default_to_the_current_one
     with machine(gpus=2) as gpu:
         allocate(MIB, 0, None)
         allocate(2 * MIB, 1, None)
-        _native.library.cupool_allocate_pinned(3 * MIB, 1)
+        _native.allocate_pinned(1, 3 * MIB)
         assert gpu.device() == 0
         assert [cupool.statistics(device).live_bytes for device in (None, 0, 1)] == [MIB, MIB, 2 * MIB]
         gpu.set_device(1)
@@ -140,7 +140,8 @@ def test_exhaustion_takes_back_a_block_that_graphs_passed_once_their_launches_en
     with machine() as gpu:
         _native.set_max_pool_size(SIZE)
         second, side = pass_a_block_between_graphs(gpu, shared=True), gpu.create_stream()
-        assert _native.library.cupool_allocate(SIZE, 0, None) is None
+        with pytest.raises(MemoryError):
+            _native.allocate(0, SIZE, 0)
         gpu.keep_busy(side)
         gpu.launch(second.handle, side)
         second.destroy()
@@ -184,7 +185,7 @@ def test_trim_keeps_what_it_is_asked_to_and_covers_pinned_memory():
     with machine():
         for pointer in [allocate(64 * MIB, 0, None) for _ in range(4)]:
             free(pointer, 64 * MIB, 0, None)
-        _native.library.cupool_free_pinned(_native.library.cupool_allocate_pinned(MIB, 0), MIB, 0, None)
+        _native.deallocate(_native.Kind.pinned, 0, _native.allocate_pinned(0, MIB), MIB, 0)
         cupool.trim(128 * MIB)
         assert cupool.statistics().reserved_bytes == 128 * MIB
         assert cupool.statistics(pinned=True).reserved_bytes > 0
@@ -209,12 +210,10 @@ def test_peaks_last_until_they_are_reset():
 def test_failures_become_pythons_exceptions():
     with machine():
         _native.set_max_pool_size(SIZE)
-        assert _native.library.cupool_allocate(2 * SIZE, 0, None) is None
         with pytest.raises(MemoryError, match=r"requested 16\.0 MiB with 0 B live"):
-            raise _native.last_error()
-        assert _native.library.cupool_allocate(SIZE, 5, None) is None
+            _native.allocate(0, 2 * SIZE, 0)
         with pytest.raises(ValueError, match="device 5"):
-            raise _native.last_error()
+            _native.allocate(5, SIZE, 0)
 
 
 def test_the_limit_cannot_change_once_a_pool_exists():

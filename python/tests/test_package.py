@@ -15,21 +15,21 @@ def test_using_the_package_loads_no_framework_and_no_driver(tmp_path):
     script = """
         import sys, cupool
         cupool.statistics(), cupool.trim(), cupool.torch.install, cupool.cupy.install
-        print({"torch", "cupy", "numpy"} & set(sys.modules), "libcuda" in open("/proc/self/maps").read())
+        print({"torch", "cupy", "numpy", "numba", "cuda.core"} & set(sys.modules), "libcuda" in open("/proc/self/maps").read())
     """
     assert run_script(script, cwd=tmp_path) == "set() False\n"
 
 
-def test_the_wheel_serves_every_python_and_is_typed():
-    assert "Tag: py3-none-" in metadata.distribution("cupool").read_text("WHEEL")
-    assert (resources.files("cupool") / "py.typed").is_file()
+def test_the_wheel_is_typed_and_needs_no_other_package():
+    assert not metadata.requires("cupool")
+    assert all((resources.files("cupool") / name).is_file() for name in ("py.typed", "_native.pyi"))
 
 
 def test_a_star_import_does_not_hide_the_frameworks():
     names = {}
     exec("from cupool import *", names)
     assert "statistics" in names
-    assert not {"torch", "cupy"} & set(names)
+    assert not {"torch", "cupy", "numba"} & set(names)
 
 
 @pytest.mark.parametrize("arguments", [{}, {"device": 3}, {"device": 1000}, {"pinned": True}])

@@ -75,9 +75,8 @@ TEST_CASE("only a process that was sent a tensor gets a page") {
   const pages_handle sent =
       *pages_handle::parse(stage.engine.share(stage.allocate({stage.main}, MiB)).handle);
   const bool knows_secret = GENERATE(true, false);
-  const auto [address, length] = sent.server.address();
   const detail::unique_fd socket = sockets::make_socket();
-  REQUIRE(::connect(socket.get(), reinterpret_cast<const sockaddr*>(&address), length) == 0);
+  REQUIRE(sent.server.address().connect(socket.get()) == 0);
   const page_question question{knows_secret ? sent.server.of_receiver : server_key::secret{}, 0,
                                sent.span.base};
   REQUIRE(sockets::try_send(socket.get(), python::bytes_of(question)) == sockets::transfer::done);

@@ -72,7 +72,7 @@ CUresult capture_info(world& w, CUstream handle, CUstreamCaptureStatus* status, 
 CUresult record_context(world& w, CUcontext handle, CUevent recorded) {
   if (w.invalidate_captures()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   return on_event(w, recorded, [&](event& point) {
-    point.before = context_at(handle)->of_ended_green_streams;
+    point.before = context_at(handle)->of_ended_streams;
     w.for_each_stream([&](stream& other) {
       if (&other.owner->regular() == context_at(handle)) point.before.join(other.before);
     });

@@ -33,7 +33,7 @@ void end_context(world& w, context& ended) {
     if (item.owner == &ended) w.dead_stream_handles.push_back(handle);
   }
   w.for_each_stream([&](const stream& item) {
-    if (item.owner == &ended) world::remember_work(item);
+    if (item.owner == &ended) w.remember_work(item);
   });
   drop(w.streams);
   drop(w.default_streams);

@@ -46,6 +46,9 @@ struct machine_description {
   /// How far the GPU can fall behind: `keep_busy` then lets time pass until its stream has only this many
   /// steps left.
   std::uint64_t longest_lag = UINT64_MAX;
+  /// On, the legacy stream follows the per-thread ones, and a context's event follows all its destroyed
+  /// streams and not only green ones. The driver does both, but the cache must rely on neither.
+  bool implicit_order = false;
 };
 
 struct census {

@@ -27,7 +27,7 @@ struct context {
   std::uint64_t observed = 0;
   std::uint64_t ends_at = 0;
   context* primary = nullptr;  ///< Of a green context. Its work is that one's, and so outlives it.
-  clock of_ended_green_streams{};
+  clock of_ended_streams{};
   std::set<int> reaches{};  ///< The other GPUs whose plain allocations it can use.
 
   context& regular() { return primary != nullptr ? *primary : *this; }
@@ -203,9 +203,10 @@ struct world {
     return handle;
   }
 
-  /// For a stream that is about to be destroyed. Only a green context's is ever asked about.
-  static void remember_work(const stream& ended) {
-    if (ended.owner->primary != nullptr) ended.owner->primary->of_ended_green_streams.join(ended.before);
+  /// For a stream that is about to be destroyed.
+  void remember_work(const stream& ended) const {
+    if (ended.owner->primary != nullptr || description.implicit_order)
+      ended.owner->regular().of_ended_streams.join(ended.before);
   }
 
   CUresult destroy_stream(CUstream handle) {
@@ -226,6 +227,11 @@ struct world {
       if (entry == default_streams.end())
         entry = default_streams.emplace(key, new_stream(*current(), true)).first;
       found = &entry->second;
+      if (description.implicit_order && key.second == 0) {
+        for (const auto& [other_key, other] : default_streams) {
+          if (other_key.first == key.first) found->before.join(other.before);
+        }
+      }
       return CUDA_SUCCESS;
     }
     const auto entry = streams.find(handle);

@@ -84,13 +84,12 @@ class imported_pages {
   }
 
   static std::pair<std::size_t, detail::unique_fd> ask(const pages_handle& handle, std::size_t offset) {
-    const auto [address, length] = handle.server.address();
     const page_question question{handle.server.of_receiver, handle.device, handle.span.base + offset};
     for (const sockets::deadline until{patience}; !until.passed();
          std::this_thread::sleep_for(sockets::tick)) {
       const detail::unique_fd socket = sockets::make_socket();
-      if (::connect(socket.get(), reinterpret_cast<const sockaddr*>(&address), length) != 0) {
-        if (errno == EAGAIN || errno == EINTR) continue;
+      if (const int failure = handle.server.address().connect(socket.get())) {
+        if (failure == EAGAIN || failure == EINTR) continue;
         fail("the process that sent it has ended, or is in another network namespace");
       }
       page_answer answer{};

@@ -5,18 +5,13 @@
 // block's pages stay where they are, so an address is enough to name a page and the server keeps no state.
 #pragma once
 
-#include <sys/random.h>
-
 #include <cupool/detail/driver/page_sharing.hpp>
-#include <cupool/detail/ipc/background.hpp>
-#include <cupool/detail/ipc/rendezvous.hpp>
 #include <cupool/detail/source/page_map.hpp>
 #include <functional>
 
-namespace cupool::python {
+#include "../local_sockets.hpp"
 
-namespace sockets = ipc::detail;
-using sockets::bytes_of;
+namespace cupool::python {
 
 /// All that a receiver needs to reach a server. Only those who were sent a tensor know the secrets.
 struct server_key {
@@ -25,12 +20,7 @@ struct server_key {
   std::uint64_t name;
   secret of_receiver, of_server;
 
-  /// In the abstract namespace, which leaves no file behind.
-  [[nodiscard]] std::pair<sockaddr_un, socklen_t> address() const {
-    sockaddr_un result{AF_UNIX, {}};
-    const std::size_t length = ("cupool-pages-" + std::to_string(name)).copy(result.sun_path + 1, 64);
-    return {result, offsetof(sockaddr_un, sun_path) + 1 + length};
-  }
+  [[nodiscard]] abstract_address address() const { return {"pages", name}; }
 };
 
 struct page_question {
@@ -45,30 +35,13 @@ struct page_answer {
   std::uint64_t size;
 };
 
-/// False unless one message of the right size arrives in time.
-template <class Message>
-bool receive(int socket, const sockets::deadline& until, Message& into,
-             detail::unique_fd* descriptor = nullptr) {
-  const auto received = std::make_unique<sockets::packet>();
-  if (!sockets::wait_for(socket, POLLIN, until) ||
-      sockets::try_receive(socket, *received) != sockets::transfer::done || received->size != sizeof into)
-    return false;
-  std::memcpy(&into, received->storage.data(), sizeof into);
-  if (descriptor != nullptr) *descriptor = std::move(received->fds[0]);
-  return true;
-}
-
 /// Each connection has one question, so a receiver that is stopped holds up the others only briefly.
 class page_server {
  public:
   using page_finder = std::function<detail::shared_page(int device, std::uintptr_t base)>;
 
   explicit page_server(page_finder find) : find_{std::move(find)} {
-    if (::getrandom(&key_, sizeof key_, 0) != sizeof key_) sockets::throw_errno("draw a secret");
-    const auto [address, length] = key_.address();
-    if (::bind(socket_.get(), reinterpret_cast<const sockaddr*>(&address), length) != 0 ||
-        ::listen(socket_.get(), SOMAXCONN) != 0)
-      sockets::throw_errno("listen for the receivers of tensors");
+    key_.address().listen(socket_.get());
     thread_ = sockets::background::thread([this] { serve(); });
   }
   page_server(const page_server&) = delete;
@@ -87,11 +60,8 @@ class page_server {
   void serve() noexcept {
     pthread_setname_np(pthread_self(), "cupool-pages");
     while (!stopping_) {
-      sockets::wait_for(socket_.get(), POLLIN, sockets::deadline{std::chrono::hours{1}});
-      const detail::unique_fd peer{::accept4(socket_.get(), nullptr, nullptr, SOCK_CLOEXEC)};
       try {
-        // Without a descriptor to spare, the connection stays queued.
-        peer ? answer(peer.get()) : std::this_thread::sleep_for(sockets::tick);
+        if (const detail::unique_fd peer = accept_next(socket_.get())) answer(peer.get());
       } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the receiver asks again.
       }
     }
@@ -116,7 +86,7 @@ class page_server {
   }
 
   const page_finder find_;
-  server_key key_{};
+  const server_key key_ = drawn_at_random<server_key>();
   const detail::unique_fd socket_ = sockets::make_socket();
   const sockets::background::kept_from_children kept_{socket_.get()};
   std::atomic<bool> stopping_{false};

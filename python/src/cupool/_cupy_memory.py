@@ -1,25 +1,19 @@
-"""CuPy's two allocator callables. Its C hooks carry no stream, so these are in Python."""
+"""CuPy's allocator of pinned memory, and what native/bindings/cupy.hpp needs for that of device memory."""
 
 import gc
+import os
 import sys
+import warnings
 from collections.abc import Callable
-from os import getpid
-from threading import get_ident
 from typing import Any
 
 import cupy
 
 from cupool import _native
 
-_LEGACY_STREAM = 1
-_PER_THREAD_STREAM = 2
-
-_library = _native.library
-_current_device = cupy.cuda.runtime.getDevice
-_current_stream = cupy.cuda.get_current_stream
-
-# The stream of each live block. If only the block held it, the cycle collector could destroy it first.
-_streams: dict[int, Any] = {}
+current_stream = cupy.cuda.get_current_stream
+UnownedMemory = cupy.cuda.UnownedMemory
+MemoryPointer = cupy.cuda.MemoryPointer
 
 
 class OutOfMemoryError(cupy.cuda.memory.OutOfMemoryError):  # type: ignore[misc]
@@ -31,40 +25,31 @@ class OutOfMemoryError(cupy.cuda.memory.OutOfMemoryError):  # type: ignore[misc]
     __reduce__ = MemoryError.__reduce__
 
 
-def _try_again(allocate: Callable[..., int | None], *arguments: int) -> int:
-    """After a failure. Like CuPy's own pool, frees the arrays in reference cycles before it gives up."""
-    error = _native.last_error()
-    if isinstance(error, MemoryError):
+class PinnedOutOfMemoryError(OutOfMemoryError, cupy.cuda.runtime.CUDARuntimeError):  # type: ignore[misc]
+    """Also what CuPy's own pinned pool raises. Only on that does an upload go on without pinned memory."""
+
+    status = 2  # cudaErrorMemoryAllocation
+
+
+def warn_of_copies(first: int, second: int) -> None:
+    warnings.warn(
+        f"cupool: CuPy may fail to copy between devices {first} and {second}, which have no peer access, "
+        "unless their memory is plain: call cupool.cupy.install() before any allocation and leave "
+        "CUPOOL_BACKING unset, or set it to plain",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+
+
+def _allocate_pinned(device: int, size: int) -> int:
+    try:
+        return _native.allocate_pinned(device, size)
+    except MemoryError:
         gc.collect()
-        if pointer := allocate(*arguments):
-            return pointer
-        error = _native.last_error()
-    raise OutOfMemoryError(str(error)) if isinstance(error, MemoryError) else error
-
-
-class _DeviceBlock(cupy.cuda.BaseMemory):  # type: ignore[misc]
-    """Is freed on the stream that allocated it, as in CuPy's own pool."""
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.device_id = device = _current_device()
-        if size == 0:
-            return
-        stream = _current_stream(device)
-        self.ptr = pointer = _library.cupool_allocate(size, device, stream.ptr) or _try_again(
-            _library.cupool_allocate, size, device, stream.ptr
-        )
-        self._thread = get_ident()
-        _streams[pointer] = stream
-
-    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if self.ptr == 0 or finalizing():
-            return
-        stream = _streams.pop(self.ptr)
-        handle = stream.ptr
-        if handle == _PER_THREAD_STREAM and self._thread != get_ident():
-            handle = _LEGACY_STREAM  # The other thread's stream has no name here, but this one waits for it.
-        _library.cupool_free(self.ptr, self.size, self.device_id, handle)
+    try:
+        return _native.allocate_pinned(device, size)
+    except MemoryError as error:
+        raise PinnedOutOfMemoryError(str(error)) from None
 
 
 class _PinnedBlock(cupy.cuda.PinnedMemory):  # type: ignore[misc]
@@ -74,21 +59,16 @@ class _PinnedBlock(cupy.cuda.PinnedMemory):  # type: ignore[misc]
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._device = _current_device()
+        self._device = _native.resolve_device(None)
+        self._process = os.getpid()
         if size != 0:
-            self.ptr = _library.cupool_allocate_pinned(size, self._device) or _try_again(
-                _library.cupool_allocate_pinned, size, self._device
-            )
-            self._process = getpid()
+            self.ptr = _allocate_pinned(self._device, size)
 
     def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # In a forked child, even asking for the stream can fail.
-        if self.ptr != 0 and not finalizing() and self._process == getpid():
-            _library.cupool_free_pinned(self.ptr, self.size, self._device, _current_stream(self._device).ptr)
-
-
-def allocate_device(size: int) -> Any:
-    return cupy.cuda.MemoryPointer(_DeviceBlock(size), 0)
+        if self.ptr != 0 and not finalizing() and self._process == os.getpid():
+            stream = current_stream(self._device).ptr
+            _native.deallocate(_native.Kind.pinned, self._device, self.ptr, self.size, stream)
 
 
 def allocate_pinned(size: int) -> Any:

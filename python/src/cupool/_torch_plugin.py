@@ -1,11 +1,10 @@
 """cupool through PyTorch's plug-in interface, which needs no compiler but lacks most hooks."""
 
-import ctypes
 import functools
 from typing import Any
 
-import cupool
 from cupool import _native
+from cupool._pools import PoolStatistics
 
 LACKS = (
     "cudnn.benchmark, torch.compile's CUDA graphs, static-cache generation, MemPool, memory snapshots and "
@@ -14,28 +13,17 @@ LACKS = (
     "work; graphs will not share a pool's memory, and pinned tensors stay with PyTorch"
 )
 
-# PyTorch's setters, and what each gets. It ignores in silence whatever has no hook.
-_HOOKS = {
-    "set_record_stream_fn": "cupool_torch_record_stream",
-    "set_reset_fn": "cupool_torch_empty_cache",
-    "set_memory_fraction_fn": "cupool_torch_set_memory_fraction",
-    "set_begin_allocate_to_pool": "cupool_torch_begin_capture",
-    "set_end_allocate_to_pool_fn": "cupool_torch_end_capture",
-    "set_release_pool": "cupool_torch_graph_destroyed",
-}
-
 
 def memory_stats(device: int) -> dict[str, dict[str, dict[str, int]]]:
-    now = cupool.statistics(device)
-    peak_live = max(now.live_bytes, _native.library.cupool_peak_live_bytes(device))
+    now = PoolStatistics(*_native.statistics(_native.Kind.device, device))
     return {
-        "allocated_bytes": {"all": {"current": now.live_bytes, "peak": peak_live}},
+        "allocated_bytes": {"all": {"current": now.live_bytes, "peak": now.peak_live_bytes}},
         "reserved_bytes": {"all": {"current": now.reserved_bytes, "peak": now.peak_reserved_bytes}},
     }
 
 
 def reset_peaks(device: int) -> None:
-    _native.check(_native.library.cupool_reset_peaks(device))
+    _native.reset_peaks(device)
 
 
 def _notice_failed_captures(torch: Any) -> None:
@@ -49,7 +37,7 @@ def _notice_failed_captures(torch: Any) -> None:
             capture_end(graph)
         except RuntimeError:
             if was_capturing and not torch.cuda.is_current_stream_capturing():
-                _native.library.cupool_torch_capture_failed(ctypes.c_int(torch.cuda.current_device()))
+                _native.torch_capture_failed(torch.cuda.current_device())
             raise
 
     torch.cuda.CUDAGraph.capture_end = end_or_fail
@@ -57,9 +45,11 @@ def _notice_failed_captures(torch: Any) -> None:
 
 def install(torch: Any) -> bool:
     """False if PyTorch has started CUDA."""
-    allocator = torch.cuda.memory.CUDAPluggableAllocator(_native.PATH, "cupool_torch_allocate", "cupool_free")
-    for setter, hook in _HOOKS.items():
-        getattr(allocator.allocator(), setter)(_native.address_of(hook))
+    allocator = torch.cuda.memory.CUDAPluggableAllocator(
+        _native.__file__, "cupool_torch_allocate", "cupool_torch_free"
+    )
+    for setter, hook in _native.torch_hooks().items():
+        getattr(allocator.allocator(), setter)(hook)
     try:
         torch.cuda.memory.change_current_allocator(allocator)
     except RuntimeError:

@@ -1,13 +1,11 @@
 """What torch.multiprocessing needs beside the backend: any receiver can open a tensor, and none is lost."""
 
-import ctypes
 import functools
-import threading
 import weakref
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, NoReturn
+from typing import Any
 
-from cupool import _native
+from cupool import _native, _queues
 
 _PAGES_HANDLE = b"\x7fcupool"
 
@@ -51,15 +49,14 @@ def _open_pages(
     must_wait: bool,
 ) -> Any:
     """Takes the arguments of `_new_shared_cuda`, and does as it does."""
-    base, owner = ctypes.c_void_p(), ctypes.c_void_p()
-    _native.check(_native.library.cupool_open_shared(handle, len(handle), device, base, owner))
+    mapped = [_native.SharedPages(bytes(handle), device)]
     storage = torch._C._construct_storage_from_data_pointer(
-        (base.value or 0) + offset, torch.device("cuda", device), size
+        mapped[0].address + offset, torch.device("cuda", device), size
     )
 
     def close() -> None:
         torch.cuda.current_stream(device).synchronize()
-        _native.library.cupool_close_shared(owner)
+        mapped.clear()
         torch.UntypedStorage._release_ipc_counter_cuda(counter, counter_offset)
 
     weakref.finalize(storage, close)
@@ -68,18 +65,14 @@ def _open_pages(
     return storage
 
 
-def _raise(message: str) -> NoReturn:
-    raise RuntimeError(message)
-
-
 def _reduce(reduce_tensor: Any, tensor: Any) -> Any:
-    """A queue pickles on a thread of its own, which would drop the item. So the error travels instead."""
     try:
         return reduce_tensor(tensor)
     except RuntimeError as error:
-        if not tensor.is_cuda or threading.current_thread().name != "QueueFeederThread":
+        if not tensor.is_cuda or not _queues.would_drop_the_item():
             raise
-        return _raise, (f"cupool: the sender could not put a CUDA tensor on this queue: {error}",)
+        message = f"cupool: the sender could not put a CUDA tensor on this queue: {error}"
+        return _queues.failure_for_receiver(RuntimeError(message))
 
 
 def install(torch: Any) -> None:

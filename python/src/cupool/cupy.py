@@ -1,6 +1,6 @@
 """cupool as CuPy's allocator of device and pinned memory."""
 
-from cupool import _native
+from cupool import _frameworks, _native
 
 __all__ = ["install"]
 
@@ -15,7 +15,7 @@ def install(*, max_pool_size: int | None = None) -> None:
 
     from cupool import _cupy_memory
 
-    _native.set_max_pool_size(max_pool_size)
-    _native.keep_nccl_from_registering_pages()
-    cupy.cuda.set_allocator(_cupy_memory.allocate_device)
+    _frameworks.set_max_pool_size(max_pool_size)
+    _frameworks.keep_nccl_from_registering_pages()
+    cupy.cuda.set_allocator(_native.cupy_allocator(_cupy_memory))
     cupy.cuda.set_pinned_memory_allocator(_cupy_memory.allocate_pinned)

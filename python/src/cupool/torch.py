@@ -5,7 +5,7 @@ import threading
 import warnings
 from typing import Any
 
-from cupool import _native
+from cupool import _frameworks, _native
 
 __all__ = ["install"]
 
@@ -33,7 +33,7 @@ def _replace_allocator(torch: Any) -> bool:
         )
         return _torch_plugin.install(torch)
     backend.cupool_backend_install.restype = ctypes.c_bool
-    return bool(backend.cupool_backend_install(ctypes.c_void_p(_native.library.cupool_torch_engine())))
+    return bool(backend.cupool_backend_install(ctypes.c_void_p(_native.torch_engine())))
 
 
 def install(*, max_pool_size: int | None = None) -> None:
@@ -55,11 +55,11 @@ def install(*, max_pool_size: int | None = None) -> None:
             f"cupool: PyTorch {torch.__version__} was built without CUDA: install a CUDA build"
         )
     with _lock:
-        _native.set_max_pool_size(max_pool_size)
+        _frameworks.set_max_pool_size(max_pool_size)
         if _installed:
             return
         if torch.cuda.is_initialized() or not _replace_allocator(torch):
             raise RuntimeError(_TOO_LATE)
         _torch_sharing.install(torch)
-        _native.keep_nccl_from_registering_pages()
+        _frameworks.keep_nccl_from_registering_pages()
         _installed = True

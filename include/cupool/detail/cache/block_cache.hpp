@@ -106,6 +106,8 @@ class block_cache {
   CUPOOL_API void record_stream(const void* pointer, CUstream stream);
   CUPOOL_API loan lend(const void* pointer, std::size_t bytes);
 
+  /// Makes a running loan take one more `end_loan`. Its block may have been freed.
+  CUPOOL_API void lend_again(const loan& running) noexcept;
   /// The borrower's work on the block must have ended.
   CUPOOL_API void end_loan(const loan& ended) noexcept;
   /// Keeps the segment of a running loan from the source, though not from reuse, until as many `end_export`.

@@ -62,6 +62,13 @@ loan block_cache::lend(const void* pointer, std::size_t bytes) {
   return {&item, &parent, parent.base, parent.size, parent.id, parent.kind == segment_kind::whole};
 }
 
+void block_cache::lend_again(const loan& running) noexcept {
+  const pool_guard guard{*state_};
+  const heap_lock lock{owner_of(*running.item)};
+  CUPOOL_ASSERT(running.item->hold_count != 0);
+  add_hold(*running.item);
+}
+
 void block_cache::end_loan(const loan& ended) noexcept {
   if (!driver_usable()) return;
   const pool_guard guard{*state_};

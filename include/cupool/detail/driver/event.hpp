@@ -32,6 +32,16 @@ inline void record_event(CUevent event, CUstream stream) CUPOOL_UNLOCKED {
   driver().event_record.or_throw(event, stream);
 }
 
+/// An event behind the work now queued on `stream`, whichever context that is in.
+inline unique_event event_after(CUstream stream) CUPOOL_UNLOCKED {
+  unique_event event = [&] {
+    const context_guard guard{regular_context_of(stream).handle};
+    return make_event();
+  }();
+  record_event(event.get(), stream);
+  return event;
+}
+
 inline bool try_record_event(CUevent event, CUstream stream) noexcept CUPOOL_UNLOCKED {
   return driver().event_record(event, stream) == CUDA_SUCCESS;
 }

@@ -191,12 +191,16 @@ class stream_scope {
   context_scope scope_;
 };
 
-/// A stream that waits for all work in the current context, which must be a regular one. That includes the
-/// work of its destroyed green contexts, which no other stream can follow. Fails if the context has an open
-/// capture, and invalidates that.
-inline unique_stream stream_after_everything() {
-  const unique_event event = make_event();
+/// An event behind all work in the current context, which must be a regular one. That includes the work of
+/// its destroyed streams and green contexts. Fails if the context has an open capture, and invalidates that.
+inline unique_event event_after_everything() {
+  unique_event event = make_event();
   sharing().context_record_event.or_throw(current_context().handle, event.get());
+  return event;
+}
+
+inline unique_stream stream_after_everything() {
+  const unique_event event = event_after_everything();
   unique_stream stream = make_stream();
   make_wait(stream.get(), event.get());
   return stream;

@@ -63,6 +63,15 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
     }
   }
 
+  /// The block of the message with that number. Empty unless the receiver still has it.
+  lent_block lend_again(std::uint64_t sequence) {
+    const std::lock_guard lock{mutex_};
+    const auto found = std::find_if(in_use_.begin(), in_use_.end(), [&](std::uint32_t slot) {
+      return slots_[slot].sequence == sequence && slots_[slot].block && is_with_receiver(slot);
+    });
+    return found != in_use_.end() ? slots_[*found].block.again() : lent_block{};
+  }
+
   std::size_t outstanding() {
     const std::lock_guard lock{mutex_};
     collect();

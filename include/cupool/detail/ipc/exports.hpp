@@ -114,6 +114,18 @@ class lent_block {
 
   explicit operator bool() const noexcept { return pool_.has_value(); }
   const loan& terms() const noexcept { return loan_; }
+  const pool_access& pool() const noexcept { return *pool_; }
+
+  /// A second loan of the same bytes, even if their owner has freed them.
+  lent_block again() const {
+    lent_block twin;
+    pool_->lend_again(loan_);
+    twin.loan_ = loan_;
+    twin.pool_ = pool_;
+    twin.offset_ = offset_;
+    twin.size_ = size_;
+    return twin;
+  }
 
   /// Describes the whole segment, since the driver exports no interior pointer. It refuses any pointer of a
   /// pool that has never been exported itself.

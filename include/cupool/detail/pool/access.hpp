@@ -53,10 +53,18 @@ class pool_access : public memory_pool_base {
     deallocate_to(state(), stream, pointer, bytes);
   }
 
-  // Only the hits, for a legacy stream whose id the caller knows. They make no driver call.
+  // Only the hits, which never block.
+  [[nodiscard]] void* try_allocate(CUstream stream, std::size_t bytes) const {
+    return may_hit(bytes) ? state().cache.try_allocate(stream, bytes, default_alignment) : nullptr;
+  }
+  [[nodiscard]] bool try_deallocate(CUstream stream, void* pointer) const noexcept {
+    return takes_hits() && state().cache.deallocate_if_hit(stream, pointer);
+  }
+
+  // The same for a legacy stream whose id the caller knows. They make no driver call.
   [[nodiscard]] void* try_allocate_on_legacy(unsigned long long id, std::size_t bytes) const {
-    const bool usual = bytes - 1 < largest_request && takes_hits();
-    return usual ? state().cache.try_allocate_known(CU_STREAM_LEGACY, id, bytes, default_alignment) : nullptr;
+    return may_hit(bytes) ? state().cache.try_allocate_known(CU_STREAM_LEGACY, id, bytes, default_alignment)
+                          : nullptr;
   }
   [[nodiscard]] bool try_deallocate_on_legacy(unsigned long long id, void* pointer) const noexcept {
     return takes_hits() && state().cache.try_deallocate_known(CU_STREAM_LEGACY, id, pointer);
@@ -72,6 +80,7 @@ class pool_access : public memory_pool_base {
   [[nodiscard]] loan lend(const void* pointer, std::size_t bytes) const {
     return state().cache.lend(pointer, bytes);
   }
+  void lend_again(const loan& running) const noexcept { state().cache.lend_again(running); }
   void end_loan(const loan& ended) const noexcept { state().cache.end_loan(ended); }
   void begin_export(const loan& running) const noexcept { state().cache.begin_export(running); }
   void end_export(const loan& earlier) const noexcept { state().cache.end_export(earlier); }
@@ -96,6 +105,9 @@ class pool_access : public memory_pool_base {
 
   [[nodiscard]] bool takes_hits() const noexcept {
     return process().mode.load(std::memory_order_relaxed) == 0 && !settings().can_be_lost;
+  }
+  [[nodiscard]] bool may_hit(std::size_t bytes) const noexcept {
+    return bytes - 1 < largest_request && takes_hits();
   }
   [[nodiscard]] pool_state& state() const noexcept { return static_cast<pool_state&>(*interface_of(*this)); }
 };

@@ -22,14 +22,7 @@ void order_streams(CUstream earlier, CUstream later, int device) {
     // The wait would invalidate the capture.
     refuse("order a capturing stream after one outside its capture", "call set_stream before the capture");
   }
-
-  const unique_event event = [&] {
-    // An event can be recorded only in the context that made it.
-    const context_guard guard{regular_context_of(earlier).handle};
-    return make_event();
-  }();
-  record_event(event.get(), earlier);
-  make_wait(later, event.get());
+  make_wait(later, event_after(earlier).get());
 }
 
 void copy_in_order(CUstream stream, void* to, const void* from, std::size_t bytes, int device) {

@@ -1,0 +1,114 @@
+// The native half of `_buffer.py`.
+#pragma once
+
+#include <nanobind/ndarray.h>
+
+#include "bound_block.hpp"
+#include "framework_pools.hpp"
+
+namespace cupool::python {
+
+/// With no `handle`, the block is usable at once everywhere, and belongs to the legacy stream.
+inline bound_block allocate_block(bound_pool& owner, std::size_t bytes, std::optional<std::uintptr_t> handle,
+                                  nb::object keeper) {
+  bound_block::release_postponed();
+  const pool_access& pool = *owner;
+  const memory_kind kind = pool.settings().kind;
+  const placed_stream stream =
+      bound_block::place(stream_at(handle.value_or(0)), kind, pool.settings().device);
+  void* const data = handle ? allocate_from(pool, placed_stream::scope{stream}.get(), bytes, without_gil)
+                            : without_gil([&] { return pool.allocate(nullptr, bytes); });
+  return {{&pool, kind, data, bytes, stream.device()}, stream, std::move(keeper), nb::find(owner)};
+}
+
+/// As cudaMalloc's, it is usable at once on every stream, and is reused only after all work before its free.
+inline bound_block allocate_for_any_stream(int device, std::size_t bytes) {
+  bound_block::release_postponed();
+  framework_pool& pool = shared_pool(memory_kind::device, device);
+  const placed_stream legacy{CU_STREAM_LEGACY, device};
+  void* const data = without_gil([&] { return pool.allocate_sync(bytes); });
+  bound_block made{{&pool, memory_kind::device, data, bytes, device}, legacy, {}};
+  made.admit_all_beside(legacy);
+  return made;
+}
+
+/// The base of `Buffer`, which Python before 3.12 cannot give the buffer protocol itself.
+inline nb::object make_exporter_type() {
+  const getbufferproc get = [](PyObject* self, Py_buffer* view, int flags) {
+    view->obj = nullptr;
+    const nb::object memory = nb::steal(PyObject_CallMethod(self, "_host_view", "i", flags));
+    return memory.is_valid() ? PyObject_GetBuffer(memory.ptr(), view, flags) : -1;
+  };
+  // It is never called. Without it, NumPy would keep the buffer and not the view.
+  const releasebufferproc release = [](PyObject*, Py_buffer*) {};
+  PyType_Slot slots[]{{Py_bf_getbuffer, reinterpret_cast<void*>(get)},
+                      {Py_bf_releasebuffer, reinterpret_cast<void*>(release)},
+                      {0, nullptr}};
+  PyType_Spec spec{"cupool._native.Exporter", sizeof(PyObject), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+                   slots};
+  return nb::steal(PyType_FromSpec(&spec));
+}
+
+inline void bind_blocks(nb::module_& module) {
+  module.attr("Exporter") = make_exporter_type();
+  module.def("allocate_block", &allocate_block, nb::arg("pool"), nb::arg("size"), nb::arg("handle").none(),
+             nb::arg("stream").none());
+  module.def("allocate_for_any_stream", &allocate_for_any_stream);
+  module.def("release_postponed", &bound_block::release_postponed);
+  module.def("is_capturing", [](std::uintptr_t handle) {
+    return !detail::is_default_stream(stream_at(handle)) && detail::is_capturing(stream_at(handle)) == true;
+  });
+
+  nb::class_<bound_block>(module, "Block")
+      .def_prop_ro("address",
+                   [](const bound_block& self) {
+                     detail::require_driver_usable();
+                     return address_of(self.memory().data);
+                   })
+      .def_prop_ro("size", [](const bound_block& self) { return self.memory().size; })
+      .def_prop_ro("kind", [](const bound_block& self) { return self.memory().kind; })
+      .def_prop_ro("device", [](const bound_block& self) { return self.memory().device; })
+      .def_prop_ro(
+          "stream",
+          [](const bound_block& self) { return reinterpret_cast<std::uintptr_t>(self.stream().handle()); })
+      .def("use_on",
+           [](bound_block& self, std::uintptr_t handle, std::optional<int> device) {
+             const placed_stream usual = self.place(stream_at(handle));
+             self.use_on(device ? placed_stream{stream_at(handle), *device} : usual);
+           })
+      .def("admit_all_beside",
+           [](bound_block& self, std::uintptr_t handle) {
+             self.admit_all_beside(self.place(stream_at(handle)));
+             // The current device may be a peer.
+             self.admit_all_beside(
+                 bound_block::place(stream_at(handle), memory_kind::none, self.memory().device));
+           })
+      .def(
+          "move_to",
+          [](bound_block& self, std::uintptr_t handle, nb::object keeper) {
+            self.move_to(self.place(stream_at(handle)), std::move(keeper));
+          },
+          nb::arg("handle"), nb::arg("stream").none())
+      .def("synchronize",
+           [](const bound_block& self) {
+             self.after_all_work("wait for a buffer", [&](const placed_stream& latest) {
+               wait_on_host(latest);
+               self.memory().check();
+             });
+           })
+      .def(
+          "enable_access_from",
+          [](const bound_block& self, int device) {
+            if (const from_peer* const received = self.memory().peer())
+              return received->buffer.enable_access_from(device);
+            if (const pool_access* const pool = self.memory().pool()) pool->enable_access_from(device);
+          },
+          unlocked{})
+      .def("view", [](const bound_block& self, int device_type, int device_id) {
+        using array = nb::ndarray<nb::array_api, std::uint8_t, nb::ndim<1>>;
+        return array{self.memory().data,        {self.memory().size}, nb::find(self), {},
+                     nb::dtype<std::uint8_t>(), device_type,          device_id};
+      });
+}
+
+}  // namespace cupool::python

@@ -1,0 +1,88 @@
+// The pools that the frameworks share, as the package's functions and adapters use them.
+#pragma once
+
+#include <cupool/trace.hpp>
+
+#include "../torch/torch_engine.hpp"
+#include "pools.hpp"
+
+namespace cupool::python {
+
+// These are never destroyed: the frameworks free until the process ends.
+inline pool_table& pools() {
+  static auto* const table = new pool_table;
+  return *table;
+}
+
+inline engine& the_torch_engine() {
+  static auto* const only = new torch_engine{pools()};
+  return *only;
+}
+
+/// Needs the GIL, and drops it to make the pool.
+inline framework_pool& shared_pool(memory_kind kind, int device) {
+  framework_pool* const found = pools().find(kind, device);
+  return found != nullptr ? *found : *without_gil([&] { return &pools().get(kind, device); });
+}
+
+/// By default, the current device's.
+inline framework_pool* find_pool(memory_kind kind, std::optional<int> device) {
+  return pools().find(kind, device ? *device : pool_access::device_in_use().value_or(-1));
+}
+
+inline void bind_framework_pools(nb::module_& module) {
+  module.def("set_max_pool_size", [](std::size_t bytes) { pools().set_max_pool_size(bytes); }, unlocked{});
+  module.def("allocate", [](int device, std::size_t bytes, std::uintptr_t stream) {
+    return address_of(
+        shared_pool(memory_kind::device, device).allocate(stream_at(stream), bytes, without_gil));
+  });
+  module.def(
+      "allocate_pinned",
+      [](int device, std::size_t bytes) {
+        return address_of(pools().get(memory_kind::pinned, device).allocate_sync(bytes));
+      },
+      unlocked{});
+  module.def("deallocate", [](memory_kind kind, int device, std::uintptr_t address, std::size_t bytes,
+                              std::uintptr_t stream) {
+    if (framework_pool* const pool = pools().find(kind, device))
+      pool->deallocate(stream_at(stream), pointer_to(address), bytes, without_gil);
+  });
+
+  module.def(
+      "statistics",
+      [](memory_kind kind, std::optional<int> device) {
+        framework_pool* const pool = find_pool(kind, device);
+        return as_tuple(pool != nullptr ? pool->statistics() : pool_statistics{});
+      },
+      unlocked{});
+  module.def("backing", [](std::optional<int> device) -> std::optional<std::string> {
+    const framework_pool* const pool = find_pool(memory_kind::device, device);
+    if (pool == nullptr) return std::nullopt;
+    return detail::name_of(pool->pool().backing());
+  });
+  module.def(
+      "reset_peaks",
+      [](int device) {
+        if (framework_pool* const pool = pools().find(memory_kind::device, device))
+          cache_books{*pool}.reset_peaks();
+      },
+      unlocked{});
+  module.def(
+      "trim",
+      [](std::size_t keep_bytes) {
+        for (const memory_kind kind : {memory_kind::device, memory_kind::pinned})
+          pools().for_each(kind, [&](framework_pool& pool) { pool.trim_to(keep_bytes); });
+      },
+      unlocked{});
+
+  module.def("start_trace", [](const nb::bytes& path) {
+    without_gil([name = std::string{view_of(path)}] { start_trace(name); });
+  });
+  module.def("stop_trace", [] {
+    nb::list files;
+    for (const std::string& path : without_gil(stop_trace)) files.append(copy_of(path));
+    return files;
+  });
+}
+
+}  // namespace cupool::python

@@ -1,0 +1,99 @@
+// The native half of `_pools.py`.
+#pragma once
+
+#include "../blocking.hpp"
+#include "interpreter.hpp"
+
+namespace cupool::python {
+
+using bound_pool = ending_unlocked<pool_access>;
+
+/// In the order of `cupool.PoolStatistics`.
+inline auto as_tuple(const pool_statistics& now) {
+  return std::tuple{now.live_bytes,  now.cached_bytes, now.reserved_bytes, now.peak_reserved_bytes,
+                    now.allocations, now.driver_calls, now.peak_live_bytes};
+}
+
+inline pool_access make_pool(memory_kind kind, location place, const memory_pool_properties& properties) {
+  if (kind == memory_kind::pinned) return pool_access{pinned_memory_pool{place, properties}};
+  if (kind == memory_kind::managed) return pool_access{managed_memory_pool{place, properties}};
+  return pool_access{place == location::none() ? device_memory_pool{properties}
+                                               : device_memory_pool{place.id, properties}};
+}
+
+inline void bind_pools(nb::module_& module) {
+  nb::enum_<memory_kind>(module, "Kind")
+      .value("device", memory_kind::device)
+      .value("pinned", memory_kind::pinned)
+      .value("managed", memory_kind::managed);
+  nb::enum_<location::kind>(module, "Place")
+      .value("none", location::kind::none)
+      .value("device", location::kind::device)
+      .value("host", location::kind::host)
+      .value("numa", location::kind::numa);
+  nb::enum_<backing> backings{module, "Backing"};
+  for (const backing each : detail::all_backings) backings.value(detail::name_of(each), each);
+
+  module.def("has_managed_pools", &managed_memory_pool::is_supported, unlocked{});
+  module.def(
+      "resolve_device",
+      [](std::optional<int> device) {
+        const int number = device.value_or(detail::default_device());
+        detail::require_device(number, "use device " + std::to_string(number));
+        return number;
+      },
+      unlocked{});
+
+  nb::class_<bound_pool>(module, "Pool")
+      .def(
+          "__init__",
+          [](bound_pool* self, memory_kind kind, location::kind place, int place_id, std::size_t initial_size,
+             std::size_t threshold, bool shareable, std::size_t max_size, bool cache, backing wanted) {
+            const auto handles = shareable ? cudaMemHandleTypePosixFileDescriptor : cudaMemHandleTypeNone;
+            const memory_pool_properties properties{initial_size, threshold, handles,
+                                                    max_size,     cache,     wanted};
+            new (self)
+                bound_pool{without_gil([&] { return make_pool(kind, {place, place_id}, properties); })};
+          })
+      .def("place", [](bound_pool& self) { return std::pair{self->place().type, self->place().id}; })
+      .def("backing", [](bound_pool& self) { return self->backing(); })
+      .def("handle", [](bound_pool& self) { return reinterpret_cast<std::uintptr_t>(self->get()); })
+      .def(
+          "statistics", [](bound_pool& self) { return as_tuple(self->statistics()); }, unlocked{})
+      .def(
+          "reset_peaks",
+          [](bound_pool& self) {
+            self->set_attribute(attributes::reserved_mem_high, 0);
+            self->set_attribute(attributes::used_mem_high, 0);
+          },
+          unlocked{})
+      .def(
+          "trim", [](bound_pool& self, std::size_t bytes) { self->trim_to(bytes); }, unlocked{})
+      .def(
+          "set_release_threshold",
+          [](bound_pool& self, std::size_t bytes) {
+            self->set_attribute(attributes::release_threshold, bytes);
+          },
+          unlocked{})
+      .def(
+          "owns",
+          [](bound_pool& self, std::uintptr_t address) {
+            return self->owns(reinterpret_cast<void*>(address));
+          },
+          unlocked{})
+      .def(
+          "enable_access_from",
+          [](bound_pool& self, const std::vector<int>& devices, bool read_only) {
+            self->enable_access_from(devices, read_only ? peer_access::read_only : peer_access::read_write);
+          },
+          unlocked{})
+      .def(
+          "disable_access_from",
+          [](bound_pool& self, const std::vector<int>& devices) { self->disable_access_from(devices); },
+          unlocked{})
+      .def(
+          "is_accessible_from", [](bound_pool& self, int device) { return self->is_accessible_from(device); },
+          unlocked{});
+}
+
+}  // namespace cupool::python

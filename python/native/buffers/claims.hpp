@@ -1,0 +1,136 @@
+// The receiving side of questions.hpp.
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "questions.hpp"
+
+namespace cupool::python {
+
+/// Called every so often during a wait. It ends the wait by throwing.
+using interruption = void (*)();
+
+/// To one process that has made offers. Thread-safe. It lasts until that process has ended and its buffers
+/// are released.
+class sender_connection {
+ public:
+  const std::uint64_t server;
+
+  static std::shared_ptr<sender_connection> to(std::uint64_t server) {
+    detail::load_sharing();
+    const std::lock_guard lock{known().mutex};
+    if (const auto found = known().all.find(server); found != known().all.end()) return found->second;
+    auto made = std::make_shared<sender_connection>(server);
+    sockets::background::start(made);
+    return known().all[server] = std::move(made);
+  }
+
+  explicit sender_connection(std::uint64_t name) : server{name} {
+    for (const sockets::deadline until{patience};; std::this_thread::sleep_for(sockets::tick)) {
+      const int failure = address_of_server(server).connect(socket_.get());
+      if (failure == 0) break;
+      if (failure == ECONNREFUSED) throw_sender_ended();
+      if (failure != EAGAIN || until.passed()) sockets::throw_errno("reach the sender of a buffer", failure);
+    }
+    sockets::check_peer(socket_.get(), ipc::trust{}.users);
+    auto [ours, theirs] = ipc::channel_pair();
+    sockets::attachments attached;
+    attached.add(theirs.fd());
+    send({question::kind::open, 0, 0}, attached);
+    channel_ = std::move(ours);
+  }
+
+  /// The buffer is on the legacy stream of the current context.
+  ipc::buffer claim(std::uint64_t offer, interruption check) {
+    const std::unique_lock lock = take_turn(check);
+    send({question::kind::claim, ++serial_, offer});
+    std::array watched{pollfd{channel_.fd(), POLLIN, 0}, pollfd{socket_.get(), POLLIN, 0}};
+    for (;;) {
+      if (!await_any(watched, slice)) {
+        check();
+      } else if (watched[0].revents == 0) {
+        read_answer();
+      } else if (ipc::buffer arrived = next_buffer(); arrived.metadata_as<delivery>().serial == serial_) {
+        return arrived;
+      }
+    }
+  }
+
+  /// Any question but a claim.
+  std::uint64_t ask(question::kind what, std::uint64_t subject, interruption check) {
+    const std::unique_lock lock = take_turn(check);
+    send({what, ++serial_, subject});
+    for (const sockets::deadline until{patience}; !until.passed(); check()) {
+      if (!sockets::wait_for(socket_.get(), POLLIN, sockets::deadline{slice})) continue;
+      if (const std::optional<std::uint64_t> value = read_answer()) return *value;
+    }
+    throw ipc::error{ipc::errc::timed_out, "the process that has the buffer's memory does not answer"};
+  }
+
+  /// The background thread. An open channel would keep a dead sender's memory mapped.
+  void serve() noexcept {
+    sockets::wait_for(socket_.get(), POLLRDHUP, sockets::deadline{ipc::forever});
+    const std::lock_guard lock{known().mutex};
+    known().all.erase(server);
+  }
+
+ private:
+  static constexpr std::chrono::milliseconds slice{100};
+  static constexpr std::chrono::seconds patience{10};
+
+  struct table {
+    std::mutex mutex;
+    std::map<std::uint64_t, std::shared_ptr<sender_connection>> all;
+  };
+
+  static table& known() {
+    static auto* const only = new table;
+    return *only;
+  }
+
+  [[noreturn]] static void throw_sender_ended() {
+    throw ipc::error{ipc::errc::peer_lost,
+                     "cannot receive a buffer: the process that has its memory has ended, or is on another "
+                     "machine or in another network namespace; keep it running until the buffer is received"};
+  }
+
+  std::unique_lock<std::timed_mutex> take_turn(interruption check) {
+    detail::require_driver_usable();
+    std::unique_lock lock{mutex_, std::try_to_lock};
+    while (!lock && !lock.try_lock_until(std::chrono::system_clock::now() + slice)) check();
+    return lock;
+  }
+
+  void send(const question& asked, const sockets::attachments& attached = {}) const {
+    const sockets::transfer result = sockets::try_send(socket_.get(), bytes_of(asked), {}, attached);
+    if (result == sockets::transfer::closed) throw_sender_ended();
+    if (result != sockets::transfer::done) sockets::throw_errno("ask the sender of a buffer", EAGAIN);
+  }
+
+  ipc::buffer next_buffer() try {
+    return channel_.receive(cuda::stream_ref{CU_STREAM_LEGACY}, slice);
+  } catch (const ipc::error& failure) {
+    if (failure.code() == ipc::errc::peer_closed) throw_sender_ended();
+    throw;
+  }
+
+  /// Empty if it is for an earlier question. Throws a refusal.
+  std::optional<std::uint64_t> read_answer() const {
+    answer reply{};
+    if (!receive(socket_.get(), sockets::deadline{slice}, reply)) throw_sender_ended();
+    if (reply.serial != serial_) return std::nullopt;
+    if (reply.refusal.front() == 0) return reply.value;
+    reply.refusal.back() = 0;
+    throw ipc::error{ipc::errc::peer_closed,
+                     std::string{"the sender cannot hand over a buffer: "} + reply.refusal.data()};
+  }
+
+  const detail::unique_fd socket_ = sockets::make_socket();
+  const sockets::background::kept_from_children kept_{socket_.get()};
+  ipc::channel channel_;
+  std::timed_mutex mutex_;  ///< One question is open at a time.
+  std::uint64_t serial_ = 0;
+};
+
+}  // namespace cupool::python

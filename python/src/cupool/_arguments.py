@@ -1,0 +1,32 @@
+"""Checks whose errors name the argument."""
+
+import operator
+import sys
+from typing import SupportsIndex
+
+LARGEST_ADDRESS = 2**64 - 1
+
+
+def in_range(name: str, value: SupportsIndex, largest: int = sys.maxsize) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"cupool: {name} must be an integer, not {value!r}") from None
+    if not 0 <= number <= largest:
+        raise ValueError(f"cupool: {name} must be between 0 and {largest}, not {number}")
+    return number
+
+
+def ordinal(name: str, value: SupportsIndex) -> int:
+    """Of a device, a node or a descriptor."""
+    return in_range(name, value, 2**31 - 1)
+
+
+def optional_device(device: SupportsIndex | None) -> int | None:
+    return None if device is None else ordinal("device", device)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, int) or value not in (False, True):
+        raise TypeError(f"cupool: {name} must be True or False, not {value!r}")
+    return bool(value)

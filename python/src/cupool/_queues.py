@@ -1,0 +1,68 @@
+"""All that the package knows of multiprocessing's insides, which have no public form.
+
+A queue or an executor pickles an item some time after it was given it, on a thread of its own.
+"""
+
+import multiprocessing.queues
+import sys
+import threading
+from multiprocessing import connection
+from typing import Any, NoReturn
+
+_FEEDER = "QueueFeederThread"
+# Where `Queue._feed` has these arguments.
+_NOT_EMPTY, _SEND_BYTES = 1, 2
+
+
+def _arguments_of(thread: threading.Thread) -> tuple[Any, ...]:
+    """Empty once it has ended."""
+    return getattr(thread, "_args", ())
+
+
+def _has_backlog(thread: Any) -> bool:
+    if thread.name == _FEEDER:
+        return any(not condition._waiters for condition in _arguments_of(thread)[_NOT_EMPTY:][:1])
+    if getattr(thread, "pending_work_items", None):  # A ProcessPoolExecutor's.
+        return True
+    is_pools = getattr(getattr(thread, "_target", None), "__qualname__", None) == "Pool._handle_tasks"
+    return is_pools and any(_arguments_of(thread)[-1:])
+
+
+def have_backlog() -> bool:
+    """Whether any may have an item that it has not pickled yet. It errs towards yes."""
+    # A feeder that has been woken is no longer waiting, but an executor's item can pass to one meanwhile.
+    threads = sorted(threading.enumerate(), key=lambda thread: thread.name == _FEEDER)
+    return any(map(_has_backlog, threads))
+
+
+def destination() -> connection.Connection | None:
+    """Where the pickle that this thread is making will be written, if that can be told."""
+    thread = threading.current_thread()
+    if thread.name == _FEEDER:
+        found = _arguments_of(thread)[_SEND_BYTES].__self__
+    else:
+        frame: Any = sys._getframe(1)
+        while frame is not None and frame.f_code not in _WRITERS:
+            frame = frame.f_back
+        owner = None if frame is None else frame.f_locals.get("self")
+        found = getattr(owner, "_writer", owner)
+    return found if isinstance(found, connection.Connection) else None
+
+
+_WRITERS = (connection.Connection.send.__code__, multiprocessing.queues.SimpleQueue.put.__code__)
+
+
+def would_drop_the_item() -> bool:
+    """Whether an error in this thread's pickling would only be printed, and leave the receiver waiting."""
+    thread = threading.current_thread()
+    prints = multiprocessing.queues.Queue._on_queue_feeder_error  # type: ignore[attr-defined]
+    return thread.name == _FEEDER and any(argument is prints for argument in _arguments_of(thread))
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error
+
+
+def failure_for_receiver(error: Exception) -> tuple[Any, ...]:
+    """What a reducer returns to make the receiver's `get` raise `error`."""
+    return _raise, (error,)

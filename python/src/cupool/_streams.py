@@ -1,0 +1,65 @@
+"""Other libraries' streams."""
+
+import contextlib
+import sys
+from typing import Any
+
+from cupool import _native
+from cupool._arguments import LARGEST_ADDRESS, in_range
+
+LEGACY = 1
+PER_THREAD = 2
+
+# No stream lies in the first page, so such a number is some other argument.
+_FIRST_ADDRESS = 4096
+
+
+def _raw_handle(stream: Any) -> Any:
+    if (protocol := getattr(stream, "__cuda_stream__", None)) is not None:
+        answer = protocol() if callable(protocol) else protocol
+        if not (isinstance(answer, tuple) and len(answer) == 2 and answer[0] == 0):
+            raise TypeError(f"cupool: the stream's __cuda_stream__ must give (0, handle), not {answer!r}")
+        return answer[1]
+    if hasattr(stream, "wait_event"):  # PyTorch's and CuPy's, where they lack the protocol.
+        for name in ("cuda_stream", "native_handle", "ptr"):
+            if hasattr(stream, name):
+                return getattr(stream, name)
+    if isinstance(stream, bool) or not hasattr(stream, "__index__"):
+        raise TypeError(
+            "cupool: stream must be an integer handle, a framework's stream, or an object with "
+            f"__cuda_stream__, not {stream!r}"
+        )
+    return stream
+
+
+def handle_of(stream: object) -> int:
+    """Never 0: that and None are the legacy default stream."""
+    if stream is None:
+        return LEGACY
+    handle = in_range("stream", _raw_handle(stream), LARGEST_ADDRESS)
+    if PER_THREAD < handle < _FIRST_ADDRESS:
+        raise ValueError(f"cupool: stream must be 0, 1, 2 or the address of a stream, not {handle}")
+    return handle or LEGACY
+
+
+def _torch_captures(cuda: Any) -> bool:
+    if not cuda.is_initialized():
+        return False
+    usual = cuda.graph.default_capture_stream
+    return cuda.is_current_stream_capturing() or (
+        usual is not None and _native.is_capturing(usual.cuda_stream)
+    )
+
+
+def _cupy_captures(cuda: Any) -> bool:
+    return _native.is_capturing(cuda.get_current_stream().ptr)
+
+
+def a_framework_captures() -> bool:
+    """On this thread's current streams, or on the one that `torch.cuda.graph` uses. Starts no framework."""
+    for name, captures in (("torch", _torch_captures), ("cupy", _cupy_captures)):
+        # One that is still being imported, or cannot use CUDA, has no capture.
+        with contextlib.suppress(AttributeError, RuntimeError):
+            if name in sys.modules and captures(sys.modules[name].cuda):
+                return True
+    return False
