@@ -1,7 +1,7 @@
-"""Prints how many buffers a second go through a multiprocessing queue: cupool's, cuda.core's and PyTorch's.
+"""Prints how many buffers a second go through a multiprocessing queue: cupool's, cuda.core's, PyTorch's.
 
-The producer allocates each buffer, queues a fill and puts it on a bounded queue. The consumer queues a copy of
-its last word and drops it. All words are checked at the end. Each library does what it needs to make that safe.
+The producer allocates each buffer, queues a fill and puts it on a bounded queue. The consumer queues a copy
+of its last word and drops it. All words are checked at the end. Each library does what makes that safe.
 """
 
 import argparse

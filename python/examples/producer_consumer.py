@@ -36,7 +36,7 @@ def consume(queue: Queue) -> bool:
 
 if __name__ == "__main__":
     context = multiprocessing.get_context("spawn")  # Or "forkserver". CUDA does not survive "fork".
-    frames_under_way = context.Queue(maxsize=16)  # This bounds the producer's memory.
+    frames_under_way = context.Queue(maxsize=16)  # The producer stays only this far ahead.
     producer = context.Process(target=produce, args=[frames_under_way])
     producer.start()
     passed = consume(frames_under_way)

@@ -17,8 +17,7 @@ struct as_it_is {
   }
 };
 
-// The stream is not null.
-
+/// A null stream means the synchronous call.
 template <class Blocking>
 void* allocate_from(const pool_access& pool, CUstream stream, std::size_t bytes, Blocking blocking) {
   void* const hit = pool.try_allocate(stream, bytes);

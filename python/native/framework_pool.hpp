@@ -83,8 +83,9 @@ class framework_pool {
     return pointer;
   }
 
-  void* allocate_sync(std::size_t bytes) {
-    void* const pointer = pool_.allocate(nullptr, padded(bytes));
+  template <class Blocking>
+  void* allocate_sync(std::size_t bytes, Blocking blocking) {
+    void* const pointer = allocate_from(pool_, nullptr, padded(bytes), blocking);
     if (pointer != nullptr) enter(pointer, {0, bytes});
     return pointer;
   }

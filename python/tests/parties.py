@@ -18,7 +18,9 @@ SIZE = 4 * MIB
 PATIENCE = 60
 
 SLOW_KERNELS = """
-__device__ void dawdle(long long cycles) { for (const long long start = clock64(); clock64() - start < cycles;) {} }
+__device__ void dawdle(long long cycles) {
+  for (const long long start = clock64(); clock64() - start < cycles;) {}
+}
 extern "C" __global__ void slow_fill(unsigned char* to, long long size, int value, long long cycles) {
   dawdle(cycles);
   for (long long i = threadIdx.x; i < size; i += blockDim.x) to[i] = value;
@@ -115,6 +117,13 @@ def hold_for_ever(pipe):
     buffer = pipe.recv()
     pipe.send(buffer.size)
     time.sleep(PATIENCE)
+
+
+def close_and_idle(queue, replies):
+    buffer = queue.get(timeout=PATIENCE)
+    replies.put(Slow())
+    buffer.close()
+    idle()
 
 
 def idle(*_):

@@ -28,6 +28,7 @@ void start(int gpus, bool peer_access, bool virtual_memory, const char* numa_nod
 void set_device(int device) { machine->set_device(device); }
 int device() { return machine->device(); }
 CUstream create_stream() { return machine->create_stream(); }
+CUstream create_blocking_stream() { return machine->create_stream(/*blocking=*/true); }
 void destroy_stream(CUstream stream) { machine->destroy_stream(stream); }
 void fail_once(const char* symbol) { machine->fail(symbol, CUDA_ERROR_UNKNOWN); }
 void exhaust(const char* symbol) { machine->fail(symbol, CUDA_ERROR_OUT_OF_MEMORY, 1000); }

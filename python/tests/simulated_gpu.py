@@ -40,6 +40,7 @@ empty_cache = declare(hooks.cupool_torch_empty_cache, None)
 def start(gpus=1, peer_access=True, virtual_memory=True, numa_nodes="0"):
     gpu = ctypes.CDLL(LIBRARY)
     declare(gpu.create_stream, c_void_p)
+    declare(gpu.create_blocking_stream, c_void_p)
     declare(gpu.end_capture, c_void_p, c_void_p)
     declare(gpu.can_reach, ctypes.c_bool, c_int, c_void_p)
     declare(gpu.is_busy, ctypes.c_bool, c_void_p)

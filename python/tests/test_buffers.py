@@ -287,6 +287,17 @@ def test_a_capture_keeps_its_temporaries_and_can_view_an_earlier_buffer():
         gpu.expect(stream, bystander.ptr, SIZE, 7)
 
 
+def test_a_blocking_streams_capture_survives_views_of_a_buffer_on_the_legacy_stream():
+    with machine() as gpu:
+        buffer, stream = DeviceMemoryPool().allocate(SIZE), gpu.create_blocking_stream()
+        gpu.begin_capture(stream)
+        with pytest.raises(ValueError, match="before the capture"):
+            buffer.__dlpack__(stream=stream)
+        assert buffer.__cuda_array_interface__["stream"] == LEGACY_STREAM
+        del buffer
+        assert gpu.end_capture(stream)
+
+
 @pytest.mark.parametrize("capturing", ["its own stream", "a framework's"])
 def test_freeing_a_viewed_buffer_leaves_a_capture_intact(capturing, monkeypatch):
     with machine() as gpu:

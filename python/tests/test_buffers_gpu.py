@@ -141,6 +141,25 @@ def test_a_view_that_ends_during_a_capture_leaves_it_intact(framework):
     assert pool.statistics().live_bytes == 0
 
 
+@pytest.mark.parametrize("blocking", [True, False])
+def test_a_capture_can_allocate_and_view_buffers(blocking):
+    cupy, pool = warm_cupy(), DeviceMemoryPool()
+    stream, result = cupy.cuda.Stream(non_blocking=not blocking), cupy.zeros(SIZE, cupy.uint8)
+    cupy.add(result, result, result)
+    earlier = fill(pool.allocate(SIZE, cupy.cuda.Stream(non_blocking=True)), 2, seconds=0.2)
+    on_legacy = pool.allocate(1)
+    with stream:
+        stream.begin_capture()
+        with fill(pool.allocate(SIZE, stream), 3) as scratch:
+            cupy.add(cupy.from_dlpack(scratch), cupy.from_dlpack(earlier), result)
+        assert on_legacy.__cuda_array_interface__["stream"] == 1
+        del on_legacy
+        graph = stream.end_capture()
+        bystander = fill(pool.allocate(SIZE, stream), 7)
+        graph.launch()
+        assert (result.min(), result.max(), holds(bystander, 7)) == (5, 5, True)
+
+
 def test_a_wait_for_the_gpu_lets_other_threads_run():
     warm_cupy()
     buffer, pauses = fill(PinnedMemoryPool().allocate(SIZE), 1, seconds=1), 0

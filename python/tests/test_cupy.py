@@ -138,16 +138,17 @@ def test_pinned_memory_is_not_reused_while_the_current_stream_reads_it():
         assert copy.get()[0] == 1
 
 
-def test_an_upload_goes_on_without_pinned_memory_when_that_runs_out(monkeypatch):
+def test_an_upload_goes_on_without_pinned_memory_when_that_runs_out():
     cupy = cupy_on_cupool()
     import numpy
 
-    def exhausted(device, size):
-        raise cupool.OutOfMemoryError("cupool: out of memory")
+    from cupool import _cupy_memory
 
-    monkeypatch.setattr(
-        cupool._native, "allocate_pinned", exhausted
-    )  # The host's own limit kills the process.
+    def exhausted(size):
+        """The host's own limit kills the process. test_cupy_simulated.py gets this error from a pool."""
+        raise _cupy_memory.PinnedOutOfMemoryError("cupool: out of memory")
+
+    cupy.cuda.set_pinned_memory_allocator(exhausted)
     with pytest.warns(cupy._util.PerformanceWarning, match="synchronous transfer"):
         assert cupy.asarray(numpy.arange(5)).sum().item() == 10
 

@@ -2,6 +2,7 @@
 
 import csv
 import os
+import types
 
 import pytest
 
@@ -13,6 +14,14 @@ pytestmark = simulated
 
 MIB = 2**20
 SIZE = 8 * MIB
+
+
+def allocate_pinned(size):
+    """As CuPy would."""
+    stream = types.SimpleNamespace(ptr=0)
+    cupy = types.SimpleNamespace(current_stream=lambda device: stream, UnownedMemory=None, MemoryPointer=None)
+    cupy.PinnedMemoryPointer = lambda memory, offset: memory
+    return _native.cupy_allocators(cupy)[1](size)
 
 
 def write_new_block(gpu, device, stream):
@@ -50,12 +59,12 @@ def test_each_device_has_its_own_pools_and_statistics_default_to_the_current_one
     with machine(gpus=2) as gpu:
         allocate(MIB, 0, None)
         allocate(2 * MIB, 1, None)
-        _native.allocate_pinned(1, 3 * MIB)
         assert gpu.device() == 0
         assert [cupool.statistics(device).live_bytes for device in (None, 0, 1)] == [MIB, MIB, 2 * MIB]
         gpu.set_device(1)
         assert cupool.statistics().live_bytes == 2 * MIB
-        assert [cupool.statistics(device, pinned=True).live_bytes for device in (0, 1)] == [0, 3 * MIB]
+        pinned = allocate_pinned(3 * MIB)
+        assert [cupool.statistics(device, pinned=True).live_bytes for device in (0, 1)] == [0, pinned.size]
 
 
 @pytest.mark.parametrize("current", [0, -1])
@@ -185,7 +194,7 @@ def test_trim_keeps_what_it_is_asked_to_and_covers_pinned_memory():
     with machine():
         for pointer in [allocate(64 * MIB, 0, None) for _ in range(4)]:
             free(pointer, 64 * MIB, 0, None)
-        _native.deallocate(_native.Kind.pinned, 0, _native.allocate_pinned(0, MIB), MIB, 0)
+        allocate_pinned(MIB)
         cupool.trim(128 * MIB)
         assert cupool.statistics().reserved_bytes == 128 * MIB
         assert cupool.statistics(pinned=True).reserved_bytes > 0

@@ -15,7 +15,8 @@ def test_using_the_package_loads_no_framework_and_no_driver(tmp_path):
     script = """
         import sys, cupool
         cupool.statistics(), cupool.trim(), cupool.torch.install, cupool.cupy.install
-        print({"torch", "cupy", "numpy", "numba", "cuda.core"} & set(sys.modules), "libcuda" in open("/proc/self/maps").read())
+        frameworks = {"torch", "cupy", "numpy", "numba", "cuda.core"}
+        print(frameworks & set(sys.modules), "libcuda" in open("/proc/self/maps").read())
     """
     assert run_script(script, cwd=tmp_path) == "set() False\n"
 

@@ -133,6 +133,29 @@ def test_a_closed_buffer_waits_only_for_the_queue_that_has_it(driver):
     assert (pool.statistics().live_bytes, later.closed) == (0, True)
 
 
+def test_a_receiver_that_closes_a_buffer_while_it_feeds_a_queue_gives_it_back(driver):
+    pool, queue, replies = shareable(driver), spawn.Queue(), spawn.Queue()
+    with running(parties.close_and_idle, queue, replies):
+        queue.put(pool.allocate(SIZE))
+        replies.get(timeout=PATIENCE)
+        assert comes_back(pool)
+
+
+def test_a_closed_buffer_waits_for_an_executors_backlog_but_not_for_its_running_tasks(driver):
+    pool = shareable(driver)
+    with executor() as workers:
+        for _ in range(4):
+            workers.submit(time.sleep, 0.2)
+        with fill(pool.allocate(SIZE), 1) as buffer:
+            future = workers.submit(parties.holds, buffer, 1)
+        assert future.result()
+        sleeping = workers.submit(time.sleep, 2)
+        with pool.allocate(SIZE) as buffer:
+            assert eventually(sleeping.running)
+        assert eventually(lambda: pool.statistics().live_bytes == 0)
+        assert not sleeping.done()
+
+
 @each_kind
 def test_an_empty_buffer_arrives(driver, kind):
     pool, (ours, theirs) = shareable(driver, kind), spawn.Pipe()

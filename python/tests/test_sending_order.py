@@ -1,8 +1,9 @@
-"""The order of work on a sent buffer. Both ends are in one process, so the simulated driver sees every race."""
+"""The order of work on a sent buffer. Both ends are in one process, so the simulator sees every race."""
 
 import ctypes
 import os
 import pickle
+import select
 import signal
 import socket
 import threading
@@ -130,6 +131,35 @@ def test_no_driver_call_that_can_block_is_made_with_the_gil(send):
         assert (gpu.blocking_calls(True), gpu.blocking_calls(False) > 0) == (0, True)
 
 
+as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs to change its user")
+OTHER_USER = 12345
+
+
+@as_root
+def test_a_buffer_of_another_user_is_refused():
+    with machine() as gpu:
+        pool = DeviceMemoryPool(shareable=True)
+        os.seteuid(OTHER_USER)  # A socket keeps the user that began to listen on it.
+        receive = by_pickle(pool.allocate(SIZE))
+        os.seteuid(0)
+        with pytest.raises(cupool.SharingError, match="not trusted"):
+            receive()
+        assert gpu.mapped_segments() == 0
+
+
+@as_root
+@pytest.mark.parametrize("user", [0, OTHER_USER])
+def test_a_sender_hangs_up_on_another_user(user):
+    with machine():
+        server, _ = cupool._native.offer(DeviceMemoryPool(shareable=True).allocate(1)._block)
+        if (child := os.fork()) == 0:
+            os.setuid(user)
+            with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as visitor:
+                visitor.connect(f"\0cupool-offers-1-{server}")
+                os._exit(len(select.select([visitor], [], [], 10 if user else 0.5)[0]))
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == (user != 0)
+
+
 def test_a_channel_carries_metadata_and_counts_what_is_out(tmp_path):
     with machine() as gpu, ipc.Listener(tmp_path / "s") as listener, ipc.connect(tmp_path / "s") as sender:
         receiver, pool, stream = listener.accept(), DeviceMemoryPool(shareable=True), Stream(gpu)
@@ -196,7 +226,8 @@ def test_a_program_ends_cleanly_with_buffers_views_offers_and_a_waiting_thread()
                 sleep(0.3)
 
         simulated_gpu.let_time_pass(simulated_gpu.start())
-        pool, (first, second), slow = cupool.PinnedMemoryPool(shareable=True), cupool.ipc.channel_pair(), Slow()
+        pool, slow = cupool.PinnedMemoryPool(shareable=True), Slow()
+        first, second = cupool.ipc.channel_pair()
         threading.Thread(target=second.receive, daemon=True).start()
         view, queue = memoryview(pool.allocate(8)), multiprocessing.Queue()
         queue.put(pool.allocate(8)), queue.put(pool.allocate(8))

@@ -63,8 +63,8 @@ class bound_block {
 
   void use_on(const placed_stream& user) {
     if (user.is(stream())) return;
-    admit_all_beside(user);
     make_wait(user);
+    admit_all_beside(user);
   }
 
   void move_to(const placed_stream& next, nb::object keeper) {

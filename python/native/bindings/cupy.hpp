@@ -1,5 +1,5 @@
-// CuPy's allocator of device memory. Its C hooks carry no stream, so this is a Python callable, which uses
-// only CuPy's public names.
+// CuPy's two allocators. Its C hooks carry no stream, so these are Python callables. They use only CuPy's
+// public names.
 #pragma once
 
 #include <bitset>
@@ -9,6 +9,7 @@
 
 namespace cupool::python {
 
+/// Never destroyed, since CuPy's memory can outlast everything else.
 class cupy_allocator {
  public:
   /// `source` is the module `_cupy_memory`.
@@ -16,19 +17,59 @@ class cupy_allocator {
       : source_{source},
         current_stream_{source.attr("current_stream")},
         memory_type_{source.attr("UnownedMemory")},
-        pointer_type_{source.attr("MemoryPointer")} {}
+        pointer_type_{source.attr("MemoryPointer")},
+        pinned_pointer_type_{source.attr("PinnedMemoryPointer")} {}
 
-  nb::object operator()(std::size_t bytes) {
+  /// Usable by the CPU at once. Its reuse waits for the stream that is current when it is freed.
+  struct pinned_memory {
+    pinned_memory(const cupy_allocator& from, std::size_t bytes) : allocator{from}, size{bytes} {}
+    pinned_memory(const pinned_memory&) = delete;
+    pinned_memory& operator=(const pinned_memory&) = delete;
+    ~pinned_memory() {
+      if (pointer == nullptr || is_finalizing() || !detail::driver_usable()) return;
+      const nb::error_scope unwinding;
+      try {
+        CUstream stream = allocator.handle_of(allocator.current_stream_(pool->device()));
+        pool->deallocate(stream, pointer, size, without_gil);
+      } catch (const std::exception& failure) {
+        detail::report({pointer, size, failure.what()});
+      }
+    }
+
+    const cupy_allocator& allocator;
+    std::size_t size;
+    framework_pool* pool = nullptr;
+    void* pointer = nullptr;
+  };
+
+  nb::object allocate_device(std::size_t bytes) {
     const int device = current_device();
     const nb::int_ device_object{device};
     nb::object stream = current_stream_(device_object);
-    const placed_stream on{stream_at(nb::cast<std::uintptr_t>(nb::getattr(stream, ptr_name_))), device};
+    const placed_stream on{handle_of(stream), device};
     auto made = std::make_unique<array_memory>(std::move(stream), on, bytes);
-    if (bytes != 0) allocate(*made);
+    if (bytes != 0) {
+      try_twice("OutOfMemoryError", [&] {
+        made->pool = &shared_pool(memory_kind::device, device);
+        if (!used_.test(device)) note_first_use(*made->pool);
+        made->pointer = made->pool->allocate(on.handle(), bytes, without_gil);
+      });
+    }
     const nb::capsule owner{made.get(),
                             [](void* ended) noexcept { delete static_cast<array_memory*>(ended); }};
     const void* const pointer = made.release()->pointer;
     return pointer_type_(memory_type_(address_of(pointer), bytes, owner, device_object), 0);
+  }
+
+  nb::object allocate_pinned(std::size_t bytes) const {
+    auto made = std::make_unique<pinned_memory>(*this, bytes);
+    if (bytes != 0) {
+      try_twice("PinnedOutOfMemoryError", [&] {
+        made->pool = &shared_pool(memory_kind::pinned, current_device());
+        made->pointer = made->pool->allocate_sync(bytes, without_gil);
+      });
+    }
+    return pinned_pointer_type_(nb::cast(made.release(), nb::rv_policy::take_ownership), 0);
   }
 
  private:
@@ -54,22 +95,22 @@ class cupy_allocator {
     return detail::current_device();
   }
 
-  void allocate(array_memory& wanted) {
-    const int device = wanted.on.device();
-    const auto attempt = [&] {
-      wanted.pool = &shared_pool(memory_kind::device, device);
-      if (!used_.test(device)) note_first_use(*wanted.pool);
-      wanted.pointer = wanted.pool->allocate(wanted.on.handle(), wanted.size, without_gil);
-    };
+  [[nodiscard]] CUstream handle_of(const nb::object& stream) const {
+    return stream_at(nb::cast<std::uintptr_t>(nb::getattr(stream, ptr_name_)));
+  }
+
+  /// Like CuPy's own pool, frees the arrays in reference cycles before it gives up.
+  template <class Attempt>
+  void try_twice(const char* error, Attempt attempt) const {
     try {
       return attempt();
     } catch (const out_of_memory&) {
-      nb::module_::import_("gc").attr("collect")();  // As CuPy's own pool does, for arrays in cycles.
+      nb::module_::import_("gc").attr("collect")();
     }
     try {
       attempt();
     } catch (const out_of_memory& failure) {
-      PyErr_SetObject(source_.attr("OutOfMemoryError").ptr(), text_of(failure).ptr());
+      PyErr_SetObject(source_.attr(error).ptr(), text_of(failure).ptr());
       throw nb::python_error{};
     }
   }
@@ -84,17 +125,24 @@ class cupy_allocator {
     });
   }
 
-  nb::object source_, current_stream_, memory_type_, pointer_type_;
+  nb::object source_, current_stream_, memory_type_, pointer_type_, pinned_pointer_type_;
   nb::object ptr_name_ = nb::steal(PyUnicode_InternFromString("ptr"));
   std::bitset<most_devices> used_;
 };
 
 inline void bind_cupy(nb::module_& module) {
-  module.def("cupy_allocator", [](const nb::object& source) {
+  using pinned_memory = cupy_allocator::pinned_memory;
+  const auto address = [](const pinned_memory& self) { return address_of(self.pointer); };
+  nb::class_<pinned_memory>(module, "PinnedMemory", nb::is_weak_referenceable())
+      .def_prop_ro("ptr", address)
+      .def("__int__", address)
+      .def_ro("size", &pinned_memory::size);
+
+  module.def("cupy_allocators", [](const nb::object& source) {
     without_gil([] { pools().expect_copies_between_devices(); });
-    return nb::cpp_function([allocator = std::make_shared<cupy_allocator>(source)](std::size_t size) {
-      return (*allocator)(size);
-    });
+    static auto* const only = new cupy_allocator{source};
+    return std::pair{nb::cpp_function([](std::size_t size) { return only->allocate_device(size); }),
+                     nb::cpp_function([](std::size_t size) { return only->allocate_pinned(size); })};
   });
 }
 

@@ -36,15 +36,8 @@ inline void bind_framework_pools(nb::module_& module) {
     return address_of(
         shared_pool(memory_kind::device, device).allocate(stream_at(stream), bytes, without_gil));
   });
-  module.def(
-      "allocate_pinned",
-      [](int device, std::size_t bytes) {
-        return address_of(pools().get(memory_kind::pinned, device).allocate_sync(bytes));
-      },
-      unlocked{});
-  module.def("deallocate", [](memory_kind kind, int device, std::uintptr_t address, std::size_t bytes,
-                              std::uintptr_t stream) {
-    if (framework_pool* const pool = pools().find(kind, device))
+  module.def("deallocate", [](int device, std::uintptr_t address, std::size_t bytes, std::uintptr_t stream) {
+    if (framework_pool* const pool = pools().find(memory_kind::device, device))
       pool->deallocate(stream_at(stream), pointer_to(address), bytes, without_gil);
   });
 

@@ -80,6 +80,13 @@ inline void require_no_capture(const placed_stream& stream, const char* action) 
   if (is_in_capture(stream)) detail::refuse(action, "its stream is being captured into a graph");
 }
 
+/// Even asking that of the legacy stream would invalidate a blocking stream's capture.
+inline detail::context_ref context_of(const placed_stream& stream) {
+  if (detail::is_default_stream(stream.handle()) && is_in_capture(stream))
+    return detail::context_ref::of(follower_on(stream.device()).context());
+  return detail::regular_context_of(placed_stream::scope{stream}.get());
+}
+
 inline detail::unique_event event_after(const placed_stream& stream) {
   const detail::relaxed_capture relaxed;
   return detail::event_after(placed_stream::scope{stream}.get());
@@ -93,6 +100,12 @@ inline void wait_on_host(const placed_stream& stream) {
 
 /// A capture cannot wait for work outside it, so the host then does.
 inline void order(const placed_stream& earlier, const placed_stream& later) {
+  for (const placed_stream& stream : {earlier, later}) {
+    if (stream.handle() == CU_STREAM_LEGACY && is_in_capture(stream)) {
+      detail::refuse("order a buffer's work with the legacy stream",
+                     "a blocking stream is being captured; make the view before the capture");
+    }
+  }
   if (is_in_capture(later) && !is_in_capture(earlier)) return wait_on_host(earlier);
   const detail::unique_event done = event_after(earlier);
   detail::make_wait(placed_stream::scope{later}.get(), done.get());
@@ -113,7 +126,7 @@ class work_order {
   /// Any stream in the context of `user` may use the buffer from now on. Does not block.
   void admit_all_beside(const placed_stream& user) {
     for (const placed_stream& stream : {own, user}) {
-      const detail::context_ref added = detail::regular_context_of(placed_stream::scope{stream}.get());
+      const detail::context_ref added = context_of(stream);
       const auto is_added = [&](const detail::context_ref& known) { return known.id == added.id; };
       if (std::none_of(contexts_.begin(), contexts_.end(), is_added)) contexts_.push_back(added);
     }

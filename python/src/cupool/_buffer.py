@@ -1,6 +1,5 @@
 """Buffers, and the protocols by which other libraries view them."""
 
-import weakref
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
 
@@ -12,29 +11,11 @@ from cupool._native import Kind
 _CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
 _ANY_CONTIGUOUS = 0x98  # PyBUF_ANY_CONTIGUOUS
 
-# Closed buffers that a queue may still have to pickle.
-_closed: "weakref.WeakValueDictionary[int, Buffer]" = weakref.WeakValueDictionary()
-
-
-def free_closed() -> None:
-    if not _closed or _queues.have_backlog():
-        return
-    waiting = _closed.valuerefs()
-    if not _queues.have_backlog():  # Again, since another thread may have added one in between.
-        for buffer in filter(None, (reference() for reference in waiting)):
-            buffer._block = None
-            _closed.pop(id(buffer), None)
-
-
-def free_all_that_can_be() -> None:
-    free_closed()
-    _native.release_postponed()
-
 
 class Buffer(_native.Exporter):
     """Bytes from a pool's `allocate`, or from another process.
 
-    It is freed, behind the work on it, once it has been closed or collected and its last view is gone. Views come
+    It is freed, behind the work on it, once it is closed or collected and its last view is gone. Views come
     from DLPack, the CUDA array interface and, for pinned and managed memory, the buffer protocol.
     """
 
@@ -43,7 +24,7 @@ class Buffer(_native.Exporter):
     def __init__(
         self, block: _native.Block, refusal: str | None, *, idle: bool = False, metadata: bytes = b""
     ) -> None:
-        """Not for users. `refusal` is why it cannot be sent, and `idle` says that no work can be on it yet."""
+        """Not for users. `refusal` is why it cannot be sent; `idle` says that no work can be on it yet."""
         self._block: _native.Block | None = block
         self._size = block.size
         self._refusal = refusal
@@ -100,9 +81,12 @@ class Buffer(_native.Exporter):
             return
         self._closed = True
         if self._refusal is None and _queues.have_backlog():
-            _closed[id(self)] = self
+            _sending.free_once_pickled(self)
         else:
-            self._block = None
+            self._free()
+
+    def _free(self) -> None:
+        self._block = None
 
     def set_stream(self, stream: object) -> None:
         """Makes `stream` wait for the present one, and take its place."""
@@ -146,7 +130,7 @@ class Buffer(_native.Exporter):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        """Gives the bytes as `uint8`, and makes the consumer's stream, or the CPU, wait for the work on them."""
+        """Gives the bytes as `uint8`. The consumer's stream, or the CPU, waits for the work on them."""
         block, usual = self._open(), self.__dlpack_device__()
         kind, device = usual if dl_device is None else map(int, dl_device)
         if copy:
@@ -158,12 +142,16 @@ class Buffer(_native.Exporter):
 
         if isinstance(stream, int) and stream == -1:
             self._use().admit_all_beside(_streams.LEGACY)
-        elif stream is None and kind != _CUDA:
-            self._wait_for_host()
-        if stream != -1 and (stream is not None or kind in (_CUDA, _CUDA_MANAGED)):
-            self._use().use_on(_streams.handle_of(stream), device if kind != _CUDA_HOST else None)
-        elif kind == _CUDA_HOST and stream is None and dl_device is None:
-            kind = _CPU  # PyTorch takes no other type for host memory, and exports its own pinned tensors so.
+        else:
+            # With no stream, the consumer of managed memory may be on either side.
+            if kind == _CPU or (stream is None and kind != _CUDA):
+                self._wait_for_host()
+            if kind in (_CUDA, _CUDA_MANAGED):
+                self._use().use_on(_streams.handle_of(stream), device)
+            elif stream is not None:
+                self._use().use_on(_streams.handle_of(stream), None)
+            elif dl_device is None:
+                kind = _CPU  # PyTorch takes no other type for host memory, and exports its pinned tensors so.
         return block.view(kind, device).__dlpack__(max_version=max_version)
 
     @property
@@ -171,6 +159,8 @@ class Buffer(_native.Exporter):
         """Such a view keeps only this object, so the memory then lasts as long as it does, even if closed."""
         block = self._lent = self._use()
         block.admit_all_beside(_streams.LEGACY)
+        if (pytorchs := _streams.pytorchs_current()) and not _native.is_capturing(block.stream):
+            block.use_on(*pytorchs)  # It ignores the stream below.
         return {
             "version": 3,
             "shape": (self._size,),

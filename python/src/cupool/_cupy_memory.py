@@ -1,19 +1,13 @@
-"""CuPy's allocator of pinned memory, and what native/bindings/cupy.hpp needs for that of device memory."""
+"""What the allocators of native/bindings/cupy.hpp need of CuPy."""
 
-import gc
-import os
-import sys
 import warnings
-from collections.abc import Callable
-from typing import Any
 
 import cupy
-
-from cupool import _native
 
 current_stream = cupy.cuda.get_current_stream
 UnownedMemory = cupy.cuda.UnownedMemory
 MemoryPointer = cupy.cuda.MemoryPointer
+PinnedMemoryPointer = cupy.cuda.PinnedMemoryPointer
 
 
 class OutOfMemoryError(cupy.cuda.memory.OutOfMemoryError):  # type: ignore[misc]
@@ -39,37 +33,3 @@ def warn_of_copies(first: int, second: int) -> None:
         RuntimeWarning,
         stacklevel=2,
     )
-
-
-def _allocate_pinned(device: int, size: int) -> int:
-    try:
-        return _native.allocate_pinned(device, size)
-    except MemoryError:
-        gc.collect()
-    try:
-        return _native.allocate_pinned(device, size)
-    except MemoryError as error:
-        raise PinnedOutOfMemoryError(str(error)) from None
-
-
-class _PinnedBlock(cupy.cuda.PinnedMemory):  # type: ignore[misc]
-    """Usable by the CPU at once. Its reuse waits for the stream that is current when it is freed."""
-
-    ptr = 0
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self._device = _native.resolve_device(None)
-        self._process = os.getpid()
-        if size != 0:
-            self.ptr = _allocate_pinned(self._device, size)
-
-    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        # In a forked child, even asking for the stream can fail.
-        if self.ptr != 0 and not finalizing() and self._process == os.getpid():
-            stream = current_stream(self._device).ptr
-            _native.deallocate(_native.Kind.pinned, self._device, self.ptr, self.size, stream)
-
-
-def allocate_pinned(size: int) -> Any:
-    return cupy.cuda.PinnedMemoryPointer(_PinnedBlock(size), 0)

@@ -32,7 +32,7 @@ def statistics(device: int | None = None, *, pinned: bool = False) -> Statistics
 
 
 def backing(device: int | None = None) -> str | None:
-    """Where the memory of `device`, by default the current one, comes from: "pages", "driver_pool" or "plain".
+    """The backing of `device`, by default the current one: "pages", "driver_pool" or "plain".
 
     None before its first allocation.
     """

@@ -84,7 +84,8 @@ class MemoryPool:
                 _native.Backing[backing],
             )
         except ValueError as error:
-            raise ValueError(f"{error} ({placed_by}, backing={backing!r})") from None
+            arguments = placed_by if backing == "automatic" else f"{placed_by}, {backing=}"
+            raise ValueError(f"{error} ({arguments})") from None
         if shareable:
             _sending.finish_before_exit()
 
@@ -97,12 +98,13 @@ class MemoryPool:
         """
         size = in_range("nbytes", nbytes)
         idle = stream is None and self._is_for_host
-        _buffer.free_closed()
+        _sending.free_closed()
         block = _native.allocate_block(self._pool, size, None if idle else _streams.handle_of(stream), stream)
         return _buffer.Buffer(block, self._refusal, idle=idle)
 
     def statistics(self) -> PoolStatistics:
-        _buffer.free_all_that_can_be()
+        _sending.free_closed()
+        _native.release_postponed()
         return PoolStatistics(*self._pool.statistics())
 
     def reset_peaks(self) -> None:
@@ -114,7 +116,8 @@ class MemoryPool:
         Waits for the work that still uses freed memory, and so can invalidate an open graph capture.
         """
         size = in_range("keep_bytes", keep_bytes)
-        _buffer.free_all_that_can_be()
+        _sending.free_closed()
+        _native.release_postponed()
         self._pool.trim(size)
 
     trim_to = trim

@@ -19,27 +19,37 @@ def _arguments_of(thread: threading.Thread) -> tuple[Any, ...]:
     return getattr(thread, "_args", ())
 
 
+def _is_in(thread: Any, function: str) -> bool:
+    frame = sys._current_frames().get(thread.ident)
+    while frame is not None and frame.f_code.co_name != function:
+        frame = frame.f_back
+    return frame is not None
+
+
+def _is_feeding(thread: threading.Thread) -> bool:
+    """A `put` takes it off its condition's list of waiters."""
+    arguments = _arguments_of(thread) if thread.name == _FEEDER else ()
+    return len(arguments) > _NOT_EMPTY and not arguments[_NOT_EMPTY]._waiters
+
+
 def _has_backlog(thread: Any) -> bool:
-    if thread.name == _FEEDER:
-        return any(not condition._waiters for condition in _arguments_of(thread)[_NOT_EMPTY:][:1])
     if getattr(thread, "pending_work_items", None):  # A ProcessPoolExecutor's.
-        return True
+        return not thread.work_ids_queue.empty() or _is_in(thread, "add_call_item_to_queue")
     is_pools = getattr(getattr(thread, "_target", None), "__qualname__", None) == "Pool._handle_tasks"
     return is_pools and any(_arguments_of(thread)[-1:])
 
 
 def have_backlog() -> bool:
     """Whether any may have an item that it has not pickled yet. It errs towards yes."""
-    # A feeder that has been woken is no longer waiting, but an executor's item can pass to one meanwhile.
-    threads = sorted(threading.enumerate(), key=lambda thread: thread.name == _FEEDER)
-    return any(map(_has_backlog, threads))
+    # In the order in which an item moves: from an executor to a feeder, which may only then be started.
+    return any(map(_has_backlog, threading.enumerate())) or any(map(_is_feeding, threading.enumerate()))
 
 
 def destination() -> connection.Connection | None:
     """Where the pickle that this thread is making will be written, if that can be told."""
     thread = threading.current_thread()
     if thread.name == _FEEDER:
-        found = _arguments_of(thread)[_SEND_BYTES].__self__
+        found = getattr(_arguments_of(thread)[_SEND_BYTES], "__self__", None)
     else:
         frame: Any = sys._getframe(1)
         while frame is not None and frame.f_code not in _WRITERS:

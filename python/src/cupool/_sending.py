@@ -1,6 +1,6 @@
 """Offers that are under way through multiprocessing, and taking back those that nobody can receive any more.
 
-A pickled buffer is a ticket for an offer: see native/buffers/questions.hpp. Its carrier is what it was written to.
+A pickled buffer is a ticket for an offer: see native/buffers/questions.hpp. It is written to a carrier.
 """
 
 import array
@@ -89,12 +89,39 @@ class _NewProcess(_Carrier):
 # It is re-entrant for the sake of finalisers and signal handlers that send.
 _lock = threading.RLock()
 _carriers: dict[object, _Carrier] = {}
+_closed: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _watcher: threading.Thread | None = None
+
+
+def _start_watching() -> None:
+    """Needs the lock."""
+    global _watcher
+    if _watcher is None:
+        with contextlib.suppress(RuntimeError):  # No thread can start once exit has begun.
+            starting = threading.Thread(target=_watch, name="cupool-offers", daemon=True)
+            starting.start()
+            _watcher = starting
+
+
+def free_once_pickled(buffer: Any) -> None:
+    """For a closed buffer that a queue may still have. Its collection frees it too."""
+    with _lock:
+        _closed[id(buffer)] = buffer
+        _start_watching()
+
+
+def free_closed() -> None:
+    if not _closed or _queues.have_backlog():
+        return
+    waiting = _closed.valuerefs()
+    if not _queues.have_backlog():  # Again, since another thread may have added one in between.
+        for buffer in filter(None, (reference() for reference in waiting)):
+            buffer._free()
+            _closed.pop(id(buffer), None)
 
 
 def offer(block: _native.Block) -> Ticket:
     """For a reducer."""
-    global _watcher
     ticket = _native.offer(block)
     popen = context.get_spawning_popen()
     writer = None if popen else _queues.destination()
@@ -109,11 +136,7 @@ def offer(block: _native.Block) -> Ticket:
             _carriers[key] = carrier
         carrier.tickets.append(ticket)
         carrier.idle_since = time.monotonic()
-        if _watcher is None:
-            with contextlib.suppress(RuntimeError):  # No thread can start once exit has begun.
-                starting = threading.Thread(target=_watch, name="cupool-offers", daemon=True)
-                starting.start()
-                _watcher = starting
+        _start_watching()
     return ticket
 
 
@@ -142,8 +165,9 @@ def _watch() -> None:
         while True:
             time.sleep(TICK)
             _sweep()
+            free_closed()
             with _lock:
-                if not _carriers:
+                if not _carriers and not _closed:
                     _watcher = None
                     return
     except RuntimeError:  # CUDA can no longer be used, because exit has begun.

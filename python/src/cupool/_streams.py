@@ -42,6 +42,16 @@ def handle_of(stream: object) -> int:
     return handle or LEGACY
 
 
+def pytorchs_current() -> tuple[int, int] | None:
+    """The handle and the device, if PyTorch has started CUDA and is not capturing."""
+    with contextlib.suppress(KeyError, AttributeError):
+        cuda = sys.modules["torch"].cuda
+        if cuda.is_initialized() and not cuda.is_current_stream_capturing():
+            stream = cuda.current_stream()
+            return stream.cuda_stream, stream.device_index
+    return None
+
+
 def _torch_captures(cuda: Any) -> bool:
     if not cuda.is_initialized():
         return False

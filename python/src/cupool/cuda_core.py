@@ -36,4 +36,4 @@ class MemoryResource(core.MemoryResource):  # type: ignore[misc]
             raise
 
     def deallocate(self, ptr: Any, size: int, stream: Any = None) -> None:
-        _native.deallocate(_native.Kind.device, self._device, int(ptr), size, _streams.handle_of(stream))
+        _native.deallocate(self._device, int(ptr), size, _streams.handle_of(stream))

@@ -17,5 +17,6 @@ def install(*, max_pool_size: int | None = None) -> None:
 
     _frameworks.set_max_pool_size(max_pool_size)
     _frameworks.keep_nccl_from_registering_pages()
-    cupy.cuda.set_allocator(_native.cupy_allocator(_cupy_memory))
-    cupy.cuda.set_pinned_memory_allocator(_cupy_memory.allocate_pinned)
+    allocate_device, allocate_pinned = _native.cupy_allocators(_cupy_memory)
+    cupy.cuda.set_allocator(allocate_device)
+    cupy.cuda.set_pinned_memory_allocator(allocate_pinned)

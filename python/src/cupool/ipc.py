@@ -111,8 +111,8 @@ class Channel:
 class Listener:
     """Accepts channels at a path, and removes the socket file at its end. It needs no CUDA.
 
-    A peer can reach the whole of every pool that it gets a buffer from, so only `trusted_users` may connect: by
-    default, this process's user.
+    A peer can reach the whole of every pool that it gets a buffer from, so only `trusted_users` may connect:
+    by default, this process's user.
     """
 
     def __init__(self, path: _Path, *, trusted_users: Iterable[int] | None = None) -> None:
