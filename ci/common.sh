@@ -87,6 +87,9 @@ need_rmm() {
   pip_install rmm --python-version 3.12 --only-binary=:all: librmm-cu13==26.10.0 rapids-logger==0.3.0
 }
 
+# The Python package's binding library.
+nanobind=nanobind==3.1.0
+
 # The two ends of what the PyTorch backend supports.
 torch_versions=(2.11.0 2.16.0)
 

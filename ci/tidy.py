@@ -15,6 +15,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -26,6 +27,7 @@ LOCK_MISUSE = ROOT / "test/headers/lock_misuse.cpp"
 # A build with CUPOOL_NO_GPU leaves these out, so the compiler's warnings come from here.
 BENCHMARKS = ROOT / "benchmarks"
 BACKEND = ROOT / "python/src/cupool/_backend"
+MODULE = ROOT / "python/native/module.cpp"
 WARNINGS = ["-Wall", "-Wextra", "-Werror"]
 INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)[>"]', re.MULTILINE)
 
@@ -127,6 +129,7 @@ def main() -> int:
     parser.add_argument("--build", type=Path, required=True, help="holds compile_commands.json")
     parser.add_argument("--cache", type=Path, required=True)
     parser.add_argument("--torch", type=Path, required=True, help="the newest PyTorch's folder")
+    parser.add_argument("--nanobind", type=Path, required=True, help="its package's folder")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("files", type=Path, nargs="+")
     args = parser.parse_args()
@@ -146,6 +149,8 @@ def main() -> int:
                 '-DCUPOOL_BACKEND_KEY=""',
                 *WARNINGS,
             ]
+        if source == MODULE:
+            flags = [*flags, f"-isystem{args.nanobind}/include", f"-isystem{sysconfig.get_path('include')}"]
         if source.suffix == ".cu":
             flags = [*flags, "-xcuda", "--cuda-host-only", f"--cuda-path={cuda}", "-nocudalib"]
             flags += ["--offload-arch=sm_90", "-Wno-unknown-cuda-version"]
