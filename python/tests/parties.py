@@ -4,6 +4,7 @@ A simulated process cannot see another's memory, so there only sizes and lifetim
 """
 
 import os
+import pickle
 import signal
 import time
 
@@ -148,6 +149,36 @@ def send_and_idle(pipe, count, seconds=0.0):
     for _ in range(count):
         pipe.send(make(1, seconds))
     idle()
+
+
+def send_on_and_idle(buffer, pipe):
+    pipe.send(buffer)
+    buffer.close()
+    idle()
+
+
+def produce_behind(queue, count):
+    cupool._sending.EXIT_PATIENCE = 1
+    for item in (*range(count), make(1)):
+        queue.put(item)
+
+
+def check_channel(channel, value):
+    assert holds(channel.receive(timeout=PATIENCE), value)
+
+
+def open_pickle(pickled):
+    pickle.loads(pickled)
+
+
+class Opener:
+    """Arrives as what its pickle holds."""
+
+    def __init__(self, pickled):
+        self.pickled = pickled
+
+    def __reduce__(self):
+        return pickle.loads, (self.pickled,)
 
 
 def send_unshareable():

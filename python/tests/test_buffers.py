@@ -11,7 +11,7 @@ import weakref
 
 import pytest
 
-from cupool import CudaError, DeviceMemoryPool, ManagedMemoryPool, PinnedMemoryPool
+from cupool import CudaError, DeviceMemoryPool, ManagedMemoryPool, PinnedMemoryPool, _native, statistics
 from simulated_gpu import LEGACY_STREAM, Stream, machine, simulated
 
 pytestmark = simulated
@@ -256,6 +256,45 @@ def test_a_host_view_waits_for_the_work_and_keeps_the_memory(kind, way):
         assert ctypes.string_at(address + 5, 1) == b"*"
         del view, buffer
         assert live(pool) == 0
+
+
+@pytest.mark.parametrize("way", HOST_VIEWS)
+@pytest.mark.needs("numpy")
+def test_reuse_waits_for_an_upload_of_a_host_view_on_any_stream(way):
+    import numpy
+
+    with machine() as gpu:
+        pool, uploader = PinnedMemoryPool(), Stream(gpu)
+        with pool.allocate(SIZE) as buffer:
+            HOST_VIEWS[way](numpy, buffer)
+            gpu.keep_busy(uploader)
+            gpu.fill(uploader, buffer.ptr, SIZE, 1)
+            memoryview(buffer)
+            assert gpu.is_busy(uploader)
+        del buffer
+        overwrite_free_memory(gpu, pool, LEGACY_STREAM)
+
+
+def test_memory_for_numba_is_usable_on_every_stream_and_reused_after_all():
+    with machine() as gpu:
+        streams = [Stream(gpu), Stream(gpu)]
+        for stream in streams * 3:
+            block = _native.allocate_for_any_stream(0, SIZE)
+            gpu.keep_busy(stream), gpu.fill(stream, block.address, SIZE, 1)
+            del block
+            gpu.synchronize(LEGACY_STREAM)
+        assert statistics().live_bytes == 0
+
+
+def test_freeing_a_viewed_buffer_runs_no_python_code():
+    """That would swallow a Ctrl-C."""
+    with machine():
+        buffers, calls = [DeviceMemoryPool().allocate(SIZE)], []
+        buffers[0].record_stream(None)
+        sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
+        buffers.clear()
+        sys.setprofile(None)
+        assert calls == []
 
 
 def test_a_host_buffer_with_no_stream_waits_only_once_the_gpu_may_have_it():

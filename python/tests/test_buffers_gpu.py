@@ -188,8 +188,9 @@ def test_a_sender_that_dies_during_its_work_gives_an_error_in_place_of_a_hung_st
     sender.start()
     buffer = ours.recv()
     sender.kill()
-    with pytest.raises(cupool.SharingError, match="died"):
-        buffer.synchronize()
+    for use in (buffer.synchronize, buffer.__dlpack__, lambda: buffer.__cuda_array_interface__):
+        with pytest.raises(cupool.SharingError, match="died"):
+            use()
 
 
 @pytest.mark.parametrize("python_is", ["exporter", "importer"])

@@ -81,6 +81,17 @@ def test_a_thread_does_not_take_an_ended_threads_default_stream_for_its_own():
         assert cupool.statistics().allocations == 3
 
 
+def test_pinned_memory_is_reused_only_after_the_stream_that_is_current_at_its_free():
+    with machine() as gpu:
+        cupy, reader = cupy_on_cupool(), Stream(gpu)
+        memory = cupy.cuda.alloc_pinned_memory(MIB)
+        assert (len(memoryview(memory)), int(memory.mem)) == (MIB, memory.ptr)
+        gpu.keep_busy(reader), gpu.fill(reader, memory.ptr, MIB, 1)
+        streams.append(reader)
+        del memory
+        gpu.fill(None, cupy.cuda.alloc_pinned_memory(MIB).ptr, MIB, 2)
+
+
 def test_exhaustion_collects_cycles_and_then_raises_cupys_error():
     with machine():
         cupy = cupy_on_cupool(max_pool_size=64 * MIB)

@@ -1,5 +1,6 @@
 """What works with neither a framework nor a GPU."""
 
+import ast
 import dataclasses
 import sys
 import types
@@ -24,6 +25,19 @@ def test_using_the_package_loads_no_framework_and_no_driver(tmp_path):
 def test_the_wheel_is_typed_and_needs_no_other_package():
     assert not metadata.requires("cupool")
     assert all((resources.files("cupool") / name).is_file() for name in ("py.typed", "_native.pyi"))
+
+
+def test_the_stub_has_the_names_of_the_module_and_its_classes():
+    def compare(node, thing):
+        stubbed = {getattr(item, "name", None): item for item in node.body}
+        stubbed |= {item.targets[0].id: item for item in node.body if isinstance(item, ast.Assign)}
+        public = {name for name in stubbed if name and not name.startswith("_")}
+        assert public == {name for name in vars(thing) if name[0] not in "_@"}
+        for name in public:
+            if isinstance(stubbed[name], ast.ClassDef):
+                compare(stubbed[name], getattr(thing, name))
+
+    compare(ast.parse((resources.files("cupool") / "_native.pyi").read_text()), cupool._native)
 
 
 def test_a_star_import_does_not_hide_the_frameworks():

@@ -179,6 +179,25 @@ def test_a_producer_may_end_right_after_its_last_put(driver):
         assert holds(buffer, value)
 
 
+def test_a_producer_stays_while_the_items_ahead_of_its_buffer_are_read(driver):
+    parties.use(driver)
+    queue = spawn.Queue()
+    with running(parties.produce_behind, queue, 10):
+        for _ in range(10):
+            queue.get(timeout=PATIENCE), time.sleep(0.2)
+        assert holds(queue.get(timeout=PATIENCE), 1)
+
+
+@each_start
+def test_an_end_of_a_channel_can_be_a_process_argument(driver, start):
+    pool, (ours, theirs) = shareable(driver), cupool.ipc.channel_pair()
+    with running(parties.check_channel, theirs, 2, context=multiprocessing.get_context(start)) as process:
+        theirs.close()
+        ours.send(fill(pool.allocate(SIZE), 2))
+        process.join(PATIENCE)
+        assert process.exitcode == 0
+
+
 # Buffers that go astray.
 
 
@@ -243,6 +262,43 @@ def test_a_buffer_that_was_sent_on_and_never_received_comes_back(driver):
         assert is_out(pool)
         reader.close()
         assert comes_back(pool)
+
+
+def test_a_buffer_that_was_sent_on_comes_back_when_the_middle_process_is_killed(driver):
+    pool, (reader, writer) = shareable(driver), spawn.Pipe()
+    with pool.allocate(SIZE) as buffer, running(parties.send_on_and_idle, buffer, writer):
+        buffer.close()
+        assert reader.poll(PATIENCE)
+    assert comes_back(pool)
+
+
+def test_a_lost_pickle_expires_although_its_pipe_stays_busy(driver):
+    pool, (reader, writer) = shareable(driver), spawn.Pipe()
+    other, _sending.CLAIM_TIME = DeviceMemoryPool(shareable=True), 1
+    writer.send(pool.allocate(SIZE)), reader.recv_bytes()
+    assert eventually(lambda: (writer.send(other.allocate(1)), reader.recv(), not is_out(pool))[-1])
+
+
+def test_writing_to_a_closed_end_that_has_sent_a_buffer_does_not_hang(driver):
+    pool, (ours, theirs) = shareable(driver), spawn.Pipe()
+    with ours:
+        ours.send(fill(pool.allocate(SIZE), 1))
+    with pytest.raises(ConnectionError):
+        theirs.send(bytes(SIZE))
+
+
+def test_a_buffer_that_cannot_be_received_does_not_hang_a_process_pool(driver):
+    pickled = bytes(ForkingPickler.dumps(shareable(driver).allocate(SIZE)))
+    pickle.loads(pickled)
+    with spawn.Pool(1, parties.ready) as workers:
+        lost = workers.apply_async(parties.Opener, [pickled]).get(PATIENCE)
+        for use in (
+            lambda: lost.ptr,
+            lambda: workers.apply_async(parties.holds, [parties.Opener(pickled), 1]).get(PATIENCE),
+            lambda: workers.apply_async(parties.open_pickle, [pickled]).get(PATIENCE),
+        ):
+            with pytest.raises(cupool.SharingError, match="received already"):
+                use()
 
 
 def test_a_pickle_opens_only_once(driver):

@@ -1,6 +1,7 @@
 """The order of work on a sent buffer. Both ends are in one process, so the simulator sees every race."""
 
 import ctypes
+import multiprocessing
 import os
 import pickle
 import select
@@ -103,12 +104,15 @@ def test_a_buffer_that_is_sent_on_follows_the_middle_process_and_outlasts_its_ho
 def test_a_buffer_arrives_on_its_own_gpu_whichever_is_current():
     with machine(gpus=2) as gpu:
         gpu.set_device(1)
-        receive = by_pickle(slowly_filled(gpu, DeviceMemoryPool(shareable=True)))
+        buffer = slowly_filled(gpu, DeviceMemoryPool(shareable=True))
+        gpu.hold_up(LEGACY_STREAM), gpu.fill(LEGACY_STREAM, buffer.ptr, SIZE, 1)
+        receive = by_pickle(buffer)
         gpu.set_device(0)
         buffer = receive()
         assert (buffer.device, gpu.device()) == (1, 0)
         gpu.set_device(1)
         gpu.expect(LEGACY_STREAM, buffer.ptr, SIZE, 1)
+        assert gpu.calls(b"cuMemPoolSetAccess") == 0
 
 
 @each_way
@@ -158,6 +162,23 @@ def test_a_sender_hangs_up_on_another_user(user):
                 visitor.connect(f"\0cupool-offers-1-{server}")
                 os._exit(len(select.select([visitor], [], [], 10 if user else 0.5)[0]))
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == (user != 0)
+
+
+def test_a_pool_that_is_full_of_closed_buffers_waits_for_the_queue_or_names_them():
+    class Slow:
+        def __reduce__(self):
+            pickled.wait()
+            return int, ()
+
+    with machine():
+        pool, queue, pickled = DeviceMemoryPool(0, SIZE, True), multiprocessing.Queue(), threading.Event()
+        queue.put(Slow())
+        with pool.allocate(SIZE) as closed:
+            pass
+        with pytest.raises(MemoryError, match="Closed buffers"):
+            pool.allocate(SIZE)
+        threading.Timer(0.1, pickled.set).start()
+        assert (pool.allocate(SIZE).size, closed.closed) == (SIZE, True)
 
 
 def test_a_channel_carries_metadata_and_counts_what_is_out(tmp_path):

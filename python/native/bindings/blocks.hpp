@@ -55,9 +55,7 @@ inline void bind_blocks(nb::module_& module) {
              nb::arg("stream").none());
   module.def("allocate_for_any_stream", &allocate_for_any_stream);
   module.def("release_postponed", &bound_block::release_postponed);
-  module.def("is_capturing", [](std::uintptr_t handle) {
-    return !detail::is_default_stream(stream_at(handle)) && detail::is_capturing(stream_at(handle)) == true;
-  });
+  module.def("is_capturing", &is_capturing_created_stream);
 
   nb::class_<bound_block>(module, "Block")
       .def_prop_ro("address",
@@ -89,6 +87,9 @@ inline void bind_blocks(nb::module_& module) {
             self.move_to(self.place(stream_at(handle)), std::move(keeper));
           },
           nb::arg("handle"), nb::arg("stream").none())
+      .def("guard_reuse",
+           [](bound_block& self) { self.admit_all_beside(self.place(CU_STREAM_LEGACY), heeded_by::reuse); })
+      .def("check", [](const bound_block& self) { self.memory().check(); })
       .def("synchronize",
            [](const bound_block& self) {
              self.after_all_work("wait for a buffer", [&](const placed_stream& latest) {

@@ -4,7 +4,7 @@
 #include <deque>
 
 #include "../buffers/block.hpp"
-#include "interpreter.hpp"
+#include "captures.hpp"
 
 namespace cupool::python {
 
@@ -14,14 +14,6 @@ struct kept_order {
   work_order streams;
   nb::object keeper;
 };
-
-/// Whether `work_order::latest` would invalidate a capture. The driver does not list them, so this knows only
-/// those of the buffer's own stream, of blocking streams, and of the frameworks' usual streams.
-inline bool would_break_capture(const work_order& streams) {
-  return streams.has_other_users() &&
-         (is_in_capture(streams.own) || is_in_capture({CU_STREAM_LEGACY, streams.own.device()}) ||
-          nb::cast<bool>(nb::module_::import_("cupool._streams").attr("a_framework_captures")()));
-}
 
 /// Every method needs the GIL.
 class bound_block {
@@ -59,7 +51,9 @@ class bound_block {
   }
 
   /// The work on `user` may go on for as long as the block lives.
-  void admit_all_beside(const placed_stream& user) { state_->order.streams.admit_all_beside(user); }
+  void admit_all_beside(const placed_stream& user, heeded_by waiters = heeded_by::everyone) {
+    state_->order.streams.admit_all_beside(user, waiters);
+  }
 
   void use_on(const placed_stream& user) {
     if (user.is(stream())) return;
@@ -78,8 +72,9 @@ class bound_block {
   auto after_all_work(const char* action, Work work) const {
     detail::require_driver_usable();
     const kept_order now = state_->order;
-    if (would_break_capture(now.streams)) detail::refuse(action, "a stream is being captured into a graph");
-    return without_gil([&] { return work(now.streams.latest()); });
+    if (would_break_capture(now.streams, heeded_by::everyone))
+      detail::refuse(action, "a stream is being captured into a graph");
+    return without_gil([&] { return work(now.streams.latest(heeded_by::everyone)); });
   }
 
  private:
@@ -104,8 +99,9 @@ class bound_block {
     if (is_finalizing()) return false;
     const work_order& streams = ended.order.streams;
     block& memory = ended.memory;
-    if ((streams.has_other_users() || memory.peer() != nullptr) && !may_release_now(ended)) return false;
-    memory.release(streams.has_other_users() ? without_gil([&] { return streams.latest(); }) : streams.own,
+    const bool others = streams.has_other_users(heeded_by::reuse);
+    if ((others || memory.peer() != nullptr) && !may_release_now(ended)) return false;
+    memory.release(others ? without_gil([&] { return streams.latest(heeded_by::reuse); }) : streams.own,
                    without_gil);
     return true;
   } catch (const std::exception&) {
@@ -115,7 +111,7 @@ class bound_block {
   /// Memory that is freed on a capturing stream stays the graph's.
   static bool may_release_now(state& ended) {
     const work_order& streams = ended.order.streams;
-    if (!is_in_capture(streams.own)) return !would_break_capture(streams);
+    if (!is_in_capture(streams.own)) return !would_break_capture(streams, heeded_by::reuse);
     const placed_stream::scope own{streams.own};
     if (!detail::identify(own.get()).capturing()) return false;
     if (const pool_access* const pool = ended.memory.pool()) {

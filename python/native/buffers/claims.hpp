@@ -52,6 +52,7 @@ class sender_connection {
       } else if (watched[0].revents == 0) {
         read_answer();
       } else if (ipc::buffer arrived = next_buffer(); arrived.metadata_as<delivery>().serial == serial_) {
+        sockets::try_send(socket_.get(), bytes_of(question{question::kind::arrived, serial_, offer}));
         return arrived;
       }
     }

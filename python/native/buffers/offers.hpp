@@ -76,10 +76,11 @@ class receiver_connection {
     relays_.reset();
   }
 
-  /// Whether a buffer that it has sent still waits for this process's GPU work.
+  /// Whether a claimed buffer has not arrived yet, or still waits for this process's GPU work.
   [[nodiscard]] bool has_work_under_way() {
     const std::lock_guard lock{relays_mutex_};
-    return relays_ && relays_->any([](detail::service_context& relay) {
+    if (!relays_) return false;
+    return delivering_ || relays_->any([](detail::service_context& relay) {
       const detail::context_scope scope{relay.context()};
       return detail::is_still_working(relay.stream());
     });
@@ -88,6 +89,8 @@ class receiver_connection {
  private:
   /// False if the receiver has gone.
   bool reply_to(const question& asked) noexcept try {
+    delivering_ = asked.what == question::kind::claim;
+    if (asked.what == question::kind::arrived) return true;
     const sockets::background::driver_turn turn;
     answer reply{asked.serial, 0, {}};
     try {
@@ -96,6 +99,7 @@ class receiver_connection {
     } catch (const std::exception& failure) {
       std::string_view{failure.what()}.copy(reply.refusal.data(), reply.refusal.size() - 1);
     }
+    delivering_ = false;
     return sockets::try_send(socket_.get(), bytes_of(reply)) == sockets::transfer::done;
   } catch (const std::exception&) {
     return false;
@@ -137,6 +141,7 @@ class receiver_connection {
   const sockets::background::kept_from_children kept_{socket_.get()};
   std::optional<sockets::channel_end> channel_;
   std::uint64_t sent_ = 0;
+  std::atomic<bool> delivering_{false};
 
   std::mutex relays_mutex_;  ///< Guards only their end.
   std::optional<device_services> relays_{std::in_place};

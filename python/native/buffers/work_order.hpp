@@ -111,6 +111,9 @@ inline void order(const placed_stream& earlier, const placed_stream& later) {
   detail::make_wait(placed_stream::scope{later}.get(), done.get());
 }
 
+/// Who must wait for the work of a buffer's other streams: only its next owner, or also views and receivers.
+enum class heeded_by { reuse, everyone };
+
 /// A buffer's own stream, and the contexts in which others have had it.
 ///
 /// Those others are never touched again. The array protocols give a bare handle or none, and the stream may
@@ -121,10 +124,13 @@ class work_order {
 
   explicit work_order(placed_stream stream) noexcept : own{stream} {}
 
-  [[nodiscard]] bool has_other_users() const noexcept { return !contexts_.empty(); }
+  [[nodiscard]] bool has_other_users(heeded_by waiter) const noexcept {
+    return waiter == heeded_by::reuse ? !contexts_.empty() : heeded_by_everyone_;
+  }
 
   /// Any stream in the context of `user` may use the buffer from now on. Does not block.
-  void admit_all_beside(const placed_stream& user) {
+  void admit_all_beside(const placed_stream& user, heeded_by waiters) {
+    heeded_by_everyone_ |= waiters == heeded_by::everyone;
     for (const placed_stream& stream : {own, user}) {
       const detail::context_ref added = context_of(stream);
       const auto is_added = [&](const detail::context_ref& known) { return known.id == added.id; };
@@ -134,13 +140,13 @@ class work_order {
 
   void move_to(const placed_stream& stream) {
     own = stream;
-    if (has_other_users()) admit_all_beside(stream);
+    if (has_other_users(heeded_by::reuse)) admit_all_beside(stream, heeded_by::reuse);
   }
 
   /// A stream that is behind all work that has been queued on the buffer. None of the program's streams is
   /// made to wait. If there are other users, this invalidates any capture that is open in their contexts.
-  [[nodiscard]] placed_stream latest() const {
-    if (!has_other_users()) return own;
+  [[nodiscard]] placed_stream latest(heeded_by waiter) const {
+    if (!has_other_users(waiter)) return own;
     detail::load_sharing();
     const detail::relaxed_capture relaxed;
     CUstream follower = follower_on(own.device()).stream();
@@ -154,6 +160,7 @@ class work_order {
 
  private:
   std::vector<detail::context_ref> contexts_;
+  bool heeded_by_everyone_ = false;
 };
 
 }  // namespace cupool::python

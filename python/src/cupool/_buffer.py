@@ -40,8 +40,9 @@ class Buffer(_native.Exporter):
         return block
 
     def _use(self) -> _native.Block:
-        self._idle = False
-        return self._open()
+        block, self._idle = self._open(), False
+        block.check()
+        return block
 
     @property
     def size(self) -> int:
@@ -130,7 +131,7 @@ class Buffer(_native.Exporter):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        """Gives the bytes as `uint8`. The consumer's stream, or the CPU, waits for the work on them."""
+        """Gives the bytes as `uint8`. The consumer's stream, or the CPU, waits for the buffer's."""
         block, usual = self._open(), self.__dlpack_device__()
         kind, device = usual if dl_device is None else map(int, dl_device)
         if copy:
@@ -171,10 +172,10 @@ class Buffer(_native.Exporter):
         }
 
     def _wait_for_host(self) -> None:
-        """The view could be handed to the GPU, so only the first one can skip the wait."""
+        """Any stream may get the view. So reuse waits for all, and only the first view skips this wait."""
         if not self._idle:
             self.synchronize()
-        self._idle = False
+        self._use().guard_reuse()
 
     def _host_view(self, flags: int) -> Any:
         block = self._open()
@@ -198,9 +199,36 @@ class Buffer(_native.Exporter):
         raise TypeError(f"cupool: cannot pickle or copy this buffer: {reason}")
 
 
+class _LostBuffer(Buffer):
+    """Stands for one that could not be received, and raises the reason at any use."""
+
+    __slots__ = ("_error",)
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error.with_traceback(None)
+        self._block, self._closed, self._metadata, self._refusal = None, False, b"", str(error)
+
+    def _open(self) -> NoReturn:
+        raise self._error
+
+    @property
+    def size(self) -> NoReturn:
+        self._open()
+
+    def __repr__(self) -> str:
+        return f"<cupool.Buffer, lost: {self._error}>"
+
+
 def _receive(server: int, offer: int, kind: int, gpu: bytes) -> Buffer:
     _sending.finish_before_exit()
-    block = _native.claim(server, offer, Kind(kind), gpu) if offer else _native.claim_empty(Kind(kind), gpu)
+    try:
+        block = (
+            _native.claim(server, offer, Kind(kind), gpu) if offer else _native.claim_empty(Kind(kind), gpu)
+        )
+    except (ValueError, RuntimeError) as error:
+        if not _queues.would_hang_a_pool():
+            raise
+        return _LostBuffer(error)
     return Buffer(block, None)
 
 
@@ -209,7 +237,7 @@ def _reduce(buffer: Buffer) -> tuple[Any, ...]:
         block = buffer._sendable()
         ticket = _sending.offer(block) if block.size != 0 else (0, 0)
         return _receive, (*ticket, block.kind.value, _native.gpu_of(block))
-    except (ValueError, RuntimeError) as error:
+    except (ValueError, RuntimeError, OSError) as error:
         if not _queues.would_drop_the_item():
             raise
         return _queues.failure_for_receiver(error)

@@ -6,6 +6,7 @@ from typing import Any, Literal, NoReturn, SupportsIndex
 
 from cupool import _buffer, _native, _sending, _streams
 from cupool._arguments import LARGEST_ADDRESS, flag, in_range, ordinal
+from cupool._errors import OutOfMemoryError
 from cupool._frameworks import Statistics
 from cupool._native import Kind, Place
 
@@ -98,8 +99,19 @@ class MemoryPool:
         """
         size = in_range("nbytes", nbytes)
         idle = stream is None and self._is_for_host
-        _sending.free_closed()
-        block = _native.allocate_block(self._pool, size, None if idle else _streams.handle_of(stream), stream)
+        handle = None if idle else _streams.handle_of(stream)
+        waiting = _sending.free_closed()
+        try:
+            block = _native.allocate_block(self._pool, size, handle, stream)
+        except OutOfMemoryError as error:
+            if not (waiting and self._shareable):
+                raise
+            if not _sending.wait_for_closed():
+                raise OutOfMemoryError(
+                    f"{error} Closed buffers are still live because a multiprocessing queue or pool may have "
+                    "yet to pickle them: drop your references to them."
+                ) from None
+            block = _native.allocate_block(self._pool, size, handle, stream)
         return _buffer.Buffer(block, self._refusal, idle=idle)
 
     def statistics(self) -> PoolStatistics:

@@ -69,6 +69,15 @@ def would_drop_the_item() -> bool:
     return thread.name == _FEEDER and any(argument is prints for argument in _arguments_of(thread))
 
 
+def would_hang_a_pool() -> bool:
+    """Whether this thread unpickles for a `Pool`, which an error there stops with its tasks unanswered."""
+    frame: Any = sys._getframe(1)
+    passing = ("cupool.", "multiprocessing.connection", "multiprocessing.queues")
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(passing):
+        frame = frame.f_back
+    return bool(frame.f_globals.get("__name__") == "multiprocessing.pool")
+
+
 def _raise(error: Exception) -> NoReturn:
     raise error
 

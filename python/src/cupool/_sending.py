@@ -15,11 +15,13 @@ import stat
 import termios
 import threading
 import time
+import warnings
 import weakref
 from multiprocessing import connection, context, util
 from typing import Any
 
 from cupool import _native, _queues
+from cupool._errors import CudaError
 
 Ticket = tuple[int, int]
 
@@ -28,16 +30,36 @@ TICK = 0.05
 CLAIM_TIME = 60.0
 # The same if the carrier has closed, so that no reader can be in the middle of `recv`.
 CLAIM_TIME_AFTER_CLOSE = 0.5
-# How long an ending process waits for the next of its buffers to be received, and then for its work on them.
+# How long an ending process waits for a sign that its buffers are being read, and then for its work on them.
 EXIT_PATIENCE, EXIT_WORK_TIME = 5.0, 60.0
+EXHAUSTION_PATIENCE = 1.0
 
 
 class _Carrier:
     """Of no known kind."""
 
     def __init__(self) -> None:
-        self.tickets: list[Ticket] = []
+        # In the order of writing, each with the time since which it is known to have left.
+        self.tickets: dict[Ticket, float] = {}
         self.idle_since = time.monotonic()
+        self.unread = 0
+
+    def take_lost(self, ended: set[Ticket]) -> list[Ticket]:
+        """Forgets the ended tickets, and those that it gives."""
+        now, overtaken = time.monotonic(), False
+        for ticket in reversed(list(self.tickets)):
+            if ticket in ended:
+                overtaken = True
+                del self.tickets[ticket]
+            elif overtaken:
+                self.tickets[ticket] = min(self.tickets[ticket], now)
+        if (claim_time := self.claim_time()) == math.inf:
+            self.idle_since = now
+        all_lost = now - self.idle_since >= claim_time
+        lost = [ticket for ticket, left in self.tickets.items() if all_lost or now - left >= CLAIM_TIME]
+        for ticket in lost:
+            del self.tickets[ticket]
+        return lost
 
     def claim_time(self) -> float:
         """How long its tickets have, if nothing changes. Infinite while it may still deliver them."""
@@ -52,20 +74,31 @@ class _Pipe(_Carrier):
 
     def __init__(self, writer: connection.Connection) -> None:
         super().__init__()
+        self._writer = weakref.ref(writer)
         self._fd = os.dup(writer.fileno())
+        self._is_duplex = stat.S_ISSOCK(os.fstat(self._fd).st_mode)
+        self._after_close = CLAIM_TIME
 
     def claim_time(self) -> float:
-        hang_up = select.poll()
-        hang_up.register(self._fd, 0)
-        if hang_up.poll(0):
-            return CLAIM_TIME_AFTER_CLOSE
+        if self._fd < 0:
+            return self._after_close
+        writer, watched = self._writer(), select.poll()
+        # The copy must not keep the other end from learning that nobody reads what it writes.
+        watched.register(self._fd, select.POLLIN if self._is_duplex and (not writer or writer.closed) else 0)
+        for _, events in watched.poll(0):
+            if events != select.POLLIN:
+                self._after_close = CLAIM_TIME_AFTER_CLOSE
+            self.close()
+            return self._after_close
         unread = array.array("i", [0])
-        is_socket = stat.S_ISSOCK(os.fstat(self._fd).st_mode)
-        fcntl.ioctl(self._fd, termios.TIOCOUTQ if is_socket else termios.FIONREAD, unread)
-        return math.inf if unread[0] != 0 else CLAIM_TIME
+        fcntl.ioctl(self._fd, termios.TIOCOUTQ if self._is_duplex else termios.FIONREAD, unread)
+        self.unread = unread[0]
+        return math.inf if self.unread != 0 else CLAIM_TIME
 
     def close(self) -> None:
-        os.close(self._fd)
+        fd, self._fd = self._fd, -1
+        if fd >= 0:
+            os.close(fd)
 
 
 class _NewProcess(_Carrier):
@@ -110,14 +143,23 @@ def free_once_pickled(buffer: Any) -> None:
         _start_watching()
 
 
-def free_closed() -> None:
-    if not _closed or _queues.have_backlog():
-        return
-    waiting = _closed.valuerefs()
-    if not _queues.have_backlog():  # Again, since another thread may have added one in between.
-        for buffer in filter(None, (reference() for reference in waiting)):
-            buffer._free()
-            _closed.pop(id(buffer), None)
+def free_closed() -> bool:
+    """Says whether any still wait."""
+    if _closed and not _queues.have_backlog():
+        waiting = _closed.valuerefs()
+        if not _queues.have_backlog():  # Again, since another thread may have added one in between.
+            for buffer in filter(None, (reference() for reference in waiting)):
+                buffer._free()
+                _closed.pop(id(buffer), None)
+    return bool(_closed)
+
+
+def wait_for_closed() -> bool:
+    """For an exhausted pool. Says whether all have been freed."""
+    until = time.monotonic() + EXHAUSTION_PATIENCE
+    while free_closed() and time.monotonic() < until:
+        time.sleep(TICK / 10)
+    return not _closed
 
 
 def offer(block: _native.Block) -> Ticket:
@@ -125,7 +167,7 @@ def offer(block: _native.Block) -> Ticket:
     ticket = _native.offer(block)
     popen = context.get_spawning_popen()
     writer = None if popen else _queues.destination()
-    key = weakref.ref(popen or writer) if popen or writer else ticket
+    key = (weakref.ref(popen or writer), threading.get_ident()) if popen or writer else ticket
     with _lock:
         if (carrier := _carriers.get(key)) is None:
             try:
@@ -134,7 +176,7 @@ def offer(block: _native.Block) -> Ticket:
                 _native.withdraw([ticket])
                 raise
             _carriers[key] = carrier
-        carrier.tickets.append(ticket)
+        carrier.tickets[ticket] = math.inf
         carrier.idle_since = time.monotonic()
         _start_watching()
     return ticket
@@ -148,12 +190,8 @@ def _sweep() -> int:
     lost = []
     with _lock:
         for key, carrier in list(_carriers.items()):
-            carrier.tickets = [ticket for ticket in carrier.tickets if ticket not in ended]
-            now, claim_time = time.monotonic(), carrier.claim_time() if carrier.tickets else 0
-            if claim_time == math.inf:
-                carrier.idle_since = now
-            elif now - carrier.idle_since >= claim_time:
-                lost += carrier.tickets
+            lost += carrier.take_lost(ended)
+            if not carrier.tickets:
                 _carriers.pop(key).close()
     _native.withdraw(lost)
     return len(known) - len(ended) - len(lost)
@@ -170,19 +208,35 @@ def _watch() -> None:
                 if not _carriers and not _closed:
                     _watcher = None
                     return
-    except RuntimeError:  # CUDA can no longer be used, because exit has begun.
-        return
+    except Exception as error:
+        _watcher = None  # The next offer starts another.
+        if not isinstance(error, CudaError):  # That one means that exit has begun.
+            raise
+
+
+def _wait_for_receivers() -> None:
+    """For as long as its buffers are claimed, or for a while the items ahead of them are read."""
+    open_before, unread_before = math.inf, None
+    while (left := _sweep()) > 0:
+        with _lock:
+            now, unread = time.monotonic(), [carrier.unread for carrier in _carriers.values()]
+        if left < open_before:
+            claimed_at = read_at = now
+        elif unread != unread_before:
+            read_at = now
+        if now - read_at > EXIT_PATIENCE or now - claimed_at > CLAIM_TIME:
+            message = (
+                f"cupool: this process ends with {left} of its buffers unreceived, which now never can be"
+            )
+            return warnings.warn(message, RuntimeWarning, stacklevel=1)
+        open_before, unread_before = left, unread
+        time.sleep(TICK / 10)
 
 
 def _finish() -> None:
     """A buffer's memory is its sender's. A main process has already waited for its children."""
-    fewest, until = math.inf, math.inf
-    while (
-        multiprocessing.parent_process() is not None and time.monotonic() < until and (left := _sweep()) > 0
-    ):
-        if left < fewest:
-            fewest, until = left, time.monotonic() + EXIT_PATIENCE
-        time.sleep(TICK / 10)
+    if multiprocessing.parent_process() is not None:
+        _wait_for_receivers()
     until = time.monotonic() + EXIT_WORK_TIME
     while _native.has_work_under_way() and time.monotonic() < until:
         time.sleep(TICK / 10)

@@ -4,7 +4,6 @@ import contextlib
 import sys
 from typing import Any
 
-from cupool import _native
 from cupool._arguments import LARGEST_ADDRESS, in_range
 
 LEGACY = 1
@@ -50,26 +49,3 @@ def pytorchs_current() -> tuple[int, int] | None:
             stream = cuda.current_stream()
             return stream.cuda_stream, stream.device_index
     return None
-
-
-def _torch_captures(cuda: Any) -> bool:
-    if not cuda.is_initialized():
-        return False
-    usual = cuda.graph.default_capture_stream
-    return cuda.is_current_stream_capturing() or (
-        usual is not None and _native.is_capturing(usual.cuda_stream)
-    )
-
-
-def _cupy_captures(cuda: Any) -> bool:
-    return _native.is_capturing(cuda.get_current_stream().ptr)
-
-
-def a_framework_captures() -> bool:
-    """On this thread's current streams, or on the one that `torch.cuda.graph` uses. Starts no framework."""
-    for name, captures in (("torch", _torch_captures), ("cupy", _cupy_captures)):
-        # One that is still being imported, or cannot use CUDA, has no capture.
-        with contextlib.suppress(AttributeError, RuntimeError):
-            if name in sys.modules and captures(sys.modules[name].cuda):
-                return True
-    return False

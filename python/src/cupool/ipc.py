@@ -8,7 +8,8 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from multiprocessing import reduction
+from typing import Any, TypeVar
 
 from cupool import _native, _streams
 from cupool._arguments import in_range, ordinal
@@ -106,6 +107,14 @@ class Channel:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _inherit(descriptor: Any) -> Channel:
+    return Channel.adopt(descriptor.detach())
+
+
+# An unused end can be a process's argument.
+reduction.ForkingPickler.register(Channel, lambda channel: (_inherit, (reduction.DupFd(channel.fileno()),)))
 
 
 class Listener:
