@@ -48,9 +48,11 @@ def is_simulated():
 
 def use(driver):
     """For this process and those that it starts."""
+    global simulator
     if driver == "simulated":
         os.environ["CUPOOL_TEST_SIMULATE"] = "1"
-        simulated_gpu.let_time_pass(simulated_gpu.start())
+        simulator = simulated_gpu.start()
+        simulated_gpu.let_time_pass(simulator)
 
 
 def kernel(name):
@@ -61,7 +63,10 @@ def kernel(name):
 
 def fill(buffer, value, seconds=0.0):
     """Queues a kernel on the buffer's stream."""
-    if not is_simulated():
+    if is_simulated():
+        for _ in range(int(200 * seconds)):
+            simulator.keep_busy(buffer.stream)
+    else:
         import cupy
 
         arguments = buffer.ptr, buffer.size, cupy.int32(value), int(seconds * CYCLES_PER_SECOND)
@@ -136,8 +141,8 @@ def refill(buffer, old, new):
     return fill(buffer, new, seconds=0.2)
 
 
-def make(value, seconds=0.0):
-    return fill(cupool.DeviceMemoryPool(shareable=True).allocate(SIZE), value, seconds)
+def make(value, seconds=0.0, size=SIZE):
+    return fill(cupool.DeviceMemoryPool(shareable=True).allocate(size), value, seconds)
 
 
 def produce(queue, values, seconds):
@@ -146,8 +151,8 @@ def produce(queue, values, seconds):
 
 
 def send_and_idle(pipe, count, seconds=0.0):
-    for _ in range(count):
-        pipe.send(make(1, seconds))
+    for number in range(count):
+        pipe.send(make(1, seconds, SIZE + number))
     idle()
 
 

@@ -346,7 +346,7 @@ def test_a_wait_for_a_stopped_sender_ends_with_a_signal_or_with_its_death(driver
         with pytest.raises(KeyboardInterrupt):
             pickle.loads(pickles[1])
         os.kill(sender.pid, signal.SIGCONT)
-        assert holds(pickle.loads(pickles[2]), 1)
+        assert holds(pickle.loads(pickles[2]), 1, SIZE + 2)
         os.kill(sender.pid, signal.SIGSTOP), os.waitpid(sender.pid, os.WUNTRACED)
         threading.Timer(0.3, sender.kill).start()
         with pytest.raises(cupool.SharingError, match="has ended"):

@@ -63,7 +63,10 @@ class receiver_connection {
     detail::unique_fd channel;
     if (receive(socket_.get(), sockets::deadline{ipc::forever}, asked, &channel) &&
         asked.what == question::kind::open && sockets::is_packet_socket(channel.get())) {
-      channel_.emplace(std::move(channel));
+      {
+        const std::lock_guard lock{channel_mutex_};
+        channel_.emplace(std::move(channel));
+      }
       std::array watched{pollfd{socket_.get(), POLLIN, 0}};
       do {
         await_any(watched, std::chrono::hours{1});
@@ -71,19 +74,18 @@ class receiver_connection {
     }
     const sockets::background::driver_turn turn;
     offers_.withdraw_renewals(this);
-    channel_.reset();
-    const std::lock_guard lock{relays_mutex_};
     relays_.reset();
+    const std::lock_guard lock{channel_mutex_};
+    channel_.reset();
   }
 
   /// Whether a claimed buffer has not arrived yet, or still waits for this process's GPU work.
   [[nodiscard]] bool has_work_under_way() {
-    const std::lock_guard lock{relays_mutex_};
-    if (!relays_) return false;
-    return delivering_ || relays_->any([](detail::service_context& relay) {
-      const detail::context_scope scope{relay.context()};
-      return detail::is_still_working(relay.stream());
-    });
+    const std::lock_guard lock{channel_mutex_};
+    if (!channel_) return false;
+    if (delivering_) return true;
+    sockets::export_link* const link = channel_->existing_outgoing();
+    return link != nullptr && link->has_work_under_way();
   }
 
  private:
@@ -139,12 +141,12 @@ class receiver_connection {
   offer_table& offers_;
   const detail::unique_fd socket_;
   const sockets::background::kept_from_children kept_{socket_.get()};
-  std::optional<sockets::channel_end> channel_;
   std::uint64_t sent_ = 0;
+  std::optional<device_services> relays_{std::in_place};
   std::atomic<bool> delivering_{false};
 
-  std::mutex relays_mutex_;  ///< Guards only their end.
-  std::optional<device_services> relays_{std::in_place};
+  std::mutex channel_mutex_;  ///< Guards only its start and end.
+  std::optional<sockets::channel_end> channel_;
 };
 
 /// One for the process, started by its first offer. It serves the processes of the same user.

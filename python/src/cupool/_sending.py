@@ -77,19 +77,19 @@ class _Pipe(_Carrier):
         self._writer = weakref.ref(writer)
         self._fd = os.dup(writer.fileno())
         self._is_duplex = stat.S_ISSOCK(os.fstat(self._fd).st_mode)
-        self._after_close = CLAIM_TIME
+        self._has_hung_up = False
 
     def claim_time(self) -> float:
+        if self._fd >= 0:
+            writer, watched = self._writer(), select.poll()
+            # The copy must not keep the other end from learning that nobody reads what it writes.
+            is_last = self._is_duplex and (writer is None or writer.closed)
+            watched.register(self._fd, select.POLLIN if is_last else 0)
+            for _, events in watched.poll(0):
+                self._has_hung_up = events != select.POLLIN
+                self.close()
         if self._fd < 0:
-            return self._after_close
-        writer, watched = self._writer(), select.poll()
-        # The copy must not keep the other end from learning that nobody reads what it writes.
-        watched.register(self._fd, select.POLLIN if self._is_duplex and (not writer or writer.closed) else 0)
-        for _, events in watched.poll(0):
-            if events != select.POLLIN:
-                self._after_close = CLAIM_TIME_AFTER_CLOSE
-            self.close()
-            return self._after_close
+            return CLAIM_TIME_AFTER_CLOSE if self._has_hung_up else CLAIM_TIME
         unread = array.array("i", [0])
         fcntl.ioctl(self._fd, termios.TIOCOUTQ if self._is_duplex else termios.FIONREAD, unread)
         self.unread = unread[0]

@@ -33,11 +33,6 @@ inline bool surely_has_no_work(CUstream stream) noexcept CUPOOL_UNLOCKED {
   return driver().stream_query(stream) == CUDA_SUCCESS;
 }
 
-/// False also if its work has failed.
-inline bool is_still_working(CUstream stream) noexcept CUPOOL_UNLOCKED {
-  return driver().stream_query(stream) == CUDA_ERROR_NOT_READY;
-}
-
 /// Empty if the driver does not say.
 inline std::optional<bool> is_capturing(CUstream stream) noexcept {
   CUstreamCaptureStatus status{};

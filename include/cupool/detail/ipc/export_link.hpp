@@ -72,6 +72,14 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
     return found != in_use_.end() ? slots_[*found].block.again() : lent_block{};
   }
 
+  /// Whether a buffer still waits for work of this process that can end.
+  bool has_work_under_way() {
+    const std::lock_guard lock{mutex_};
+    return !faulted_ && std::any_of(in_use_.begin(), in_use_.end(), [&](std::uint32_t slot) {
+      return is_with_receiver(slot) && !board_.has_reached(stage::ready, slot, slots_[slot].ticket);
+    });
+  }
+
   std::size_t outstanding() {
     const std::lock_guard lock{mutex_};
     collect();
