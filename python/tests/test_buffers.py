@@ -4,15 +4,17 @@ import copy
 import ctypes
 import gc
 import os
+import pickle
 import sys
 import threading
 import types
 import weakref
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 
 from cupool import CudaError, DeviceMemoryPool, ManagedMemoryPool, PinnedMemoryPool, _native, statistics
-from simulated_gpu import LEGACY_STREAM, Stream, machine, simulated
+from simulated_gpu import LEGACY_STREAM, Stream, let_time_pass, machine, simulated
 
 pytestmark = simulated
 
@@ -284,6 +286,36 @@ def test_memory_for_numba_is_usable_on_every_stream_and_reused_after_all():
             del block
             gpu.synchronize(LEGACY_STREAM)
         assert statistics().live_bytes == 0
+
+
+@pytest.mark.parametrize("user", ["driver_pool", "pages", "numba", "a receiver"])
+def test_a_cpu_that_runs_ahead_does_not_pile_up_freed_buffers(user):
+    with machine() as gpu:
+        size, own, consumer = 256 * SIZE, Stream(gpu), Stream(gpu)
+        pool = DeviceMemoryPool(backing="pages") if user == "pages" else DeviceMemoryPool(shareable=True)
+        let_time_pass(gpu)
+        for _ in range(30):
+            if user == "numba":
+                kept = _native.allocate_for_any_stream(0, size)
+            elif user == "a receiver":
+                kept = pickle.loads(ForkingPickler.dumps(pool.allocate(size, own)))
+                kept.set_stream(consumer)
+            else:
+                kept = pool.allocate(size, own).__dlpack__(stream=consumer.ptr)
+            for _ in range(5):
+                gpu.keep_busy(consumer)
+            del kept
+        peak = (statistics() if user == "numba" else pool.statistics()).peak_reserved_bytes
+        assert peak <= (6 if user == "a receiver" else 3) * size
+
+
+def test_a_stream_that_never_ends_does_not_hang_an_allocation():
+    with machine() as gpu:
+        pool, stuck = DeviceMemoryPool(), Stream(gpu)
+        gpu.hold_up(stuck)
+        for _ in range(3):
+            pool.allocate(256 * SIZE).record_stream(stuck)
+        assert (gpu.is_busy(stuck), pool.statistics().peak_reserved_bytes) == (True, 3 * 256 * SIZE)
 
 
 def test_freeing_a_viewed_buffer_runs_no_python_code():

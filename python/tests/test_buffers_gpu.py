@@ -75,6 +75,17 @@ def test_a_cupy_view_follows_the_buffers_work_and_reuse_follows_the_views_destro
     assert (copy.get()[0], len(overwritten)) == (5, 4)
 
 
+@pytest.mark.parametrize("backing", ["driver_pool", "pages"])
+def test_a_cpu_that_runs_ahead_does_not_pile_up_viewed_buffers(backing):
+    cupy, pool, size = warm_cupy(), DeviceMemoryPool(backing=backing), 32 * SIZE
+    own, copy = cupy.cuda.Stream(non_blocking=True), cupy.zeros(1, cupy.uint8)
+    for _ in range(40):
+        view = cupy.from_dlpack(pool.allocate(size, own))
+        parties.kernel("slow_copy")((1,), (1,), (view, copy, CYCLES_PER_SECOND // 100))
+        del view
+    assert pool.statistics().peak_reserved_bytes <= 8 * size
+
+
 def test_dlpack_does_not_make_the_host_wait():
     cupy = warm_cupy()
     own = cupy.cuda.Stream(non_blocking=True)

@@ -109,6 +109,15 @@ def test_another_thread_can_free_an_array_of_a_per_thread_stream():
     assert copy.get()[0] == 1
 
 
+def test_a_new_thread_can_allocate_first():
+    cupy, arrays = cupy_on_cupool(), []
+    thread = threading.Thread(target=lambda: arrays.append(cupy.empty(MIB, cupy.uint8)))
+    thread.start()
+    thread.join()
+    arrays[0].fill(3)
+    assert (arrays[0].min(), cupool.statistics().live_bytes >= MIB) == (3, True)
+
+
 def test_pinned_memory_is_pinned_and_comes_from_the_pinned_pool():
     cupy = cupy_on_cupool()
     import cupyx

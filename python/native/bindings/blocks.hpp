@@ -17,7 +17,8 @@ inline bound_block allocate_block(bound_pool& owner, std::size_t bytes, std::opt
   const placed_stream stream =
       bound_block::place(stream_at(handle.value_or(0)), kind, pool.settings().device);
   const placed_stream::scope on{stream};
-  void* const data = allocate_from(pool, handle ? on.get() : nullptr, bytes, without_gil);
+  void* const data =
+      allocate_from(pool, handle ? on.get() : nullptr, bytes, after_room_in(pool, without_gil));
   return {{&pool, kind, data, bytes, stream.device()}, stream, std::move(keeper), nb::find(owner)};
 }
 
@@ -26,7 +27,7 @@ inline bound_block allocate_for_any_stream(int device, std::size_t bytes) {
   bound_block::release_postponed();
   framework_pool& pool = shared_pool(memory_kind::device, device);
   const placed_stream legacy{CU_STREAM_LEGACY, device};
-  void* const data = pool.allocate_sync(bytes, without_gil);
+  void* const data = pool.allocate_sync(bytes, after_room_in(pool.pool(), without_gil));
   bound_block made{{&pool, memory_kind::device, data, bytes, device}, legacy, {}};
   made.admit_all_beside(legacy);
   return made;

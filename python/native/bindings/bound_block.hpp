@@ -101,8 +101,8 @@ class bound_block {
     block& memory = ended.memory;
     const bool others = streams.has_other_users(heeded_by::reuse);
     if ((others || memory.peer() != nullptr) && !may_release_now(ended)) return false;
-    memory.release(others ? without_gil([&] { return streams.latest(heeded_by::reuse); }) : streams.own,
-                   without_gil);
+    others ? without_gil([&] { memory.release_after_all(streams); })
+           : memory.release(streams.own, without_gil);
     return true;
   } catch (const std::exception&) {
     return false;

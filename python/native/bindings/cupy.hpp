@@ -90,9 +90,13 @@ class cupy_allocator {
     void* pointer = nullptr;
   };
 
-  static int current_device() {
+  /// Gives the thread a context if it has none, as cudaMalloc would. Borrowing one for each call is slow.
+  [[nodiscard]] int current_device() const {
     if (!detail::driver_started() || !detail::driver_usable()) without_gil(detail::load_driver);
-    return detail::current_device();
+    if (detail::is_current_device(0)) return 0;
+    const int device = detail::current_device();
+    if (device == 0) source_.attr("set_device")(0);
+    return device;
   }
 
   [[nodiscard]] CUstream handle_of(const nb::object& stream) const {

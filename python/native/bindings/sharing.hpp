@@ -60,6 +60,7 @@ inline void bind_offers(nb::module_& module) {
     from_peer received = without_gil([&] {
       const placed_stream::scope on{stream};
       require_no_capture(stream, "receive a buffer");
+      pending_frees::all().await_room(pending_frees::peers);
       std::shared_ptr<sender_connection> sender = sender_connection::to(server);
       return from_peer{sender->claim(offer, handle_signals), sender};
     });

@@ -6,6 +6,7 @@
 #include "../framework_pool.hpp"
 #include "claims.hpp"
 #include "offers.hpp"
+#include "pending_frees.hpp"
 
 namespace cupool::python {
 
@@ -45,11 +46,25 @@ struct block {
       (*shared)->deallocate(on.get(), data, size, blocking);
     } else if (from_peer* const received = std::get_if<from_peer>(&source)) {
       blocking([&] {
-        if (!is_in_capture(stream)) received->buffer.set_stream(cuda::stream_ref{on.get()});
+        const bool eager = !is_in_capture(stream);
+        if (eager) received->buffer.set_stream(cuda::stream_ref{on.get()});
         received->buffer.release();
+        if (eager && received->sender) pending_frees::all().add(pending_frees::peers, size, stream);
         received->sender.reset();
       });
     }
+  }
+
+  /// Behind work that the block's own stream need not follow, so that its pool cannot reuse it at once.
+  void release_after_all(const work_order& streams) {
+    const placed_stream follower = streams.latest(heeded_by::reuse);
+    framework_pool* const* const shared = std::get_if<framework_pool*>(&source);
+    const pool_access* const owner = shared != nullptr ? &(*shared)->pool() : pool();
+    if (owner == nullptr) return release(follower, as_it_is{});
+    // Not a free on the follower: the driver joins a stream's pending frees, and then waits for the latest.
+    owner->record_use(data, follower.handle());
+    release(streams.own, as_it_is{});
+    pending_frees::all().add(owner->id(), size, follower);
   }
 
   /// Lends it, as the work now queued on `stream` leaves it, to whoever claims the ticket. It is not empty.

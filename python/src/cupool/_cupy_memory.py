@@ -5,6 +5,7 @@ import warnings
 import cupy
 
 current_stream = cupy.cuda.get_current_stream
+set_device = cupy.cuda.runtime.setDevice
 UnownedMemory = cupy.cuda.UnownedMemory
 MemoryPointer = cupy.cuda.MemoryPointer
 PinnedMemoryPointer = cupy.cuda.PinnedMemoryPointer

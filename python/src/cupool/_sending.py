@@ -30,8 +30,13 @@ TICK = 0.05
 CLAIM_TIME = 60.0
 # The same if the carrier has closed, so that no reader can be in the middle of `recv`.
 CLAIM_TIME_AFTER_CLOSE = 0.5
-# How long an ending process waits for a sign that its buffers are being read, and then for its work on them.
-EXIT_PATIENCE, EXIT_WORK_TIME = 5.0, 60.0
+# How long an ending process waits for a sign that its buffers are being read.
+EXIT_PATIENCE = 5.0
+# The same once their pipes are empty: a receiver may have to import libraries and start CUDA first.
+EXIT_PATIENCE_ONCE_READ = 30.0
+# How long it then waits for its work on them.
+EXIT_WORK_TIME = 60.0
+# How long a full pool waits for closed buffers to be pickled.
 EXHAUSTION_PATIENCE = 1.0
 
 
@@ -42,7 +47,7 @@ class _Carrier:
         # In the order of writing, each with the time since which it is known to have left.
         self.tickets: dict[Ticket, float] = {}
         self.idle_since = time.monotonic()
-        self.unread = 0
+        self.unread: int | None = None
 
     def take_lost(self, ended: set[Ticket]) -> list[Ticket]:
         """Forgets the ended tickets, and those that it gives."""
@@ -224,7 +229,8 @@ def _wait_for_receivers() -> None:
             claimed_at = read_at = now
         elif unread != unread_before:
             read_at = now
-        if now - read_at > EXIT_PATIENCE or now - claimed_at > CLAIM_TIME:
+        patience = EXIT_PATIENCE_ONCE_READ if 0 in unread else EXIT_PATIENCE
+        if now - read_at > patience or now - claimed_at > CLAIM_TIME:
             message = (
                 f"cupool: this process ends with {left} of its buffers unreceived, which now never can be"
             )
