@@ -36,6 +36,8 @@ STEPS_PER_ROUND = {
     "torch_empty": 10,
     "sort_fft": 20,
     "cupy_empty": 10,
+    "cupy_small": 10,
+    "cupy_large": 10,
 }
 MIB = 2**20
 

@@ -224,6 +224,27 @@ def cupy_empty(full):
     return churn(lambda size: cupy.empty(size, cupy.uint8))
 
 
+def repeated_cupy_array(size):
+    import cupy
+
+    def step():
+        for _ in range(1000):
+            cupy.empty(size, cupy.uint8)
+        return []
+
+    return step
+
+
+def cupy_small(full):
+    """One array of 4 KiB, made and freed 1,000 times."""
+    return repeated_cupy_array(2**12)
+
+
+def cupy_large(full):
+    """The same with 256 MiB, which is more than a stream may keep without an event."""
+    return repeated_cupy_array(2**28)
+
+
 def sort_fft(full):
     """One CuPy stream uploads and sorts while another transforms the previous result, at changing lengths."""
     import cupy
@@ -260,4 +281,4 @@ MODELS = {
     "classify": "ResNetForImageClassification",
     "translate": "T5ForConditionalGeneration",
 }
-CUPY = {job.__name__: job for job in (sort_fft, cupy_empty)}
+CUPY = {job.__name__: job for job in (sort_fft, cupy_empty, cupy_small, cupy_large)}
