@@ -144,6 +144,19 @@ def test_set_stream_orders_the_new_stream_and_lets_the_old_one_go():
         overwrite_free_memory(gpu, pool, Stream(gpu))
 
 
+def test_a_view_that_stays_on_the_old_stream_after_set_stream_holds_the_memory():
+    with machine() as gpu:
+        pool, old, new = DeviceMemoryPool(), Stream(gpu), Stream(gpu)
+        with pool.allocate(SIZE, old) as buffer:
+            view, address = buffer.__dlpack__(stream=old.ptr), buffer.ptr
+            buffer.set_stream(new)
+        gpu.keep_busy(old), gpu.fill(old, address, SIZE, 1)
+        del view
+        gpu.synchronize(new)
+        overwrite_free_memory(gpu, pool, new)
+        pool.trim()
+
+
 def dlpack_view(buffer, stream):
     return buffer.__dlpack__(stream=stream.ptr)
 

@@ -211,7 +211,7 @@ def test_python_and_cpp_share_one_channel(python_is, tmp_path):
 
     import cupy
 
-    peer = pathlib.Path(os.environ.get("CUPOOL_PROGRAMS", EXAMPLES.parents[1] / "build/release/bin"))
+    peer = EXAMPLES.parents[1] / "build/release/bin"
     peer /= "ipc_importer" if python_is == "exporter" else "ipc_exporter"
     if not peer.exists():
         pytest.skip(f"needs {peer}, which ci/test builds")

@@ -15,7 +15,7 @@ import pytest
 import cupool
 import parties
 from children import eventually
-from cupool import DeviceMemoryPool, PinnedMemoryPool, _sending
+from cupool import DeviceMemoryPool, PinnedMemoryPool, _carriers
 from parties import PATIENCE, SIZE, comes_back, everywhere, fill, holds, is_out
 
 pytestmark = everywhere
@@ -204,12 +204,12 @@ def test_an_end_of_a_channel_can_be_a_process_argument(driver, start):
 @pytest.mark.parametrize("duplex", [True, False])
 def test_a_buffer_in_a_pipe_stays_while_it_can_be_read_and_then_comes_back(driver, duplex):
     pool, (reader, writer) = shareable(driver), spawn.Pipe(duplex)
-    _sending.CLAIM_TIME = 0.2
+    _carriers.CLAIM_TIME = 0.2
     writer.send(fill(pool.allocate(SIZE), 1)), writer.send(pool.allocate(SIZE))
     writer.close()
     time.sleep(1)
     assert holds(reader.recv(), 1)
-    _sending.CLAIM_TIME = PATIENCE
+    _carriers.CLAIM_TIME = PATIENCE
     assert is_out(pool)
     reader.close()
     assert comes_back(pool)
@@ -246,7 +246,7 @@ def test_the_argument_of_a_process_that_dies_as_it_starts_comes_back(driver, sta
 @pytest.mark.parametrize("through_pipe", [True, False])
 def test_a_pickle_that_is_never_opened_expires_and_then_gives_an_error(driver, through_pipe):
     pool, (reader, writer) = shareable(driver), spawn.Pipe()
-    _sending.CLAIM_TIME = 0.5
+    _carriers.CLAIM_TIME = 0.5
     if through_pipe:
         writer.send(pool.allocate(SIZE))
     pickled = reader.recv_bytes() if through_pipe else ForkingPickler.dumps(pool.allocate(SIZE))
@@ -274,7 +274,7 @@ def test_a_buffer_that_was_sent_on_comes_back_when_the_middle_process_is_killed(
 
 def test_a_lost_pickle_expires_although_its_pipe_stays_busy(driver):
     pool, (reader, writer) = shareable(driver), spawn.Pipe()
-    other, _sending.CLAIM_TIME = DeviceMemoryPool(shareable=True), 1
+    other, _carriers.CLAIM_TIME = DeviceMemoryPool(shareable=True), 1
     writer.send(pool.allocate(SIZE)), reader.recv_bytes()
     assert eventually(lambda: (writer.send(other.allocate(1)), reader.recv(), not is_out(pool))[-1])
 

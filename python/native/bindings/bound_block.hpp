@@ -56,13 +56,19 @@ class bound_block {
   }
 
   void use_on(const placed_stream& user) {
-    if (user.is(stream())) return;
+    if (user.is(stream())) {
+      state_->viewed_on_own_stream = true;
+      return;
+    }
     make_wait(user);
     admit_all_beside(user);
   }
 
   void move_to(const placed_stream& next, nb::object keeper) {
-    if (!next.is(stream())) make_wait(next);
+    if (!next.is(stream())) {
+      make_wait(next);
+      if (state_->viewed_on_own_stream) admit_all_beside(stream());  // Those views stay there.
+    }
     state_->order.streams.move_to(next);
     state_->order.keeper = std::move(keeper);
   }
@@ -82,6 +88,7 @@ class bound_block {
     nb::object pool;
     block memory;
     kept_order order;
+    bool viewed_on_own_stream = false;
   };
 
   static std::deque<std::unique_ptr<state>>& postponed() {
