@@ -32,6 +32,7 @@ CUstream create_blocking_stream() { return machine->create_stream(/*blocking=*/t
 void destroy_stream(CUstream stream) { machine->destroy_stream(stream); }
 void fail_once(const char* symbol) { machine->fail(symbol, CUDA_ERROR_UNKNOWN); }
 void exhaust(const char* symbol) { machine->fail(symbol, CUDA_ERROR_OUT_OF_MEMORY, 1000); }
+void fail_next_import() { machine->failing_imports = 1; }
 void settle() { machine->settle(); }
 void finish_all() { machine->synchronize_all(), machine->settle(); }
 void hold_up(CUstream stream) { machine->hold_up(stream); }

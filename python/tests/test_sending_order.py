@@ -164,6 +164,17 @@ def test_a_sender_hangs_up_on_another_user(user):
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == (user != 0)
 
 
+def test_a_buffer_that_cannot_be_mapped_comes_back_and_does_not_hold_up_its_senders_exit():
+    with machine() as gpu:
+        pool = DeviceMemoryPool(shareable=True)
+        receive = by_pickle(pool.allocate(SIZE))
+        gpu.fail_next_import()
+        with pytest.raises(cupool.CudaError, match="cuMemPoolImportPointer"):
+            receive()
+        assert comes_back(gpu, pool)
+        assert eventually(lambda: not cupool._native.has_work_under_way())
+
+
 def test_a_pool_that_is_full_of_closed_buffers_waits_for_the_queue_or_names_them():
     class Slow:
         def __reduce__(self):

@@ -52,7 +52,7 @@ class sender_connection {
       } else if (watched[0].revents == 0) {
         read_answer();
       } else if (ipc::buffer arrived = next_buffer(); arrived.metadata_as<delivery>().serial == serial_) {
-        sockets::try_send(socket_.get(), bytes_of(question{question::kind::arrived, serial_, offer}));
+        confirm_arrival();
         return arrived;
       }
     }
@@ -109,10 +109,16 @@ class sender_connection {
     if (result != sockets::transfer::done) sockets::throw_errno("ask the sender of a buffer", EAGAIN);
   }
 
+  void confirm_arrival() const {
+    sockets::try_send(socket_.get(), bytes_of(question{question::kind::arrived, serial_, 0}));
+  }
+
   ipc::buffer next_buffer() try {
     return channel_.receive(cuda::stream_ref{CU_STREAM_LEGACY}, slice);
-  } catch (const ipc::error& failure) {
-    if (failure.code() == ipc::errc::peer_closed) throw_sender_ended();
+  } catch (const std::exception& failure) {
+    confirm_arrival();
+    const auto* const sharing = dynamic_cast<const ipc::error*>(&failure);
+    if (sharing != nullptr && sharing->code() == ipc::errc::peer_closed) throw_sender_ended();
     throw;
   }
 

@@ -23,7 +23,7 @@ struct question {
   enum class kind : std::uint64_t {
     open,     ///< The first. It brings the server's end of the channel, and has no answer.
     claim,    ///< Of an offer. Only a refusal is answered on this socket.
-    arrived,  ///< The last claim's buffer is mapped, so the server may exit. It has no answer.
+    arrived,  ///< The last claim's buffer is mapped or cannot be, so the server may exit. It has no answer.
     renew,    ///< Of a delivery that the asker still has: offers its block again, and answers with the offer.
     withdraw,  ///< Of an offer.
     is_open,   ///< Of an offer.
