@@ -48,6 +48,8 @@ std::shared_ptr<T> resident(const std::vector<T>& values) {
   check(cudaMalloc(&data, values.size() * sizeof(T)));
   std::shared_ptr<T> owned{data, cudaFree};
   check(cudaMemcpy(data, values.data(), values.size() * sizeof(T), cudaMemcpyHostToDevice));
+  check(cudaDeviceSynchronize());  // The copy can still be under way, and the workers' streams do not wait
+                                   // for it.
   return owned;
 }
 

@@ -171,18 +171,12 @@ class from_malloc final : public provider {
 /// lock and no call to the driver. It is safe only if one thread has each stream, and blocks stay on it.
 class from_free_lists final : public provider {
  public:
-  explicit from_free_lists(needs) {}
-  ~from_free_lists() override {
-    for (const lane& each : lanes_) {
-      for (const std::vector<void*>& blocks : each.lists) {
-        for (void* block : blocks) cudaFree(block);
-      }
-    }
-  }
+  explicit from_free_lists(needs) { check(cudaMalloc(&slab_, slab_bytes)); }
+  ~from_free_lists() override { cudaFree(slab_); }
 
   void* allocate(cudaStream_t stream, std::size_t bytes) override {
     std::vector<void*>& blocks = list_for(stream, bytes);
-    if (blocks.empty()) check(cudaMalloc(&blocks.emplace_back(), std::size_t{1} << digits(bytes)));
+    if (blocks.empty()) return carve(std::size_t{1} << digits(bytes));
     void* const block = blocks.back();
     blocks.pop_back();
     return block;
@@ -200,7 +194,15 @@ class from_free_lists final : public provider {
     alignas(64) std::array<std::vector<void*>, 64> lists;
   };
 
-  static int digits(std::size_t bytes) { return 64 - __builtin_clzll(bytes); }
+  static constexpr std::size_t slab_bytes = std::size_t{10} << 30;
+
+  static int digits(std::size_t bytes) { return 64 - __builtin_clzll(bytes | 255); }
+
+  void* carve(std::size_t bytes) {
+    const std::size_t end = carved_ += bytes;
+    if (end > slab_bytes) throw std::bad_alloc{};
+    return static_cast<char*>(slab_) + (end - bytes);
+  }
 
   std::vector<void*>& list_for(cudaStream_t stream, std::size_t bytes) {
     for (lane& each : lanes_) {
@@ -211,6 +213,8 @@ class from_free_lists final : public provider {
     throw std::logic_error{"the floor has too many streams"};
   }
 
+  void* slab_ = nullptr;
+  std::atomic<std::size_t> carved_{0};
   std::array<lane, 16> lanes_;
 };
 

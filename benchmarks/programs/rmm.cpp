@@ -1,6 +1,5 @@
 // RMM's pool and arena over cudaMalloc. Pinned memory comes from its pool over cudaHostAlloc.
 #include <optional>
-#include <rmm/cuda_device.hpp>
 #include <rmm/mr/arena_memory_resource.hpp>
 #include <rmm/mr/cuda_memory_resource.hpp>
 #include <rmm/mr/pinned_host_memory_resource.hpp>
@@ -15,8 +14,9 @@ namespace {
 using rmm::mr::arena_memory_resource;
 using rmm::mr::pool_memory_resource;
 
-/// It starts with `Percent` of the GPU's free memory. The pool can grow from there, and the arena cannot.
-template <class Resource, int Percent>
+/// It starts with `Gibibytes`, more than twice what any program needs, or with nothing. The pool can grow
+/// from there, and the arena cannot.
+template <class Resource, std::size_t Gibibytes>
 class from_rmm final : public provider {
  public:
   explicit from_rmm(needs wanted) {
@@ -36,14 +36,14 @@ class from_rmm final : public provider {
 
   std::size_t peak_device_bytes() override {
     if constexpr (std::is_same_v<Resource, pool_memory_resource>) return device_.pool_size();
-    return initial_bytes_;
+    return initial_bytes;
   }
 
  private:
   static constexpr std::size_t alignment = 256;
+  static constexpr std::size_t initial_bytes = Gibibytes << 30;
 
-  const std::size_t initial_bytes_ = rmm::percent_of_free_device_memory(Percent);
-  Resource device_{rmm::mr::cuda_memory_resource{}, initial_bytes_};
+  Resource device_{rmm::mr::cuda_memory_resource{}, initial_bytes};
   std::optional<pool_memory_resource> pinned_;
 };
 
@@ -51,8 +51,8 @@ class from_rmm final : public provider {
 
 std::vector<contender> rmm_contenders() {
   return {make_contender<from_rmm<pool_memory_resource, 0>>("RMM pool"),
-          make_contender<from_rmm<pool_memory_resource, 50>>("RMM pool, presized"),
-          make_contender<from_rmm<arena_memory_resource, 50>>("RMM arena")};
+          make_contender<from_rmm<pool_memory_resource, 8>>("RMM pool, presized"),
+          make_contender<from_rmm<arena_memory_resource, 8>>("RMM arena")};
 }
 
 }  // namespace cupool::programs
