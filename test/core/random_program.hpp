@@ -137,7 +137,8 @@ class random_program {
     if (choice < 925) return synchronize(on);
     if (choice < 933) return replace_stream(on);
     if (choice < 937) return burst(on);
-    if (choice < 943) return begin_capture(on);
+    if (choice < 939) return relay(one_in(4) ? the_cpu : any_stream(), on);
+    if (choice < 945) return begin_capture(on);
     if (choice < 963) return join_capture(on, any_stream());
     if (choice < 978) return end_capture(on);
     if (choice < 988) return launch_or_destroy(on);
@@ -337,6 +338,16 @@ class random_program {
   void burst(int on) {
     for (std::size_t left = below(90); left > 0; --left, operations_ += 2) {
       allocate(on);
+      free_last();
+    }
+  }
+
+  /// Enough frees of another's small blocks for the stream to fence them in batches.
+  void relay(int from, int to) {
+    for (std::size_t left = below(120); left > 0; --left, operations_ += 2) {
+      allocate(from, 1 + below(16 * KiB));
+      hand_over(blocks_.back(), to);
+      use(blocks_.back());
       free_last();
     }
   }

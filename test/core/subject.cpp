@@ -58,6 +58,10 @@ void subject::earn_allowance(CUstream stream) const {
   for (int i = 0; i < 100; ++i) free(stream, allocate(stream, 256));
 }
 
+void subject::earn_batches(CUstream owner, CUstream user) const {
+  for (int i = 0; i < 100; ++i) free(user, allocate(owner, 256));
+}
+
 bool subject::drains() const {
   trim();
   const pool_statistics now = statistics();

@@ -42,6 +42,8 @@ class subject {
 
   /// Allocates and frees until the stream's heap no longer fences its frees.
   void earn_allowance(CUstream stream) const;
+  /// Frees blocks of `owner` on `user` until those frees share their fences.
+  void earn_batches(CUstream owner, CUstream user) const;
   /// Trims, and says whether the pool then holds nothing.
   [[nodiscard]] bool drains() const;
   /// Empty if the snapshot is well formed and agrees with the statistics.

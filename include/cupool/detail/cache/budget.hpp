@@ -14,6 +14,12 @@ inline std::size_t budget(const cache_state& cache) noexcept CUPOOL_LOCKED {
 
 inline std::size_t with_overdraft(std::size_t bytes) noexcept { return bytes + bytes / overdraft_divisor; }
 
+/// Whether the pool has a limit or a threshold. It would then have to wait for the whole device to get back
+/// what no fence covers, and often.
+inline bool is_bounded(const cache_state& cache) noexcept CUPOOL_LOCKED {
+  return cache.store.capacity != SIZE_MAX || cache.store.threshold != SIZE_MAX;
+}
+
 /// Whether the gaps between live blocks, or the blocks that wait for other streams, are far beyond the
 /// budget.
 inline bool has_surplus(cache_state& cache) noexcept CUPOOL_LOCKED {
@@ -60,8 +66,7 @@ inline std::size_t allowance_for(std::size_t kept) noexcept {
 inline bool traffic_needs_fence(const cache_state& cache, stream_heap& item,
                                 std::size_t bytes) noexcept CUPOOL_LOCKED {
   item.unfenced_traffic += bytes;
-  return item.unfenced_traffic >= item.allowance || item.role != heap_role::stream ||
-         cache.store.capacity != SIZE_MAX || cache.store.threshold != SIZE_MAX;
+  return item.unfenced_traffic >= item.allowance || item.role != heap_role::stream || is_bounded(cache);
 }
 
 /// Counts a fenced free of the heap's own block, and says whether the heap may have an allowance.

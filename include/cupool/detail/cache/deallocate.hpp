@@ -1,6 +1,7 @@
 // A free that is no hit: the stamps and holds that order it before the block's reuse.
 #pragma once
 
+#include <cupool/detail/cache/batch.hpp>
 #include <cupool/detail/cache/follow.hpp>
 #include <cupool/detail/cache/groups.hpp>
 #include <cupool/detail/cache/page_threshold.hpp>
@@ -68,7 +69,10 @@ class ordered_free {
     const bool must_go = !may_hold(cache_, item_);
     if (must_go || item_.parent->kind == segment_kind::whole)
       done_ = try_shed_foreign(lock_, item_, on, must_go ? waiting::allowed : waiting::forbidden);
-    if (!done_) return follower_.follow_eager(on, item_.size);
+    if (!done_) {
+      follower_.follow_eager(on, item_.size);
+      return open_batch(on);
+    }
     const heap_lock locked{on};
     if (on.fence_limit == 0) lock_.fence(on);
   }
@@ -157,6 +161,7 @@ inline std::optional<complaint> free_block_at(cache_state& cache, given_stream s
     owner.blocks().withhold(*item);
     add_hold(*item);
   }
+  if (stream.known_eager && join_batch(cache, stream.handle, *item)) return std::nullopt;
   const extent freed = item->span();
   ordered_free free{lock, *item};
   free.run(stream);

@@ -31,43 +31,45 @@ class page_policy {
 
   /// Up to this size, a pool creates pages although it has free ones.
   [[nodiscard]] std::size_t roomy_bytes(std::size_t live_bytes) const noexcept {
-    return std::max(usual_bytes(peak_with(live_bytes)), granted_);
+    const std::size_t peak = peak_with(live_bytes);
+    return peak + std::max(part_of(peak, usual_slack), granted_);
   }
 
   /// After a miss has mapped pages. A request that fails must leave no peak. `live_bytes` includes the
   /// request.
   void observe(std::size_t live_bytes, std::uint64_t allocations, std::chrono::nanoseconds now) noexcept {
-    // Moves on the way to a new peak may never recur.
-    if (live_bytes > peak_live_) balance_ = std::max<std::int64_t>(balance_, 0);
+    // Moves on the way to a new peak may never recur. But with random sizes, the peak keeps creeping up.
+    const bool creeps = live_bytes <= peak_at_grant_ + peak_at_grant_ / creep_divisor;
+    if (live_bytes > peak_live_ && !creeps) balance_ = std::max<std::int64_t>(balance_, 0);
     peak_live_ = std::max(peak_live_, live_bytes);
     const std::int64_t earned =
         std::max<std::int64_t>(earned_, static_cast<std::int64_t>(allocations / allocations_between_moves) +
                                             (now - birth_) / time_between_moves);
     balance_ = std::min(balance_ + earned - std::exchange(earned_, earned), most_saved_moves);
-    if (granted_ < usual_bytes(peak_live_)) slack_ = usual_slack;
   }
 
   /// For the pages that one miss has moved.
   void note_moves(std::size_t pages) noexcept {
     balance_ -= static_cast<std::int64_t>(std::min(pages, most_moves_counted));
-    if (-balance_ <= static_cast<std::int64_t>(moves_for_usual_slack * slack_ / usual_slack)) return;
+    if (-balance_ <= moves_to_double_slack) return;
     balance_ = 0;
-    slack_ = std::min(2 * slack_, most_slack);
-    granted_ = peak_live_ + std::max(peak_live_, least_size_for_slack) * slack_ / slack_scale;
+    peak_at_grant_ = peak_live_;
+    const std::size_t size = std::max(peak_live_, least_size_for_slack);
+    granted_ = std::min(2 * std::max(granted_, part_of(size, usual_slack)), part_of(size, most_slack));
   }
 
   /// After a trim, the old peak says nothing about what the program needs.
-  void forget_peak() noexcept { peak_live_ = granted_ = 0; }
+  void forget_peak() noexcept { peak_live_ = peak_at_grant_ = granted_ = 0; }
 
  private:
-  static std::size_t usual_bytes(std::size_t peak) noexcept {
-    return peak + peak * usual_slack / slack_scale;
+  static std::size_t part_of(std::size_t bytes, std::size_t slack) noexcept {
+    return bytes * slack / slack_scale;
   }
 
   const std::chrono::nanoseconds birth_;
   std::size_t peak_live_ = 0;
-  std::size_t slack_ = usual_slack;
-  std::size_t granted_ = 0;   ///< What the slack came to when it last doubled. A higher peak starts afresh.
+  std::size_t peak_at_grant_ = 0;
+  std::size_t granted_ = 0;   ///< The slack in bytes, as it last doubled. A higher peak does not add to it.
   std::int64_t balance_ = 0;  ///< Moves that were earned, less those that were made.
   std::int64_t earned_ = 0;
 };

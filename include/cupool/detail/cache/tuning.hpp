@@ -51,6 +51,15 @@ inline constexpr std::size_t allowance_margin_divisor = 4;
 /// This part of the budget is never in allowances, so that dead streams cannot end all caching.
 inline constexpr std::size_t fenced_reserve_divisor = 8;
 
+// Batches: frees of other heaps' small blocks that share a fence.
+
+/// A stream fences this many such frees first, so that a short-lived one leaves no batch behind.
+inline constexpr std::uint64_t frees_to_earn_batches = 64;
+/// By then, the fence and the miss that takes the blocks back are a small part of each free.
+inline constexpr std::size_t most_frees_in_batch = 63;
+/// The segments that have a block in any batch add up to at most this part of the budget.
+inline constexpr std::size_t batches_divisor = 4;
+
 // The size of a new segment.
 
 /// A stream that needs little takes little, since there may be thousands.
@@ -87,7 +96,8 @@ inline constexpr std::size_t most_stream_heaps = 1024;
 
 // Pages. The driver's cost goes by their number, and a page that is partly live cannot move.
 
-/// A page is about this part of the pool's live peak,
+/// A page is about this part of the pool's live peak, since pages that follow the size of their first block
+/// make a language model take 5% more memory,
 inline constexpr std::size_t pages_in_peak = 320;
 /// at most this part of `max_pool_size`,
 inline constexpr std::size_t pages_in_capacity = 1024;
@@ -102,8 +112,11 @@ inline constexpr std::size_t slack_for_small_segments = 10;
 inline constexpr std::size_t most_slack = 180;
 /// A smaller pool has few blocks, and so needs relatively more. What it gains is measured as for this size.
 inline constexpr std::size_t least_size_for_slack = 256 * mebibyte;
-/// Each further `usual_slack` is granted for this many moves that the pool has not earned. The slack doubles.
-inline constexpr std::size_t moves_for_usual_slack = 32;
+/// The slack doubles after this many moves that the pool has not earned. At half as many, generating text
+/// with a language model takes 5% more memory.
+inline constexpr std::int64_t moves_to_double_slack = 32;
+/// A new peak cancels those moves, unless it is within this part of the peak at which the slack last doubled.
+inline constexpr std::size_t creep_divisor = 4;
 /// A few huge blocks do not make a habit, so one miss counts as at most this many.
 inline constexpr std::size_t most_moves_counted = 16;
 /// A move takes about 55 microseconds. A pool earns one in a hundred times that,
@@ -140,7 +153,7 @@ inline constexpr int most_saved_recounts = 1024;
 /// Without one, a thread may add this part of the live bytes before they are counted again.
 inline constexpr std::int64_t unseen_parts_of_peak = 256;
 
-// Waiting. A pause is about 50 microseconds.
+// Waiting. A pause is 50 microseconds, which the kernel stretches to about 100.
 
 /// Other threads go on allocating and freeing, so exhaustion may never find a moment with nothing pending.
 inline constexpr int most_exhaustion_rounds = 16;
@@ -150,7 +163,7 @@ inline constexpr int first_round_to_retire = 1;
 inline constexpr int first_round_to_wait_for_device = 2;
 /// Dropping a hold can leave a segment idle with a stamp that is still pending, so a trim looks twice.
 inline constexpr int trim_rounds = 2;
-/// Half a second, for another process to let go, or another thread to finish its call to the source.
+/// A second, for another process to let go, or another thread to finish its call to the source.
 inline constexpr int pauses_for_others = 10000;
 /// The driver announces the end of a graph from a thread of its own, a little after it is destroyed.
 inline constexpr int pauses_for_graphs = 100;

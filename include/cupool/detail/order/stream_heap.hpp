@@ -37,6 +37,14 @@ class stream_heap : public locked_heap, public account {
     std::size_t bytes;  ///< What it adds to the ledger's `held_bytes`.
   };
 
+  /// The frees of other heaps' blocks on its stream, in the present epoch, that recorded no fence.
+  struct free_batch {
+    std::size_t frees = 0;
+    std::size_t weight = 0;          ///< The size of their segments.
+    std::uint64_t fenced_frees = 0;  ///< The earlier ones that did.
+    bool is_open = false;
+  };
+
   stream_heap(record_depot& depot, ledger& pools, heap_role initial)
       : locked_heap{depot}, books{pools}, role{initial} {}
 
@@ -58,7 +66,15 @@ class stream_heap : public locked_heap, public account {
   /// Returns the epoch that it ends.
   std::uint64_t end_epoch() noexcept CUPOOL_LOCKED CUPOOL_REQUIRES(lock) {
     advance_stamp();
+    batch.frees = 0;
+    books.batched_bytes -= std::exchange(batch.weight, 0);
     return epoch() - 1;
+  }
+
+  void add_to_batch(std::size_t weight) noexcept CUPOOL_LOCKED {
+    ++batch.frees;
+    batch.weight += weight;
+    books.batched_bytes += weight;
   }
 
   /// Whether no work of this heap's stream can touch `item` once it is free, as of the last poll.
@@ -112,6 +128,7 @@ class stream_heap : public locked_heap, public account {
   graph_memory* graph CUPOOL_POOL_GUARDED = nullptr;  ///< Of a lane.
   timeline fences CUPOOL_POOL_GUARDED;
   std::deque<hold> holds CUPOOL_POOL_GUARDED;  ///< Oldest first.
+  free_batch batch CUPOOL_POOL_GUARDED;
   /// The last epoch in which a segment went back to the source on this stream, or whose work may use the old
   /// address of a page that has moved.
   std::uint64_t last_return CUPOOL_POOL_GUARDED = 0;
@@ -187,6 +204,7 @@ inline void drop_hold(block& item) noexcept CUPOOL_LOCKED {
 inline void request_fence(stream_heap& item) noexcept CUPOOL_LOCKED {
   const heap_lock lock{item};
   item.fence_limit = 0;
+  item.batch.is_open = false;
 }
 
 /// Ends the heap's epoch, and returns it. That comes before the record, so that a free which races with the
