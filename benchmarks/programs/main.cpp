@@ -22,10 +22,11 @@ std::vector<program> all_programs() {
   const auto later = [](auto make, auto... arguments) {
     return std::async(std::launch::deferred, make, arguments...).share();
   };
-  constexpr unsigned small_table = 1 << 16, large_table = 1 << 24;
+  constexpr unsigned small_table = 1 << 16, medium_table = 1 << 20, large_table = 1 << 24;
   return {
       {"small join", 1, needs::device_memory, later(hash_join, small_table, 400)},
       {"small join, 8 threads", 8, needs::device_memory, later(hash_join, small_table, 100)},
+      {"medium join, 8 threads", 8, needs::device_memory, later(hash_join, medium_table, 60)},
       {"large join", 1, needs::device_memory, later(hash_join, large_table, 40)},
       {"large join, 8 threads", 8, needs::device_memory, later(hash_join, large_table, 8)},
       {"small solver, 8 threads", 8, needs::device_memory, later(solver, 1 << 13, 3)},
