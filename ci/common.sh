@@ -50,6 +50,21 @@ conda_install() {
   return 1
 }
 
+# source_install <folder> <GitHub repository> <tag> <folder of its CMakeLists.txt> <cmake argument>...: builds a
+# static library, and adds it to $CUPOOL_DEPS/<folder>.
+source_install() (
+  prefix=$CUPOOL_DEPS/$1
+  work=$(mktemp -d)
+  trap 'rm -rf "$work"' EXIT
+  echo "Building $2 $3"
+  {
+    git clone --depth 1 --branch "$3" "https://github.com/$2.git" "$work/source" &&
+      configure "$work/build" -S "$work/source/$4" -DCMAKE_BUILD_TYPE=Release -DCMAKE_{INSTALL_PREFIX,PREFIX_PATH}="$prefix" \
+        -DCMAKE_INSTALL_LIBDIR=lib -DCMAKE_POSITION_INDEPENDENT_CODE=ON -DBUILD_{SHARED_LIBS,TESTING}=OFF "${@:5}" &&
+      cmake --build "$work/build" --target install
+  } > "$work/log" 2>&1 || { tail -n 30 "$work/log" >&2 && false; }
+)
+
 # system_has <package> <version>: whether CMake finds it without help.
 system_has() {
   local probe status=0
@@ -59,6 +74,12 @@ system_has() {
   cmake -S "$probe" -B "$probe/build" > /dev/null 2>&1 || status=1
   rm -rf "$probe"
   return $status
+}
+
+# system_has_static <library>...: whether the compiler finds each as a static library.
+system_has_static() {
+  local name
+  for name; do [[ $("${CXX:-c++}" -print-file-name="lib$name.a") == /* ]] || return; done
 }
 
 need_toolchain() {
@@ -80,6 +101,26 @@ need_catch2() {
 }
 need_benchmark() {
   [[ -d $CUPOOL_DEPS/benchmark/lib ]] || system_has benchmark 1.7 || conda_install benchmark benchmark=1.8.4 || true
+}
+
+# The libraries of cupool-replay and of its trace reader, which the benchmarks use too.
+need_replay_libraries() {
+  [[ -d $CUPOOL_DEPS/cli11/include ]] || system_has CLI11 2.1 || conda_install cli11 cli11=2.6.2 ||
+    source_install cli11 CLIUtils/CLI11 v2.6.2 . -DCLI11_BUILD_{TESTS,EXAMPLES,DOCS}=OFF ||
+    die "cannot install CLI11: see docs/install.md"
+  [[ -d $CUPOOL_DEPS/json/include ]] || system_has nlohmann_json 3.9 || conda_install json nlohmann_json=3.12.0 ||
+    source_install json nlohmann/json v3.12.0 . -DJSON_BuildTests=OFF ||
+    die "cannot install nlohmann/json: see docs/install.md"
+  [[ -f $CUPOOL_DEPS/libarchive/lib/libarchive.a ]] || system_has_static archive lzma zstd z ||
+    conda_install libarchive libarchive=3.8.9 liblzma-static=5.8.3 zstd-static=1.5.7 zlib=1.3.2 ||
+    build_libarchive || die "cannot install libarchive: see docs/install.md"
+}
+build_libarchive() {
+  source_install libarchive madler/zlib v1.3.1 . -DZLIB_BUILD_EXAMPLES=OFF &&
+    source_install libarchive tukaani-project/xz v5.8.1 . -DXZ_{NLS,DOC,TOOL_{XZ,XZDEC,LZMADEC,LZMAINFO}}=OFF &&
+    source_install libarchive facebook/zstd v1.5.7 build/cmake -DZSTD_{BUILD_{PROGRAMS,SHARED},LEGACY_SUPPORT}=OFF &&
+    source_install libarchive libarchive/libarchive v3.7.4 . \
+      -DENABLE_{TAR,CPIO,CAT,UNZIP,TEST,WERROR,ACL,OPENSSL,LIBB2,LZ4,BZip2,LIBXML2,EXPAT}=OFF
 }
 
 # RMM's package brings its own CCCL. Without it, what needs RMM is left out of the build.

@@ -57,11 +57,13 @@ foreach(source IN LISTS examples)
   add_dependencies(cupool_released_examples ${program})
 endforeach()
 
-find_package(Python3 3.9 REQUIRED COMPONENTS Interpreter)
-add_test(NAME "released: a trace of 1.0 is read whole"
-         COMMAND Python3::Interpreter -B ${PROJECT_SOURCE_DIR}/test/replay/program_test.py Released)
-set_tests_properties("released: a trace of 1.0 is read whole" PROPERTIES LABELS host-released
-                     ENVIRONMENT CUPOOL_REPLAY=$<TARGET_FILE:cupool-replay>)
+if(CUPOOL_HAS_REPLAY)
+  find_package(Python3 3.9 REQUIRED COMPONENTS Interpreter)
+  add_test(NAME "released: a trace of 1.0 is read whole"
+           COMMAND Python3::Interpreter -B ${PROJECT_SOURCE_DIR}/test/replay/program_test.py Released)
+  set_tests_properties("released: a trace of 1.0 is read whole" PROPERTIES LABELS host-released
+                       ENVIRONMENT CUPOOL_REPLAY=$<TARGET_FILE:cupool-replay>)
+endif()
 
 # Its exporter and importer, on its own headers, each with today's as the peer.
 if(CUPOOL_BUILD_EXAMPLES)

@@ -3,7 +3,9 @@
 # These use unittest, so that the C++ tests need no Python package.
 # ruff: noqa: PT009, PT027
 
+import gzip
 import json
+import lzma
 import os
 import re
 import subprocess
@@ -31,11 +33,20 @@ SMALL = HEADER + (
 SMALL_PEAK = 110 * MIB + 300
 
 
+def zstd_frame(data):
+    """One stored block of at most 128 KiB: Python has no zstd before 3.14."""
+    return b"\x28\xb5\x2f\xfd\x00\x38" + (len(data) << 3 | 1).to_bytes(3, "little") + data
+
+
+PACKERS = {"gzip": gzip.compress, "xz": lzma.compress, "zstd": zstd_frame}
+
+
 def run(*arguments, text=SMALL, **settings):
     command = [PROGRAM, *map(str, arguments)]
-    return subprocess.run(
-        command, input=text, capture_output=True, encoding="utf-8", timeout=120, check=False, **settings
-    )
+    data = text.encode() if isinstance(text, str) else text
+    result = subprocess.run(command, input=data, capture_output=True, timeout=120, check=False, **settings)
+    result.stdout, result.stderr = result.stdout.decode(), result.stderr.decode()
+    return result
 
 
 class Page(HTMLParser):
@@ -184,6 +195,78 @@ class Simulated(EitherDriver, Case):
         results = [self.cupool(source) | {"seconds": 0} for source in (path, "-")]
         self.assertEqual(*results)
 
+    def test_compressed_input_is_read_from_a_file_or_a_pipe_with_no_other_program(self):
+        expected = self.replay("-")["trace"]
+        path = self.folder / "trace"
+        data = SMALL.encode()
+        for name, pack in PACKERS.items():
+            for form, packed in (
+                ("whole", pack(data)),
+                ("joined", pack(data[:100]) + pack(data[100:])),
+                ("UTF-16", pack(SMALL.encode("utf-16"))),
+            ):
+                path.write_bytes(packed)
+                for source in (path, "-"):
+                    with self.subTest(name, form=form, source=source):
+                        output = self.replay(source, text=packed, env={"PATH": ""})
+                        self.assertEqual((output["trace"] | {"file": "-"}, output["warnings"]), (expected, []))
+
+    def test_damaged_compressed_input_never_passes_for_whole(self):
+        data = (HEADER + "1,,allocate,0x1,8,0x55e0\n1,,free,0x1,8,0x55e0\n" * 2000).encode()
+        wrong_checksum = bytearray(gzip.compress(data))
+        wrong_checksum[-8] ^= 1
+        cases = {name: (pack(data) * 2)[:-10] for name, pack in PACKERS.items()}
+        cases |= {"checksum": wrong_checksum, "rows after gzip": gzip.compress(data) + data}
+        for name, packed in cases.items():
+            with self.subTest(name):
+                output = self.replay("-", text=packed)
+                self.assertEqual((output["trace"]["cut_short"], output["trace"]["streams"]), (True, 1))
+                self.assertIn("compressed data is cut short or damaged", output["warnings"][0])
+
+    def test_each_spelling_of_a_flag_gives_one_result(self):
+        for arguments in (
+            ["--max-pool-size", "1GiB", "-"],
+            ["--max-pool-size=1073741824", "--", "-"],
+            ["-", "--max=1g", "--sim", "-q"],
+            ["--max-pool-size", "2G", "--max-pool-size", "1024 M", "--json", "-"],
+        ):
+            with self.subTest(arguments):
+                self.assertEqual(self.replay(*arguments)["pool"]["max_pool_size"], 1024 * MIB)
+
+    def test_the_json_keeps_its_keys_their_order_and_their_types(self):
+        def shape(members):
+            return " ".join(f"{key}:{type(value).__name__}" for key, value in members.items())
+
+        output = self.replay("-", text=SMALL + "1,,allocate failure,0x0,8,0x0\n")
+        parts = (output, output["trace"], output["trace"]["worst_failure"], output["pool"], output["results"][0])
+        self.assertEqual(
+            [shape(part) for part in parts],
+            [
+                "version:int simulated:bool gpu:NoneType trace:dict pool:dict results:list warnings:list",
+                (
+                    "file:str events:int allocations:int threads:int streams:int live_peak_bytes:int "
+                    "unmatched_frees:int unfreed_blocks:int unfreed_bytes:int failed_allocations:int "
+                    "worst_failure:dict cut_short:bool"
+                ),
+                "line:int requested_bytes:int live_bytes:int",
+                (
+                    "kind:str initial_pool_size:int max_pool_size:NoneType release_threshold:NoneType "
+                    "cache:bool shareable:bool backing:str"
+                ),
+                (
+                    "allocator:str fitted:bool out_of_memory_line:NoneType events:int seconds:float "
+                    "warm_seconds:NoneType live_peak_bytes:int reserved_peak_bytes:int driver_calls:int"
+                ),
+            ],
+        )
+
+    def test_a_file_name_that_is_not_utf_8_gives_valid_output(self):
+        path = self.folder / os.fsdecode(b"\xc3\xa9 \xff \xc2\x85 \xed\xa0\x80 \xf4\x90\x80\x80")
+        path.write_text(SMALL)
+        output = self.replay("--report", self.report, path)
+        self.assertEqual(output["trace"]["file"], f"{self.folder}/é ? ?? ??? ????")
+        self.assertIn("Memory of é ? ?? ??? ????", Page(self.report).texts)
+
     def test_frees_without_an_allocation_are_counted_in_every_output(self):
         text = SMALL + "1,10:00:04,free,0x9,8,0x0\n"
         self.assertEqual(self.replay("-", text=text)["trace"]["unmatched_frees"], 1)
@@ -249,7 +332,10 @@ class Simulated(EitherDriver, Case):
             ([], 2, "name a trace"),
             (["-", "b"], 2, "one trace at a time"),
             (["--fast", "-"], 2, 'unknown option "--fast"'),
-            (["-", "--report"], 2, "needs a value"),
+            (["-", "--report"], 2, "FILE missing"),
+            (["--report=", "--json", "-"], 2, "needs a value"),
+            (["--s", "-"], 2, 'unknown option "--s"'),
+            (["--no-cache=false", "-"], 2, "no-cache"),
             (["--max-pool-size", "-1", "-"], 2, "expected a size"),
             (["--max-pool-size", "1.5", "-"], 2, "expected a size"),
             (["--pool", "texture", "-"], 2, "expected device, pinned or managed"),

@@ -141,6 +141,17 @@ TEST_CASE("what editors and spreadsheets do to a trace does not change it") {
   CHECK(meaning(read_text(text)) == meaning(read_text(clean)));
 }
 
+TEST_CASE("UTF-16 keeps its characters, wherever the reader's blocks end") {
+  const std::u16string row = u"\u00e9\U0001F600,,allocate,0x1,8,0\n\u00e9\U0001F600,,free,0x1,8,0 \n";
+  std::u16string text = u"\uFEFF" + std::u16string(header.begin(), header.end());
+  for (int i = 0; i < 35'000; ++i) text += row;  // An odd length, so that a block ends at each offset.
+  text += u'\xD800' + row.substr(0, row.find(u'\n') + 1);
+  REQUIRE(row.size() % 2 == 1);
+  const trace trace = read_text({reinterpret_cast<const char*>(text.data()), text.size() * sizeof(char16_t)});
+  CHECK(trace.events.size() == 70'001);
+  CHECK(trace.threads == std::vector{"\u00e9\U0001F600"s, "?\u00e9\U0001F600"s});
+}
+
 TEST_CASE("what is ambiguous is refused with its line and cause") {
   const auto [row, cause] = GENERATE(table<std::string, std::string>({
       {"1,10:00:03,grow,0x1,8,0x0", "Action is \"grow\""},

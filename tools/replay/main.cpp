@@ -7,8 +7,10 @@
 #include <exception>
 #include <string>
 #include <system_error>
+#include <variant>
 
-#include "options.hpp"
+#include "command_line.hpp"
+#include "json.hpp"
 #include "progress.hpp"
 #include "replay.hpp"
 #include "report.hpp"
@@ -83,9 +85,9 @@ exit_status replay_and_print(options options) {
 int main(int argc, char** argv) {
   using namespace cupool::replay;
   try {
-    const options options = parse_options(argc, argv);
-    if (!options.help && !options.version) return replay_and_print(options);
-    print(options.help ? help_text() : "cupool-replay " CUPOOL_REPLAY_VERSION "\n");
+    const auto request = parse_command_line(argc, argv);
+    if (const auto* wanted = std::get_if<options>(&request)) return replay_and_print(*wanted);
+    print(std::get<std::string>(request));
     return succeeded;
   } catch (const usage_error& error) {
     complain(std::string{error.what()} + " (see --help)");

@@ -1,11 +1,10 @@
-// The command line of cupool-replay.
+// What to replay, on which pool, and what to show.
 #pragma once
 
 #include <cstdint>
 #include <cupool/detail/base/memory_kind.hpp>
 #include <cupool/properties.hpp>
 #include <limits>
-#include <stdexcept>
 #include <string>
 
 namespace cupool::replay {
@@ -27,20 +26,6 @@ struct options {
   bool retry_failures = false;
   bool json = false;
   bool quiet = false;
-  bool help = false;
-  bool version = false;
 };
-
-class usage_error : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
-};
-
-options parse_options(int argc, char** argv);
-
-const char* help_text();
-
-/// The kind of pool, and each property that is not at its default.
-std::string describe_pool(const options& options);
 
 }  // namespace cupool::replay

@@ -1,93 +1,16 @@
 #include "summary.hpp"
 
 #include <algorithm>
-#include <initializer_list>
 #include <limits>
-#include <utility>
 
 #include "text.hpp"
 
 namespace cupool::replay {
 namespace {
 
-/// Raised when a member changes its meaning or goes; new members keep it.
-constexpr int json_version = 1;
-
 std::string ratio_text(const measurement& result) {
   if (result.live_peak == 0) return "-";
   return fixed(static_cast<double>(result.reserved_peak) / static_cast<double>(result.live_peak), 2);
-}
-
-const failure& largest_failure(const trace& trace) {
-  return *std::max_element(trace.failures.begin(), trace.failures.end(), [](const auto& a, const auto& b) {
-    return static_cast<double>(a.bytes) + static_cast<double>(a.live_bytes) <
-           static_cast<double>(b.bytes) + static_cast<double>(b.live_bytes);
-  });
-}
-
-std::string number(std::uint64_t value) { return std::to_string(value); }
-
-std::string boolean(bool value) { return value ? "true" : "false"; }
-
-/// Puts each item on its own line. Strings hold no line break, so nested values can be indented.
-std::string enclose(char open, const std::vector<std::string>& items, char close) {
-  std::string text{open};
-  for (const std::string& item : items) {
-    text += text.size() == 1 ? "\n  " : ",\n  ";
-    for (const char c : item) text += c == '\n' ? "\n  " : std::string{c};
-  }
-  return text + (items.empty() ? "" : "\n") + close;
-}
-
-std::string object(std::initializer_list<std::pair<const char*, std::string>> members) {
-  std::vector<std::string> items;
-  for (const auto& [name, value] : members) items.push_back(json_string(name) + ": " + value);
-  return enclose('{', items, '}');
-}
-
-std::string trace_json(const trace& trace, const options& options) {
-  std::string worst = "null";
-  if (!trace.failures.empty()) {
-    const failure& largest = largest_failure(trace);
-    worst = object({{"line", number(largest.line)},
-                    {"requested_bytes", number(largest.bytes)},
-                    {"live_bytes", number(largest.live_bytes)}});
-  }
-  return object({{"file", json_string(options.trace_path)},
-                 {"events", number(trace.events.size())},
-                 {"allocations", number(trace.allocations)},
-                 {"threads", number(trace.threads.size())},
-                 {"streams", number(trace.streams.size())},
-                 {"live_peak_bytes", number(trace.live_peak)},
-                 {"unmatched_frees", number(trace.unmatched_frees)},
-                 {"unfreed_blocks", number(trace.unfreed_blocks)},
-                 {"unfreed_bytes", number(trace.unfreed_bytes)},
-                 {"failed_allocations", number(trace.failures.size())},
-                 {"worst_failure", worst},
-                 {"cut_short", boolean(trace.cut_short)}});
-}
-
-std::string pool_json(const options& options) {
-  const bool keeps_all = options.release_threshold == std::numeric_limits<std::uint64_t>::max();
-  return object({{"kind", json_string(name_of(options.pool))},
-                 {"initial_pool_size", number(options.initial_pool_size)},
-                 {"max_pool_size", options.max_pool_size == 0 ? "null" : number(options.max_pool_size)},
-                 {"release_threshold", keeps_all ? "null" : number(options.release_threshold)},
-                 {"cache", boolean(options.cache)},
-                 {"shareable", boolean(options.shareable)},
-                 {"backing", json_string(detail::name_of(options.backing))}});
-}
-
-std::string measurement_json(const trace& trace, const measurement& result) {
-  return object({{"allocator", json_string(result.allocator)},
-                 {"fitted", boolean(result.fitted)},
-                 {"out_of_memory_line", result.fitted ? "null" : number(trace.origins[result.events].line)},
-                 {"events", number(result.events)},
-                 {"seconds", fixed(result.seconds, 9)},
-                 {"warm_seconds", result.warm_seconds ? fixed(*result.warm_seconds, 9) : "null"},
-                 {"live_peak_bytes", number(result.live_peak)},
-                 {"reserved_peak_bytes", number(result.reserved_peak)},
-                 {"driver_calls", number(result.driver_calls)}});
 }
 
 std::string aligned(const std::vector<std::vector<std::string>>& rows) {
@@ -106,6 +29,13 @@ std::string aligned(const std::vector<std::vector<std::string>>& rows) {
 }
 
 }  // namespace
+
+const failure& largest_failure(const trace& trace) {
+  return *std::max_element(trace.failures.begin(), trace.failures.end(), [](const auto& a, const auto& b) {
+    return static_cast<double>(a.bytes) + static_cast<double>(a.live_bytes) <
+           static_cast<double>(b.bytes) + static_cast<double>(b.live_bytes);
+  });
+}
 
 std::vector<std::vector<std::string>> comparison(const outcome& outcome) {
   const bool simulated = outcome.gpu.empty();
@@ -162,6 +92,20 @@ std::string describe_trace(const trace& trace) {
   return text;
 }
 
+std::string describe_pool(const options& options) {
+  std::string text = name_of(options.pool);
+  if (options.backing == backing::pages) text += ", on pages";
+  if (options.backing == backing::plain) text += ", on plain allocations";
+  if (options.initial_pool_size != 0) text += ", initial size " + bytes_text(options.initial_pool_size);
+  if (options.max_pool_size != 0) text += ", at most " + bytes_text(options.max_pool_size);
+  if (options.release_threshold != std::numeric_limits<std::uint64_t>::max()) {
+    text += ", release threshold " + bytes_text(options.release_threshold);
+  }
+  if (!options.cache) text += ", no cache";
+  if (options.shareable) text += ", shareable";
+  return text;
+}
+
 std::string describe_driver(const outcome& outcome) {
   if (!outcome.gpu.empty()) return outcome.gpu;
   return "simulated. The cache is the real one; reserved bytes are a model's, and times are the simulator's.";
@@ -174,21 +118,6 @@ std::string table_text(const trace& trace, const options& options, const outcome
   if (!notes.empty()) text += '\n';
   for (const std::string& note : notes) text += note + '\n';
   return text;
-}
-
-std::string json_text(const trace& trace, const options& options, const outcome& outcome) {
-  std::vector<std::string> warnings = trace.warnings;
-  for (std::string& warning : warnings) warning = json_string(warning);
-  const std::vector<std::string> results{measurement_json(trace, outcome.cupool),
-                                         measurement_json(trace, outcome.baseline)};
-  return object({{"version", number(json_version)},
-                 {"simulated", boolean(options.simulate)},
-                 {"gpu", options.simulate ? "null" : json_string(outcome.gpu)},
-                 {"trace", trace_json(trace, options)},
-                 {"pool", pool_json(options)},
-                 {"results", enclose('[', results, ']')},
-                 {"warnings", enclose('[', warnings, ']')}}) +
-         '\n';
 }
 
 }  // namespace cupool::replay

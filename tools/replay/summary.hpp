@@ -1,4 +1,4 @@
-// The figures of a replay, as a table or as JSON.
+// The figures of a replay, as a table and as sentences.
 #pragma once
 
 #include <string>
@@ -8,6 +8,9 @@
 
 namespace cupool::replay {
 
+/// The one that needed the most memory, with what was live. The trace must have one.
+const failure& largest_failure(const trace& trace);
+
 /// The first row is the heading.
 std::vector<std::vector<std::string>> comparison(const outcome& outcome);
 
@@ -16,10 +19,11 @@ std::vector<std::string> failure_notes(const trace& trace, const options& option
 
 std::string describe_trace(const trace& trace);
 
+/// The kind of pool, and each property that is not at its default.
+std::string describe_pool(const options& options);
+
 std::string describe_driver(const outcome& outcome);
 
 std::string table_text(const trace& trace, const options& options, const outcome& outcome);
-
-std::string json_text(const trace& trace, const options& options, const outcome& outcome);
 
 }  // namespace cupool::replay

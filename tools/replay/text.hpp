@@ -1,4 +1,4 @@
-// Numbers for people, and foreign text made safe for a terminal, JSON or HTML.
+// Numbers for people, and foreign text made safe for a terminal or HTML.
 #pragma once
 
 #include <array>
@@ -7,6 +7,8 @@
 #include <cupool/detail/base/text.hpp>
 #include <string>
 #include <string_view>
+
+#include "converter.hpp"
 
 namespace cupool::replay {
 
@@ -37,17 +39,14 @@ inline std::string seconds_text(double seconds) {
 
 /// The length of the printable UTF-8 character that begins `text`, or 0.
 inline std::size_t printable_length(std::string_view text) {
-  const auto lead = static_cast<unsigned char>(text.front());
-  if (lead < 0x80) return lead >= 0x20 && lead != 0x7f ? 1 : 0;
-  const std::size_t length = lead >= 0xf0 ? 4 : lead >= 0xe0 ? 3 : 2;
-  if (lead < 0xc2 || lead > 0xf4 || text.size() < length) return 0;
-  std::uint32_t code = lead & (0x7fU >> length);
-  for (const char c : text.substr(1, length - 1)) {
-    if ((static_cast<unsigned char>(c) & 0xc0U) != 0x80) return 0;
-    code = code << 6U | (static_cast<unsigned char>(c) & 0x3fU);
-  }
-  const std::uint32_t least = length == 4 ? 0x10000 : length == 3 ? 0x800 : 0xa0;
-  return code >= least && code <= 0x10ffff && (code < 0xd800 || code > 0xdfff) ? length : 0;
+  if (text.front() >= ' ' && text.front() <= '~') return 1;
+  constexpr std::size_t longest_character = 4;
+  constexpr wchar_t first_after_controls = 0xa0;
+  constexpr wchar_t last_in_unicode = 0x10ffff;
+  thread_local converter decoder{"UTF-8", "WCHAR_T"};
+  wchar_t code = 0;
+  const std::size_t length = decoder.convert(text.substr(0, longest_character), &code, sizeof code).read;
+  return code >= first_after_controls && code <= last_in_unicode ? length : 0;
 }
 
 /// Valid UTF-8 with no control characters.
@@ -59,15 +58,6 @@ inline std::string printable(std::string_view text) {
     text.remove_prefix(length == 0 ? 1 : length);
   }
   return result;
-}
-
-inline std::string json_string(std::string_view text) {
-  std::string result = "\"";
-  for (const char c : printable(text)) {
-    if (c == '"' || c == '\\') result += '\\';
-    result += c;
-  }
-  return result + '"';
 }
 
 inline std::string html_text(std::string_view text) {

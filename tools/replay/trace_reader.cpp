@@ -226,7 +226,8 @@ trace read_trace(const std::string& path, const read_options& options) {
     try {
       return read_rows(bytes, lines, options);
     } catch (const bad_input&) {
-      if (lines.number() == 0 && bytes.damaged()) throw bad_input("its compressed data is damaged");
+      if (lines.number() <= 1 && bytes.damaged())
+        throw bad_input("its compressed data is cut short or damaged");
       if (lines.number() != 0) place += ":" + std::to_string(lines.number());
       throw;
     }

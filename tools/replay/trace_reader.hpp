@@ -75,7 +75,7 @@ class trace_error : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-/// Reads `path`, or standard input for "-". A compressed file needs `xz`, `gzip` or `zstd` on the PATH.
+/// Reads `path`, or standard input for "-". Either may be compressed with xz, gzip or zstd.
 trace read_trace(const std::string& path, const read_options& options = {});
 
 }  // namespace cupool::replay

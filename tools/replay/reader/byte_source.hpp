@@ -1,74 +1,62 @@
 // The bytes of a file or of standard input, unpacked if they are compressed.
 #pragma once
 
+#include <archive.h>
 #include <fcntl.h>
-#include <spawn.h>
 #include <sys/stat.h>
-#include <sys/wait.h>
 #include <unistd.h>
+#include <zlib.h>
 
-#include <array>
 #include <cerrno>
-#include <cupool/detail/base/descriptor.hpp>
-#include <stdexcept>
+#include <memory>
+#include <new>
 #include <string>
 #include <string_view>
 #include <system_error>
 #include <vector>
 
+#include "reader/bad_input.hpp"
+
 namespace cupool::replay {
 
-/// A fault in the input. `read_trace` adds the file and the line.
-class bad_input : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
-};
-
-/// The program that unpacks data beginning with `head`, or null.
-inline const char* unpacker_for(std::string_view head) {
-  if (head.substr(0, 5) == "\3757zXZ") return "xz";
-  if (head.substr(0, 2) == "\037\213") return "gzip";
-  if (head.substr(0, 4) == "\050\265\057\375") return "zstd";
-  return nullptr;
-}
-
-/// Unpacking runs in a child process: it needs no library, and overlaps with parsing.
+/// zlib reads the file and libarchive reads zlib's output; each passes on what it does not recognise.
+/// libarchive could unpack gzip too, but it ignores the checksum, so a damaged trace would pass for whole.
 class byte_source {
  public:
   explicit byte_source(const std::string& path) {
-    file_.reset(path == "-" ? ::fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0)
-                            : ::open(path.c_str(), O_RDONLY | O_CLOEXEC));
-    if (file_.get() < 0) fail("cannot open it", errno);
+    descriptor_ =
+        path == "-" ? ::fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0) : ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
+    file_.reset(::gzdopen(descriptor_, "r"));
+    if (!file_) fail("cannot open it", errno);
     struct stat status{};
-    if (::fstat(file_.get(), &status) != 0 || !S_ISREG(status.st_mode)) return;
-    size_ = status.st_size;
-    std::array<char, 8> head{};
-    if (::pread(file_.get(), head.data(), head.size(), ::lseek(file_.get(), 0, SEEK_CUR)) <= 0) return;
-    if (const char* program = unpacker_for({head.data(), head.size()})) unpack_with(program);
+    if (::fstat(descriptor_, &status) == 0 && S_ISREG(status.st_mode)) size_ = status.st_size;
+
+    if (!archive_) throw std::bad_alloc{};
+    ::archive_read_support_filter_xz(archive_.get());
+    ::archive_read_support_filter_zstd(archive_.get());
+    ::archive_read_support_format_empty(archive_.get());
+    ::archive_read_support_format_raw(archive_.get());
+    archive_entry* entry = nullptr;
+    if (succeeded(::archive_read_open(archive_.get(), this, nullptr, read_file, nullptr))) {
+      succeeded(::archive_read_next_header(archive_.get(), &entry));
+    }
   }
   byte_source(const byte_source&) = delete;
   byte_source& operator=(const byte_source&) = delete;
-  ~byte_source() { reap(); }
 
-  /// Returns fewer than `capacity` bytes only at the end.
-  std::size_t read(char* out, std::size_t capacity) {
-    std::size_t total = 0;
-    while (!ended_ && total < capacity) {
-      const ssize_t count = ::read(child_ > 0 ? pipe_.get() : file_.get(), out + total, capacity - total);
-      if (count < 0 && errno != EINTR) fail("cannot read it", errno);
-      if (count > 0) total += static_cast<std::size_t>(count);
-      if (count == 0) {
-        ended_ = true;
-        reap();
-      }
-    }
-    return total;
+  /// The next bytes, valid until the next call. Empty at the end.
+  std::string_view read() {
+    const void* data = nullptr;
+    std::size_t size = 0;
+    la_int64_t offset = 0;
+    if (ended_ || !succeeded(::archive_read_data_block(archive_.get(), &data, &size, &offset))) return {};
+    return {static_cast<const char*>(data), size};
   }
 
-  /// From 0 to 1, or negative for a pipe. The child shares this file's offset.
+  /// From 0 to 1, or negative for a pipe.
   [[nodiscard]] double part_read() const {
     if (size_ <= 0) return -1;
-    return static_cast<double>(::lseek(file_.get(), 0, SEEK_CUR)) / static_cast<double>(size_);
+    return static_cast<double>(::gzoffset(file_.get())) / static_cast<double>(size_);
   }
 
   /// Whether compressed data ended early or was damaged. Known at the end.
@@ -79,52 +67,38 @@ class byte_source {
     throw bad_input(what + ": " + std::generic_category().message(code));
   }
 
-  void unpack_with(const std::string& program) {
-    std::array<int, 2> ends{};
-    if (::pipe2(ends.data(), O_CLOEXEC) != 0) fail("cannot make a pipe", errno);
-    pipe_.reset(ends[0]);
-    detail::unique_fd output;
-    output.reset(ends[1]);
-    int code = spawn({program, "-dc"}, output.get());
-    if (code == ENOENT && program == "xz") {  // Slim container images often have Python and no xz.
-      code =
-          spawn({"python3", "-Ic",
-                 "import lzma,shutil,sys;shutil.copyfileobj(lzma.open(sys.stdin.buffer),sys.stdout.buffer)"},
-                output.get());
+  /// To libarchive, a failure is the end of the file: it then still hands over the bytes that came before.
+  static la_ssize_t read_file(archive*, void* source, const void** data) noexcept {
+    auto& self = *static_cast<byte_source*>(source);
+    *data = self.buffer_.data();
+    const int count = ::gzread(self.file_.get(), self.buffer_.data(), buffer_bytes);
+    int status = Z_OK;
+    ::gzerror(self.file_.get(), &status);
+    if (status == Z_ERRNO && self.read_error_ == 0) self.read_error_ = errno;
+    if (status != Z_OK) self.damaged_ = true;
+    // zlib stops without an error where something else follows gzip's data.
+    if (count == 0 && ::gzdirect(self.file_.get()) == 0 &&
+        ::read(self.descriptor_, self.buffer_.data(), 1) > 0) {
+      self.damaged_ = true;
     }
-    if (code != 0) fail("it is compressed, and `" + program + "` cannot be run", code);
+    return count < 0 ? 0 : count;
   }
 
-  int spawn(std::vector<std::string> words, int output) {
-    std::vector<char*> arguments(words.size() + 1);
-    for (std::size_t i = 0; i < words.size(); ++i) arguments[i] = words[i].data();
-    posix_spawn_file_actions_t actions;
-    ::posix_spawn_file_actions_init(&actions);
-    ::posix_spawn_file_actions_adddup2(&actions, file_.get(), STDIN_FILENO);
-    ::posix_spawn_file_actions_adddup2(&actions, output, STDOUT_FILENO);
-    ::posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, "/dev/null", O_WRONLY, 0);
-    pid_t child = 0;
-    const int code = ::posix_spawnp(&child, arguments[0], &actions, nullptr, arguments.data(), environ);
-    ::posix_spawn_file_actions_destroy(&actions);
-    if (code == 0) child_ = child;
-    return code;
+  bool succeeded(int status) {
+    if (read_error_ != 0) fail("cannot read it", read_error_);
+    ended_ = status != ARCHIVE_OK;
+    if (ended_ && status != ARCHIVE_EOF) damaged_ = true;
+    return !ended_;
   }
 
-  /// Closing the pipe ends a child that still has data to write.
-  void reap() noexcept {
-    if (child_ <= 0) return;
-    pipe_.reset();
-    int status = 0;
-    while (::waitpid(child_, &status, 0) < 0 && errno == EINTR) {
-    }
-    damaged_ = status != 0;
-    child_ = 0;
-  }
+  static constexpr unsigned buffer_bytes = 1U << 16U;
 
-  detail::unique_fd file_;
-  detail::unique_fd pipe_;
-  pid_t child_ = 0;
+  std::vector<char> buffer_ = std::vector<char>(buffer_bytes);
+  std::unique_ptr<gzFile_s, int (*)(gzFile)> file_{nullptr, ::gzclose_r};
+  std::unique_ptr<archive, int (*)(archive*)> archive_{::archive_read_new(), ::archive_read_free};
+  int descriptor_ = -1;  // `file_` closes it.
   off_t size_ = 0;
+  int read_error_ = 0;
   bool ended_ = false;
   bool damaged_ = false;
 };

@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "reader/byte_source.hpp"
+#include "reader/bad_input.hpp"
 
 namespace cupool::replay {
 

@@ -1,4 +1,4 @@
-// Lines of bounded length from text with any line ending, in UTF-8 or UTF-16.
+// Lines of bounded length from text with any line ending.
 #pragma once
 
 #include <algorithm>
@@ -8,14 +8,15 @@
 #include <string>
 #include <string_view>
 
-#include "reader/byte_source.hpp"
+#include "reader/bad_input.hpp"
+#include "reader/text_source.hpp"
 #include "trace_reader.hpp"
 
 namespace cupool::replay {
 
 class line_source {
  public:
-  explicit line_source(byte_source& bytes) : bytes_(bytes) {}
+  explicit line_source(byte_source& bytes) : source_(bytes) {}
 
   /// The next line without its ending, valid until the next call.
   std::optional<std::string_view> next() {
@@ -48,8 +49,6 @@ class line_source {
   [[nodiscard]] bool terminated() const { return terminated_; }
 
  private:
-  enum class encoding : std::uint8_t { unknown, narrow, utf16_little, utf16_big };
-
   /// A machine that loses power can leave zeros in place of a file's last pages.
   void skip_zeros() {
     if (number_ == 1) throw bad_input("this is not a text file: it holds a zero byte");
@@ -69,39 +68,14 @@ class line_source {
   void refill() {
     text_.erase(0, position_);
     position_ = 0;
-    std::string_view fresh{chunk_.data(), bytes_.read(chunk_.data(), chunk_.size())};
-    ended_ = fresh.size() < chunk_.size();
-    if (encoding_ == encoding::unknown) detect_encoding(fresh);
-    if (encoding_ == encoding::narrow) {
-      text_ += fresh;
-      return;
-    }
-    // Everything that the reader interprets is ASCII.
-    const std::size_t low = encoding_ == encoding::utf16_little ? 0 : 1;
-    for (std::size_t i = 0; i + 1 < fresh.size(); i += 2) {
-      const bool ascii = fresh[i + 1 - low] == 0 && static_cast<unsigned char>(fresh[i + low]) < 0x80;
-      text_ += ascii ? fresh[i + low] : '?';
-    }
+    ended_ = !source_.append_to(text_);
   }
 
-  void detect_encoding(std::string_view& head) {
-    if (const char* program = unpacker_for(head)) {
-      throw bad_input(std::string{"the input is compressed: name the file, or pipe it through `"} + program +
-                      " -dc`");
-    }
-    encoding_ = encoding::narrow;
-    if (head.substr(0, 2) == "\xFF\xFE") encoding_ = encoding::utf16_little;
-    if (head.substr(0, 2) == "\xFE\xFF") encoding_ = encoding::utf16_big;
-    if (encoding_ != encoding::narrow) head.remove_prefix(2);
-  }
-
-  byte_source& bytes_;
-  std::string chunk_ = std::string(std::size_t{1} << 16, '\0');
+  text_source source_;
   std::string text_;
   std::string last_line_;
   std::size_t position_ = 0;
   std::uint32_t number_ = 0;
-  encoding encoding_ = encoding::unknown;
   bool terminated_ = true;
   bool ended_ = false;
 };
