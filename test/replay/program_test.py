@@ -223,6 +223,11 @@ class Simulated(EitherDriver, Case):
                 self.assertEqual((output["trace"]["cut_short"], output["trace"]["streams"]), (True, 1))
                 self.assertIn("compressed data is cut short or damaged", output["warnings"][0])
 
+    def test_where_compressed_data_ends_early_a_doubtful_last_row_is_left_out(self):
+        packed = gzip.compress(b"Action,Pointer,Size\nallocate,0x1,8\nallocate,0x2,1048576\n", compresslevel=0)
+        trace = self.replay("-", text=packed[: packed.index(b"576")])["trace"]
+        self.assertEqual((trace["events"], trace["live_peak_bytes"], trace["cut_short"]), (1, 8, True))
+
     def test_each_spelling_of_a_flag_gives_one_result(self):
         for arguments in (
             ["--max-pool-size", "1GiB", "-"],

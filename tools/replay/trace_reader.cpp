@@ -3,20 +3,15 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
-#include <limits>
 #include <map>
 #include <unordered_map>
 #include <utility>
 
+#include "reader/last_row.hpp"
 #include "reader/table.hpp"
 
 namespace cupool::replay {
 namespace {
-
-// Values of the Stream column that are not handles.
-constexpr std::uint64_t legacy_stream = 1;
-constexpr std::uint64_t per_thread_stream = 2;
-constexpr std::uint64_t no_stream = std::numeric_limits<std::uint64_t>::max();
 
 std::string hexadecimal(std::uint64_t value) {
   std::array<char, 16> digits{};
@@ -101,6 +96,12 @@ class trace_builder {
   }
 
   [[nodiscard]] std::size_t events() const { return result_.events.size(); }
+
+  /// The size of the live block at `pointer`, or 0.
+  [[nodiscard]] std::uint64_t live_bytes_at(std::uint64_t pointer) const {
+    const auto entry = live_.find(pointer);
+    return entry == live_.end() ? 0 : result_.events[entry->second].bytes;
+  }
 
   trace finish() && {
     result_.unmatched_frees = unmatched_.count;
@@ -192,11 +193,29 @@ class trace_builder {
   oddity resized_;
 };
 
+std::string last_row_warning(const row& row, std::uint32_t line, verdict found) {
+  return "line " + std::to_string(line) + " has no line ending, and its " + column_titles[row.last_column] +
+         " " + cite(row.last_text) +
+         (found == verdict::cut ? " looks cut short, so the row is left out"
+                                : " may be cut short; it counts as written") +
+         ". If it is whole, end it with a newline";
+}
+
 trace read_rows(byte_source& bytes, line_source& lines, const read_options& options) {
   constexpr std::uint32_t rows_between_reports = 1U << 16U;
   table rows{lines};
   trace_builder builder{options.retry_failures};
+  last_row_judge judge;
+  verdict last_row = verdict::whole;
+  std::string doubt;
   for (std::uint32_t count = 1; const auto row = rows.next(); ++count) {
+    if (row->open_ended) {
+      last_row = judge.judge(*row, builder.live_bytes_at(row->pointer));
+      if (last_row == verdict::doubtful && bytes.damaged()) last_row = verdict::cut;
+      if (last_row != verdict::whole) doubt = last_row_warning(*row, lines.number(), last_row);
+      if (last_row == verdict::cut) break;
+    }
+    judge.learn(*row);
     builder.add(*row, lines.number());
     if (count % rows_between_reports == 0 && options.progress) {
       options.progress(builder.events(), bytes.part_read());
@@ -204,13 +223,15 @@ trace read_rows(byte_source& bytes, line_source& lines, const read_options& opti
   }
   trace result = std::move(builder).finish();
   result.title = rows.title();
-  result.cut_short = rows.cut_short() || bytes.damaged();
+  result.cut_short = rows.cut_short() || last_row == verdict::cut || bytes.damaged();
   const std::string last = std::to_string(lines.number());
   if (bytes.damaged()) {
     result.warnings.push_back("the compressed data is cut short or damaged: it ends on line " + last);
   } else if (rows.cut_short()) {
     result.warnings.push_back("the trace is cut short: line " + last +
                               " is not a whole row, and is left out");
+  } else if (!doubt.empty()) {
+    result.warnings.push_back(doubt);
   }
   if (!rows.has_streams()) result.warnings.emplace_back("no Stream column: all rows use the default stream");
   return result;

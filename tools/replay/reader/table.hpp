@@ -11,20 +11,9 @@
 
 #include "reader/fields.hpp"
 #include "reader/line_source.hpp"
+#include "reader/row.hpp"
 
 namespace cupool::replay {
-
-enum class action : std::uint8_t { allocate, free, failure };
-
-/// The text members last until the next row is read.
-struct row {
-  std::string_view thread;
-  std::string_view time;
-  action what;
-  std::uint64_t pointer;
-  std::uint64_t bytes;
-  std::uint64_t stream;
-};
 
 class table {
  public:
@@ -53,7 +42,7 @@ class table {
       }
       if (std::all_of(fields_.begin(), fields_.end(), [](auto text) { return text.empty(); })) continue;
       try {
-        return parse_row();
+        return parse_row(*line);
       } catch (const bad_input&) {
         if (remark && !starts_with(field(pointer_column), "0x")) continue;
         if (take_header(*line)) continue;  // Joined files repeat it.
@@ -71,15 +60,6 @@ class table {
   [[nodiscard]] bool cut_short() const { return cut_short_; }
 
  private:
-  enum column : std::uint8_t {
-    thread_column,
-    time_column,
-    action_column,
-    pointer_column,
-    size_column,
-    stream_column,
-    column_count
-  };
   using column_index = std::array<std::size_t, column_count>;
   static constexpr std::array<std::string_view, column_count> names{"thread",  "time", "action",
                                                                     "pointer", "size", "stream"};
@@ -100,6 +80,7 @@ class table {
       const bool complete = count("action") != 0 && count("pointer") != 0 && count("size") != 0;
       if (!complete && (known < 4 || separator == ' ')) continue;  // A title may use some of these words.
       index_ = find_columns();
+      last_column_ = rightmost_column();
       separator_ = separator;
       width_ = fields_.size();
       return true;
@@ -121,6 +102,14 @@ class table {
       if (index[needed] == absent) throw bad_input("the header has no " + cite(names[needed]) + " column");
     }
     return index;
+  }
+
+  [[nodiscard]] column rightmost_column() const {
+    column rightmost = action_column;
+    for (const column each : {thread_column, time_column, pointer_column, size_column, stream_column}) {
+      if (index_[each] != absent && index_[each] > index_[rightmost]) rightmost = each;
+    }
+    return rightmost;
   }
 
   /// A quoted field, such as a note in an added column, may hold line breaks.
@@ -152,15 +141,19 @@ class table {
     }
   }
 
-  [[nodiscard]] row parse_row() const {
+  [[nodiscard]] row parse_row(std::string_view line) const {
     check_width();
     const action what = parse_action(field(action_column));
-    return {field(thread_column),
-            field(time_column),
-            what,
-            what == action::failure ? 0 : parse_address(field(pointer_column), "Pointer"),
-            parse_size(field(size_column)),
-            has_streams() ? parse_address(field(stream_column), "Stream") : 0};
+    return {
+        field(thread_column),
+        field(time_column),
+        what,
+        what == action::failure ? 0 : parse_address(field(pointer_column), "Pointer"),
+        parse_size(field(size_column)),
+        has_streams() ? parse_address(field(stream_column), "Stream") : 0,
+        last_column_,
+        field(last_column_),
+        !lines_.terminated() && index_[last_column_] + 1 == fields_.size() && !ends_with(trim(line), "\"")};
   }
 
   static action parse_action(std::string_view text) {
@@ -175,6 +168,7 @@ class table {
   std::string joined_;
   std::string title_;
   column_index index_{};
+  column last_column_ = stream_column;
   std::size_t width_ = 0;
   char separator_ = ',';
   bool cut_short_ = false;
