@@ -8,6 +8,13 @@ foreach(way install archive subdirectory fetch)
       "CXXFLAGS=string_append: ${cupool_quick_compiler};CUDAFLAGS=string_append: ${cupool_quick_nvcc}")
 endforeach()
 
+if(CUPOOL_HAS_REPLAY AND CUPOOL_BUILD_TOOLS AND CUPOOL_INSTALL)
+  add_test(NAME "packaging: an installed cupool-replay reads a compressed trace"
+           COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/replay.sh ${CMAKE_COMMAND} ${PROJECT_BINARY_DIR}/tools/replay
+                   ${PROJECT_SOURCE_DIR}/benchmarks/traces/resnet50-train.csv.xz)
+  set_tests_properties("packaging: an installed cupool-replay reads a compressed trace" PROPERTIES LABELS packaging)
+endif()
+
 # One source, built in each way in which libraries come to meet.
 function(add_test_library name headers visibility)
   add_library(${name} SHARED libraries/library.cpp)

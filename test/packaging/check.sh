@@ -16,13 +16,15 @@ cp -r "$here"/../../{CMakeLists.txt,LICENSE,cmake,include,tools,test,examples} c
 cp -r "$here/consumer" consumer
 
 configure_package() {
-  "$cmake" -S cupool -B package -DCUPOOL_BUILD_{TOOLS,TESTS,EXAMPLES}=OFF
+  "$cmake" -S cupool -B package -DCUPOOL_BUILD_{TOOLS,TESTS,EXAMPLES}=OFF "$@"
 }
 
 # The sources are deleted and the package is moved before use: it must stand alone and be relocatable.
 case $way in
   install)
-    configure_package
+    # On a machine that lacks the libraries of cupool-replay, the rest installs.
+    configure_package -DCUPOOL_BUILD_TOOLS=ON -DCMAKE_DISABLE_FIND_PACKAGE_CLI11=ON 2> log || fail "$(cat log)"
+    grep -q 'cupool-replay and its tests are left out' log || fail "nothing says that cupool-replay is left out"
     "$cmake" --install package --prefix staged
     mv staged prefix
     rm -rf cupool package
