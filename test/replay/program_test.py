@@ -209,7 +209,9 @@ class Simulated(EitherDriver, Case):
                 for source in (path, "-"):
                     with self.subTest(name, form=form, source=source):
                         output = self.replay(source, text=packed, env={"PATH": ""})
-                        self.assertEqual((output["trace"] | {"file": "-"}, output["warnings"]), (expected, []))
+                        self.assertEqual(
+                            (output["trace"] | {"file": "-"}, output["warnings"]), (expected, [])
+                        )
 
     def test_damaged_compressed_input_never_passes_for_whole(self):
         data = (HEADER + "1,,allocate,0x1,8,0x55e0\n1,,free,0x1,8,0x55e0\n" * 2000).encode()
@@ -224,7 +226,9 @@ class Simulated(EitherDriver, Case):
                 self.assertIn("compressed data is cut short or damaged", output["warnings"][0])
 
     def test_where_compressed_data_ends_early_a_doubtful_last_row_is_left_out(self):
-        packed = gzip.compress(b"Action,Pointer,Size\nallocate,0x1,8\nallocate,0x2,1048576\n", compresslevel=0)
+        packed = gzip.compress(
+            b"Action,Pointer,Size\nallocate,0x1,8\nallocate,0x2,1048576\n", compresslevel=0
+        )
         trace = self.replay("-", text=packed[: packed.index(b"576")])["trace"]
         self.assertEqual((trace["events"], trace["live_peak_bytes"], trace["cut_short"]), (1, 8, True))
 
@@ -243,7 +247,13 @@ class Simulated(EitherDriver, Case):
             return " ".join(f"{key}:{type(value).__name__}" for key, value in members.items())
 
         output = self.replay("-", text=SMALL + "1,,allocate failure,0x0,8,0x0\n")
-        parts = (output, output["trace"], output["trace"]["worst_failure"], output["pool"], output["results"][0])
+        parts = (
+            output,
+            output["trace"],
+            output["trace"]["worst_failure"],
+            output["pool"],
+            output["results"][0],
+        )
         self.assertEqual(
             [shape(part) for part in parts],
             [
