@@ -25,8 +25,8 @@ class last_row_judge {
     const std::string_view text = row.last_text;
     if (column_ == time_column || (column_ == pointer_column && row.pointer != 0)) {
       shortest_ = std::min(shortest_.value_or(text.size()), text.size());
-    } else if ((column_ == thread_column || column_ == stream_column) && names_.count(text) == 0) {
-      names_.emplace(text);
+    } else if ((column_ == thread_column || column_ == stream_column) && previous_ != text) {
+      names_.insert(previous_.emplace(text));
       if (column_ == thread_column || is_handle(row.stream)) longest_ = std::max(longest_, text.size());
     }
   }
@@ -87,6 +87,7 @@ class last_row_judge {
 
   column column_ = column_count;
   std::set<std::string, std::less<>> names_;  ///< Of threads or streams.
+  std::optional<std::string> previous_;       ///< Spares most rows a look-up.
   std::size_t longest_ = 0;                   ///< Of the threads or handles.
   std::optional<std::size_t> shortest_;       ///< Of the times or pointers.
 };
