@@ -97,13 +97,7 @@ struct malloc_host_calls : basic_calls {
 
 /// No allocator: only the driver calls that a safe hit cannot avoid.
 struct floor_calls : basic_calls {
-  CUevent fence = nullptr;
-
-  floor_calls() {
-    detail::load_driver();
-    detail::driver().event_create.or_throw(&fence, CU_EVENT_DISABLE_TIMING);
-  }
-  ~floor_calls() { detail::driver().event_destroy(fence); }
+  floor_calls() { detail::load_driver(); }
 
   static void* allocate(cudaStream_t stream, std::size_t) {
     unsigned long long id = 0;
@@ -114,7 +108,6 @@ struct floor_calls : basic_calls {
     if (!detail::surely_not_capturing(stream)) return;
     unsigned long long id = 0;
     if (crossing || detail::is_default_stream(stream)) detail::driver().stream_id(stream, &id);
-    if (crossing) detail::driver().event_record(fence, stream);
   }
 };
 
@@ -122,20 +115,21 @@ struct floor_calls : basic_calls {
 
 std::vector<contender> built_in_contenders() {
   std::vector<contender> all{
-      make_contender<cupool_calls<device_memory_pool, device_memory_resource>>("cupool"),
+      make_contender<cupool_calls<device_memory_pool, device_memory_resource>>("driver_pool"),
       make_contender<cupool_calls<device_memory_pool, device_memory_resource, backing::pages>>("pages"),
-      make_contender<malloc_async_calls>("driver"),
+      make_contender<cupool_calls<device_memory_pool, device_memory_resource, backing::plain>>("plain"),
+      make_contender<malloc_async_calls>("cudaMallocAsync"),
       make_contender<floor_calls>("floor"),
-      make_contender<cupool_calls<pinned_memory_pool, pinned_memory_resource>>("cupool", memory::pinned),
-      make_contender<driver_pool_calls<pinned_memory_pool>>("driver", memory::pinned),
+      make_contender<cupool_calls<pinned_memory_pool, pinned_memory_resource>>("driver_pool", memory::pinned),
+      make_contender<driver_pool_calls<pinned_memory_pool>>("cudaMallocAsync", memory::pinned),
       make_contender<floor_calls>("floor", memory::pinned),
-      make_contender<cupool_sync_calls>("cupool", memory::pinned_sync),
-      make_contender<driver_pool_sync_calls>("driver", memory::pinned_sync),
+      make_contender<cupool_sync_calls>("driver_pool", memory::pinned_sync),
+      make_contender<driver_pool_sync_calls>("cudaMallocAsync", memory::pinned_sync),
       make_contender<malloc_host_calls>("cudaMallocHost", memory::pinned_sync)};
   if (managed_memory_pool::is_supported()) {
     all.push_back(make_contender<cupool_calls<managed_memory_pool, managed_memory_resource>>(
-        "cupool", memory::managed));
-    all.push_back(make_contender<driver_pool_calls<managed_memory_pool>>("driver", memory::managed));
+        "driver_pool", memory::managed));
+    all.push_back(make_contender<driver_pool_calls<managed_memory_pool>>("cudaMallocAsync", memory::managed));
     all.push_back(make_contender<floor_calls>("floor", memory::managed));
   }
   return all;

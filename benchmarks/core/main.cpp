@@ -25,7 +25,7 @@ void load_peers(std::vector<contender>& all) {
 }
 
 bool is_cupool_or_driver(const contender& who) {
-  return who.name == "cupool" || who.name == "pages" || who.name == "driver";
+  return who.name == "driver_pool" || who.name == "pages" || who.name == "cudaMallocAsync";
 }
 
 /// Each repetition gets a fresh allocator and times itself, so that warming up can stay out of the figure.

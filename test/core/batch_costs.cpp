@@ -1,4 +1,5 @@
 // What batches of frees save, and what they may leave without a fence, in simulation.
+#include <core/probe.hpp>
 #include <core/simulated.hpp>
 
 using namespace cupool;
@@ -51,6 +52,35 @@ TEST_CASE("streams that free in batches and then die strand a bounded amount") {
   }
   CHECK(pool.statistics().peak_reserved_bytes <= 32 * MiB);
   CHECK(machine.calls("cuCtxSynchronize") == 0);
+  CHECK(pool.drains());
+}
+
+TEST_CASE("however many streams die with a batch, few heaps wait for them") {
+  checked_machine machine;
+  const subject pool{{kind::device, true}};
+  for (int streams = 0; streams < 300; ++streams, machine.advance(10)) {
+    CUstream user = machine.create_stream();
+    pool.earn_batches(cpu, user);
+    machine.destroy_stream(user);
+  }
+  CHECK(inside(pool, [](auto& cache) CUPOOL_LOCKED { return cache.heaps.all().size(); }) < 20);
+  CHECK(pool.drains());
+}
+
+TEST_CASE("a stream of another context does not join the batch of the stream whose handle it has") {
+  checked_machine machine;
+  const subject pool = cached_device_pool();
+  CUstream old = machine.create_stream();
+  pool.earn_batches(cpu, old);
+  void* const block = pool.allocate(cpu, 4 * KiB);
+  machine.destroy_stream(old);
+  machine.set_context(machine.create_context());
+  CUstream recycled = machine.create_stream();
+  REQUIRE(recycled == old);
+  machine.keep_busy(recycled, 1000);
+  machine.write(recycled, block, 4 * KiB, 1);
+  pool.free(recycled, block);
+  machine.set_device(0);
   CHECK(pool.drains());
 }
 

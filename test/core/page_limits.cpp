@@ -188,7 +188,7 @@ TEST_CASE("sizes that never settle make a pool grow until it moves few pages, un
   CHECK(pool.statistics().peak_reserved_bytes <= program.live_peak / 100 * (limited ? 110 : 120));
 }
 
-TEST_CASE("a pool whose peak creeps up still stops moving pages, and a far higher peak gets no more slack") {
+TEST_CASE("moves that recur earn slack that a new peak keeps, and moves that make new peaks earn none") {
   detail::page_policy policy{{}};
   const auto percent_after = [&](int misses, std::size_t& live, std::size_t rise) {
     for (; misses > 0; --misses) {
@@ -201,7 +201,8 @@ TEST_CASE("a pool whose peak creeps up still stops moving pages, and a far highe
   std::size_t live = 1000 * MiB;
   CHECK(percent_after(20, live, MiB) == 1);
   CHECK(percent_after(3, live, 0) == 2);
-  CHECK(percent_after(20, live, MiB) == 18);
+  CHECK(percent_after(20, live, MiB) == 2);
+  CHECK(percent_after(12, live, 0) == 18);
   CHECK(percent_after(20, live, 1000 * MiB) == 1);
 }
 

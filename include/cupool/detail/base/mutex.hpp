@@ -1,6 +1,8 @@
 // Mutexes that the compiler's lock analysis can see.
 #pragma once
 
+#include <atomic>
+#include <chrono>
 #include <cupool/detail/base/abi.hpp>
 #include <cupool/detail/base/annotations.hpp>
 #include <cupool/detail/base/assert.hpp>
@@ -37,11 +39,13 @@ class pool_mutex {
   void lock() {
     CUPOOL_ASSERT(!any_held());
     if (!mutex_.try_lock()) lock_contended();
+    looks_taken_.store(true, std::memory_order_relaxed);
     ++held_;
   }
 
   void unlock() noexcept {
     --held_;
+    looks_taken_.store(false, std::memory_order_relaxed);
     mutex_.unlock();
   }
 
@@ -50,17 +54,19 @@ class pool_mutex {
 
  private:
   CUPOOL_NOINLINE void lock_contended() {
-    for (int left = tries_before_sleep; left > 0; --left) {
-      if (mutex_.try_lock()) return;
+    using clock = std::chrono::steady_clock;
+    for (const clock::time_point until = clock::now() + longest_spin; clock::now() < until;) {
+      if (!looks_taken_.load(std::memory_order_relaxed) && mutex_.try_lock()) return;
     }
     mutex_.lock();
   }
 
-  /// It is held for a fraction of a microsecond, and waking a thread takes many.
-  static constexpr int tries_before_sleep = 200;
+  /// It is held for a few microseconds at most. Once one thread sleeps, each unlock pays tens to wake it.
+  static constexpr std::chrono::microseconds longest_spin{30};
   static inline thread_local int held_ = 0;
 
   std::mutex mutex_;
+  std::atomic<bool> looks_taken_{false};  ///< Spinning on this leaves the holder its cache line.
 };
 
 /// Stands for the mutex of whichever pool a thread is working on. It never holds two.

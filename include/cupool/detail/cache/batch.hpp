@@ -13,17 +13,14 @@ namespace detail {
 
 /// Counts a free that a fence follows, and lets the stream's next ones share one if it has made enough.
 inline void open_batch(stream_heap& on) noexcept CUPOOL_LOCKED {
-  on.batch.is_open = ++on.batch.fenced_frees >= frees_to_earn_batches;
+  const std::size_t doublings = std::min(on.books.batches / batches_per_doubling, most_doublings);
+  on.batch.is_open = ++on.batch.fenced_frees >= frees_to_earn_batches << doublings;
 }
 
-/// Null unless a heap with an open batch is filed under that stream, which is eager.
-///
-/// Like a hit, this does not ask a created stream for its id. If the handle has passed to a new stream, the
-/// old heap's epoch is never fenced.
+/// The heap of an eager stream, if its batch is open. A new stream with an old handle has earned none.
 inline stream_heap* find_open_batch(cache_state& cache, CUstream stream) noexcept CUPOOL_LOCKED {
-  unsigned long long id = 0;
-  if (is_default_stream(stream) && !try_get_id(stream, id)) return nullptr;
-  stream_heap* const on = cache.heaps.under_key(heap_directory::key_of(stream, id));
+  stream_identity freeing{stream_identity::kind::eager, stream};
+  stream_heap* const on = try_get_id(stream, freeing.id) ? cache.heaps.find(freeing) : nullptr;
   return on != nullptr && on->batch.is_open ? on : nullptr;
 }
 

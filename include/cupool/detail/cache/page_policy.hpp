@@ -38,9 +38,8 @@ class page_policy {
   /// After a miss has mapped pages. A request that fails must leave no peak. `live_bytes` includes the
   /// request.
   void observe(std::size_t live_bytes, std::uint64_t allocations, std::chrono::nanoseconds now) noexcept {
-    // Moves on the way to a new peak may never recur. But with random sizes, the peak keeps creeping up.
-    const bool creeps = live_bytes <= peak_at_grant_ + peak_at_grant_ / creep_divisor;
-    if (live_bytes > peak_live_ && !creeps) balance_ = std::max<std::int64_t>(balance_, 0);
+    // Moves on the way to a new peak may never recur.
+    if (live_bytes > peak_live_) balance_ = std::max<std::int64_t>(balance_, 0);
     peak_live_ = std::max(peak_live_, live_bytes);
     const std::int64_t earned =
         std::max<std::int64_t>(earned_, static_cast<std::int64_t>(allocations / allocations_between_moves) +
@@ -53,13 +52,12 @@ class page_policy {
     balance_ -= static_cast<std::int64_t>(std::min(pages, most_moves_counted));
     if (-balance_ <= moves_to_double_slack) return;
     balance_ = 0;
-    peak_at_grant_ = peak_live_;
     const std::size_t size = std::max(peak_live_, least_size_for_slack);
     granted_ = std::min(2 * std::max(granted_, part_of(size, usual_slack)), part_of(size, most_slack));
   }
 
   /// After a trim, the old peak says nothing about what the program needs.
-  void forget_peak() noexcept { peak_live_ = peak_at_grant_ = granted_ = 0; }
+  void forget_peak() noexcept { peak_live_ = granted_ = 0; }
 
  private:
   static std::size_t part_of(std::size_t bytes, std::size_t slack) noexcept {
@@ -68,7 +66,6 @@ class page_policy {
 
   const std::chrono::nanoseconds birth_;
   std::size_t peak_live_ = 0;
-  std::size_t peak_at_grant_ = 0;
   std::size_t granted_ = 0;   ///< The slack in bytes, as it last doubled. A higher peak does not add to it.
   std::int64_t balance_ = 0;  ///< Moves that were earned, less those that were made.
   std::int64_t earned_ = 0;

@@ -55,6 +55,8 @@ inline constexpr std::size_t fenced_reserve_divisor = 8;
 
 /// A stream fences this many such frees first, so that a short-lived one leaves no batch behind.
 inline constexpr std::uint64_t frees_to_earn_batches = 64;
+/// That number doubles with every so many heaps that have a batch, since their streams may all be gone.
+inline constexpr std::size_t batches_per_doubling = 8;
 /// By then, the fence and the miss that takes the blocks back are a small part of each free.
 inline constexpr std::size_t most_frees_in_batch = 63;
 /// The segments that have a block in any batch add up to at most this part of the budget.
@@ -115,8 +117,6 @@ inline constexpr std::size_t least_size_for_slack = 256 * mebibyte;
 /// The slack doubles after this many moves that the pool has not earned. At half as many, generating text
 /// with a language model takes 5% more memory.
 inline constexpr std::int64_t moves_to_double_slack = 32;
-/// A new peak cancels those moves, unless it is within this part of the peak at which the slack last doubled.
-inline constexpr std::size_t creep_divisor = 4;
 /// A few huge blocks do not make a habit, so one miss counts as at most this many.
 inline constexpr std::size_t most_moves_counted = 16;
 /// A move takes about 55 microseconds. A pool earns one in a hundred times that,

@@ -54,7 +54,8 @@ inline void validate_holds(cache_state& cache) CUPOOL_LOCKED {
 
 inline void validate(cache_state& cache) CUPOOL_UNLOCKED {
   const pool_guard guard{cache};
-  std::size_t segments = 0, allowances = 0, total_allowance = 0, claims = 0, slack = 0, held = 0, batched = 0;
+  std::size_t segments = 0, allowances = 0, total_allowance = 0, claims = 0, slack = 0, held = 0;
+  std::size_t batches = 0, batched = 0;
   for (stream_heap& item : cache.heaps.all()) {
     const hit_lock lock{item};  // Unlike a heap_lock, it leaves the stash alone.
     item.blocks().validate();
@@ -65,13 +66,14 @@ inline void validate(cache_state& cache) CUPOOL_UNLOCKED {
     total_allowance += item.allowance;
     claims += item.claim;
     slack += item.slack;
+    batches += item.batch.frees != 0 ? 1 : 0;
     batched += item.batch.weight;
     for (const stream_heap::hold& hold : item.holds) held += hold.bytes;
   }
   const ledger& books = cache.heaps.books();
-  require_rule(claims == books.claims() && slack == books.slack() && held == books.held_bytes &&
-                   batched == books.batched_bytes,
+  require_rule(claims == books.claims() && slack == books.slack() && held == books.held_bytes,
                "the ledger adds up");
+  require_rule(batches == books.batches && batched == books.batched_bytes, "the batches add up");
   require_rule(
       allowances == cache.heaps.heaps_with_allowance() && total_allowance == cache.heaps.total_allowance(),
       "the allowances add up");

@@ -43,11 +43,6 @@ class heap_set {
     return item;
   }
 
-  /// The heap of the stream that has that key, or of a dead stream that had it. Or null.
-  [[nodiscard]] stream_heap* under_key(std::uintptr_t key) const noexcept {
-    return static_cast<stream_heap*>(directory_.find(key));
-  }
-
   /// The heap of an eager stream, or null. A new stream with an old handle is not ordered after the old
   /// stream's work, so it needs a new heap.
   stream_heap* find(const stream_identity& stream) noexcept CUPOOL_LOCKED {
@@ -197,6 +192,10 @@ class heap_set {
       spare_.push_back(item);
     }
     waiting_.remove(item);
+  }
+
+  stream_heap* under_key(std::uintptr_t key) const noexcept {
+    return static_cast<stream_heap*>(directory_.find(key));
   }
 
   /// A change needs both locks, so either is enough to read it.

@@ -42,7 +42,8 @@ class ledger {
 
   /// The blocks that were freed on another stream than their heap's, and wait for it.
   std::size_t held_bytes = 0;
-  /// The weights of all heaps' batches.
+  /// The batches that are not empty, and their weights.
+  std::size_t batches = 0;
   std::size_t batched_bytes = 0;
 
   [[nodiscard]] std::size_t claims() const noexcept { return claims_; }

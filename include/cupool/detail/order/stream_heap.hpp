@@ -66,13 +66,13 @@ class stream_heap : public locked_heap, public account {
   /// Returns the epoch that it ends.
   std::uint64_t end_epoch() noexcept CUPOOL_LOCKED CUPOOL_REQUIRES(lock) {
     advance_stamp();
-    batch.frees = 0;
+    if (std::exchange(batch.frees, 0) != 0) --books.batches;
     books.batched_bytes -= std::exchange(batch.weight, 0);
     return epoch() - 1;
   }
 
   void add_to_batch(std::size_t weight) noexcept CUPOOL_LOCKED {
-    ++batch.frees;
+    if (batch.frees++ == 0) ++books.batches;
     batch.weight += weight;
     books.batched_bytes += weight;
   }
