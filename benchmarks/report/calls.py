@@ -1,6 +1,6 @@
 """The tables of benchmark_allocators."""
 
-from results import Figures, Results, medians, table, with_spread
+from results import Results, medians, table, with_spread
 
 # A workload with one of these figures has more in its time than allocating and freeing.
 WHOLE_RUNS = {"reserved_gib", "peak_mib", "growth_ms"}
@@ -14,13 +14,10 @@ FIGURE_TABLES = [
 ]
 
 
-def time_of_a_pair(figures: Figures) -> str:
-    return "" if WHOLE_RUNS & set(figures) else with_spread(figures["real_time"], ",.0f")
-
-
 def tables(results: Results) -> list[str]:
     def figure_table(title: str, style: str, *names: str) -> str:
-        return table(title, results, lambda figures: medians(figures, style, *names))
+        return table(title, results, lambda figures: medians(figures, style, *names), last=["floor"])
 
-    speed = table("Allocate + free, ns", results, time_of_a_pair, last=["floor"])
+    pairs = {name: row for name, row in results.items() if not WHOLE_RUNS & set().union(*row.values())}
+    speed = table("Allocate + free, ns", pairs, lambda f: with_spread(f["real_time"], ",.0f"), last=["floor"])
     return [speed, *(figure_table(*spec) for spec in FIGURE_TABLES)]

@@ -43,7 +43,7 @@ def draw(results: Results, gpu: str, path: Path) -> None:
         return
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "cupool", "font.size": 9})
     figure, panels = pyplot.subplots(
-        2, len(programs), figsize=(11, 3.8), layout="constrained", sharey=True, squeeze=False
+        2, len(programs), figsize=(10, 3.9), layout="constrained", sharey=True, squeeze=False
     )
     for column, program in enumerate(programs):
         row = {name: results[program][name] for name in COLOURS if name in results[program]}
@@ -58,11 +58,11 @@ def draw(results: Results, gpu: str, path: Path) -> None:
             panel.bar_label(
                 panel.barh(labels, lengths, color=[COLOURS[name] for name in row]), texts, padding=2
             )
-            panel.set_xlim(0, 1.35 * max(*lengths, 1))
+            panel.set_xlim(0, 1.45 * max(*lengths, 1))
             panel.set_xticks([])
             panel.tick_params(length=0)
             panel.spines[["top", "right", "bottom"]].set_visible(False)
-        panels[0, column].set_title(program, loc="left", fontsize=9, fontweight="bold")
+        panels[0, column].set_title(program.replace(", ", ",\n"), loc="left", fontsize=9, fontweight="bold")
     panels[0, 0].invert_yaxis()
     panels[0, 0].set_ylabel("Time, ms", fontweight="bold")
     panels[1, 0].set_ylabel("Peak memory, MiB", fontweight="bold")

@@ -114,8 +114,7 @@ inline constexpr std::size_t slack_for_small_segments = 10;
 inline constexpr std::size_t most_slack = 180;
 /// A smaller pool has few blocks, and so needs relatively more. What it gains is measured as for this size.
 inline constexpr std::size_t least_size_for_slack = 256 * mebibyte;
-/// The slack doubles after this many moves that the pool has not earned. At half as many, generating text
-/// with a language model takes 5% more memory.
+/// The slack doubles after this many moves that the pool has not earned. One miss alone never doubles it.
 inline constexpr std::int64_t moves_to_double_slack = 32;
 /// A few huge blocks do not make a habit, so one miss counts as at most this many.
 inline constexpr std::size_t most_moves_counted = 16;
