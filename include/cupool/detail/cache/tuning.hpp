@@ -57,7 +57,7 @@ inline constexpr std::size_t fenced_reserve_divisor = 8;
 inline constexpr std::uint64_t frees_to_earn_batches = 64;
 /// That number doubles with every so many heaps that have a batch, since their streams may all be gone.
 inline constexpr std::size_t batches_per_doubling = 8;
-/// By then, the fence and the miss that takes the blocks back are a small part of each free.
+/// The next one is fenced. That fence, and the miss that takes the blocks back, then add little to each free.
 inline constexpr std::size_t most_frees_in_batch = 63;
 /// The segments that have a block in any batch add up to at most this part of the budget.
 inline constexpr std::size_t batches_divisor = 4;
