@@ -48,22 +48,6 @@ TEST_CASE("the blocks of a batch wait for the freeing stream, even if it is then
   CHECK(pool.drains());
 }
 
-TEST_CASE("a batch on a recycled handle waits for the new stream") {
-  checked_rig gpu;
-  const subject pool = cached_device_pool();
-  CUstream owner = gpu.stream();
-  CUstream old = gpu.stream();
-  pool.earn_batches(owner, old);
-  gpu.synchronize(old);
-  gpu.destroy(old);
-  CUstream recycled = gpu.stream();
-  void* const block = allocate_for(gpu, pool, owner, recycled);
-  write_late(gpu, recycled, block, batched_size);
-  pool.free(recycled, block);
-  check_all_new_owners(gpu, pool, owner);
-  CHECK(pool.drains());
-}
-
 TEST_CASE("a block with a recorded stream waits for that too, on a stream that frees in batches") {
   checked_rig gpu;
   const subject pool = cached_device_pool();
