@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(cupool VERSION 1.8.0 DESCRIPTION "Stream-ordered CUDA memory pools for cuda::mr" LANGUAGES CXX)
+project(cupool VERSION 1.9.0 DESCRIPTION "Stream-ordered CUDA memory pools for cuda::mr" LANGUAGES CXX)
 
 option(CUPOOL_BUILD_TOOLS "Build cupool-replay" ${PROJECT_IS_TOP_LEVEL})
 option(CUPOOL_BUILD_TESTS "Build the tests (needs Catch2 v3)" ${PROJECT_IS_TOP_LEVEL})

@@ -1,6 +1,5 @@
 // The CUDA runtime's functions for allocating and freeing, on the default pools. They wait as the runtime's
-// do, and pass on what cupool cannot serve or did not allocate. Errors are only returned: cudaGetLastError
-// does not show them.
+// do, and pass on what cupool cannot serve or did not allocate.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -12,14 +11,26 @@
 
 CUPOOL_BEGIN_NAMESPACE
 
+namespace detail {
+
+/// Lets cudaGetLastError show a failure, by making a call that the runtime refuses in the same way.
+inline cudaError_t as_last_error(cudaError_t status) noexcept {
+  void* none = nullptr;
+  if (status == cudaErrorMemoryAllocation) static_cast<void>(cudaMalloc(&none, SIZE_MAX / 2));
+  if (status == cudaErrorInvalidValue) static_cast<void>(cudaGetDevice(nullptr));
+  return status;
+}
+
+}  // namespace detail
+
 inline cudaError_t malloc(void** pointer, std::size_t bytes) {
   const auto status = detail::drop_in_allocate(pointer, bytes, detail::memory_kind::device, nullptr);
-  return status ? *status : cudaMalloc(pointer, bytes);
+  return status ? detail::as_last_error(*status) : cudaMalloc(pointer, bytes);
 }
 
 inline cudaError_t malloc_host(void** pointer, std::size_t bytes) {
   const auto status = detail::drop_in_allocate(pointer, bytes, detail::memory_kind::pinned, nullptr);
-  return status ? *status : cudaMallocHost(pointer, bytes);
+  return status ? detail::as_last_error(*status) : cudaMallocHost(pointer, bytes);
 }
 
 /// Any other flag than the default goes to the runtime.
@@ -27,33 +38,33 @@ inline cudaError_t malloc_managed(void** pointer, std::size_t bytes, unsigned fl
   const auto status = flags == cudaMemAttachGlobal
                           ? detail::drop_in_allocate(pointer, bytes, detail::memory_kind::managed, nullptr)
                           : std::nullopt;
-  return status ? *status : cudaMallocManaged(pointer, bytes, flags);
+  return status ? detail::as_last_error(*status) : cudaMallocManaged(pointer, bytes, flags);
 }
 
 // The frees take a block of any pool. These two first wait for every device that can reach it.
 
 inline cudaError_t free(void* pointer) {
   const auto status = detail::drop_in_free(pointer, nullptr);
-  return status ? *status : cudaFree(pointer);
+  return status ? detail::as_last_error(*status) : cudaFree(pointer);
 }
 
 inline cudaError_t free_host(void* pointer) {
   const auto status = detail::drop_in_free(pointer, nullptr);
-  return status ? *status : cudaFreeHost(pointer);
+  return status ? detail::as_last_error(*status) : cudaFreeHost(pointer);
 }
 
 // Each file has its own copy of these, since the null stream's meaning can differ between files.
 
-/// From the default pool of the stream's device.
+/// From the default pool of the stream's device. In a capture, the runtime adds a memory node instead.
 static inline cudaError_t malloc_async(void** pointer, std::size_t bytes, cudaStream_t stream) {
   const auto status = detail::drop_in_allocate(pointer, bytes, detail::memory_kind::device,
                                                detail::null_stream_here.resolve(stream));
-  return status ? *status : cudaMallocAsync(pointer, bytes, stream);
+  return status ? detail::as_last_error(*status) : cudaMallocAsync(pointer, bytes, stream);
 }
 
 static inline cudaError_t free_async(void* pointer, cudaStream_t stream) {
   const auto status = detail::drop_in_free(pointer, detail::null_stream_here.resolve(stream));
-  return status ? *status : cudaFreeAsync(pointer, stream);
+  return status ? detail::as_last_error(*status) : cudaFreeAsync(pointer, stream);
 }
 
 namespace detail {

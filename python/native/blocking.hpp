@@ -9,6 +9,11 @@ namespace cupool::python {
 using detail::memory_kind;
 using detail::pool_access;
 
+inline std::uintptr_t address_of(const void* pointer) noexcept {
+  return reinterpret_cast<std::uintptr_t>(pointer);
+}
+inline void* pointer_to(std::uintptr_t address) noexcept { return reinterpret_cast<void*>(address); }
+
 /// For callers that hold none.
 struct as_it_is {
   template <class Work>

@@ -6,7 +6,7 @@
 
 #include "blocking.hpp"
 #include "graph_ledger.hpp"
-#include "inventory.hpp"
+#include "loose_blocks.hpp"
 
 namespace cupool::python {
 
@@ -25,14 +25,13 @@ class framework_pool {
   /// The PyTorch backend's part of this pool, if it has one.
   std::atomic<memory_keeper*> keeper{nullptr};
 
-  explicit framework_pool(const pool_access& pool)
-      : pool_{pool}, graphs_{pool}, books_{pool.settings().device} {
-    if (detail::page_map* const pages = pool.pages()) pages->make_shareable();
+  framework_pool(const pool_access& pool, capture_log& captures)
+      : pool_{pool}, captures_{captures}, graphs_{pool}, books_{pool.settings().device} {
     // A data loader's workers can read what `cudaHostAlloc` gave their parent.
     pool.share_with_children();
     pool.set_observer(&books_);
     pool.set_out_of_memory_handler([this](const out_of_memory&) {
-      const bool helped = !graphs_.capturing() && reclaim();
+      const bool helped = reclaim();
       if (helped) books_.count(&figures::retries);
       return helped;
     });
@@ -45,19 +44,28 @@ class framework_pool {
   [[nodiscard]] int device() const noexcept { return pool_.settings().device; }
   [[nodiscard]] graph_ledger& graphs() noexcept { return graphs_; }
   [[nodiscard]] inventory& books() noexcept { return books_; }
+  [[nodiscard]] loose_blocks& loose() noexcept { return loose_; }
+
+  /// Comes before a capture begins. That can take only finished memory, and no context fence can be had in
+  /// it.
+  std::unique_ptr<capture_log::open_capture> announce_capture() {
+    pool_.fence_loose_memory();
+    return std::make_unique<capture_log::open_capture>(captures_);
+  }
 
   /// With the private pools.
   pool_statistics statistics() {
     pool_statistics now = pool_.statistics();
     if (!detail::driver_usable()) return now;
     const inventory::totals all = books_.read_totals();
-    now.live_bytes = all.live.current;
-    now.cached_bytes = all.reserved.current - all.live.current;
+    const pool_statistics dedicated = pool_.dedicated_statistics();
+    now.live_bytes = all.live.current + dedicated.live_bytes;
+    now.cached_bytes = all.reserved.current - all.live.current + dedicated.cached_bytes;
     now.reserved_bytes += all.in_arenas;
     now.peak_reserved_bytes =
         std::max({now.peak_reserved_bytes, now.reserved_bytes, static_cast<std::size_t>(all.reserved.peak)});
-    now.peak_live_bytes = all.live.peak;
-    now.allocations = all.allocations;
+    now.peak_live_bytes = all.live.peak + dedicated.peak_live_bytes;
+    now.allocations = all.allocations + dedicated.allocations;
     return now;
   }
 
@@ -73,12 +81,39 @@ class framework_pool {
     return books_.add_block(address_of(pointer), entry, site);
   }
 
+  /// Under the rules of `loose_blocks`. Takes any size but zero.
   template <class Blocking = as_it_is>
-  void* allocate(CUstream stream, std::size_t bytes, Blocking blocking = {}) {
+  void* allocate_loosely(torch_stream stream, std::size_t bytes, Blocking blocking = {}) {
+    detail::require_driver_usable();
+    const pool_access::stream_on_device on{pool_, stream.handle};
+    block_entry entry{0, bytes, stream.handle};
+    entry.stream_lasts = stream.lasts;
+    entry.stream_id = loose_blocks::id_of(on.get());
+    void* const pointer = loose_.allocate(entry, padded(bytes), blocking);
+    if (entry.stream_id == loose_blocks::no_id) graphs_.after_allocation_in_capture(pointer);
+    enter(pointer, entry);
+    return pointer;
+  }
+
+  template <class Blocking = as_it_is>
+  void deallocate_loosely(void* pointer, Blocking blocking = {}) noexcept {
+    if (pointer == nullptr || !detail::driver_usable()) return;
+    try {
+      const bool is_kept = graphs_.before_free(pointer);
+      const std::optional<inventory::freed_block> freed = books_.begin_free(address_of(pointer));
+      if (is_kept || !freed) return blocking([&] { pool_.deallocate(nullptr, pointer, 0); });
+      loose_.free(pointer, freed->entry, blocking);
+    } catch (const std::exception& error) {
+      detail::report({pointer, 0, error.what()});
+    }
+  }
+
+  /// In stream order.
+  template <class Blocking>
+  void* allocate(CUstream stream, std::size_t bytes, Blocking blocking) {
     detail::require_driver_usable();
     const pool_access::stream_on_device on{pool_, stream};
     void* const pointer = allocate_from(pool_, on.get(), padded(bytes), blocking);
-    graphs_.after_allocation(pointer, on);
     if (pointer != nullptr) enter(pointer, {0, bytes, stream});
     return pointer;
   }
@@ -94,9 +129,7 @@ class framework_pool {
   void deallocate(CUstream stream, void* pointer, std::size_t bytes, Blocking blocking = {}) noexcept {
     if (!detail::driver_usable()) return;
     try {
-      const bool is_kept = graphs_.before_free(pointer);
       books_.begin_free(address_of(pointer));
-      if (is_kept) return blocking([&] { pool_.deallocate(nullptr, pointer, padded(bytes)); });
       const pool_access::stream_on_device on{pool_, stream};
       deallocate_to(pool_, on.get(), pointer, padded(bytes), blocking);
     } catch (const std::exception& error) {
@@ -129,12 +162,17 @@ class framework_pool {
  private:
   bool reclaim() {
     memory_keeper* const backend = keeper;
-    return backend != nullptr ? backend->reclaim() : graphs_.reclaim();
+    if (backend != nullptr) return backend->reclaim();
+    const detail::between_captures pass;
+    const bool any = pass && loose_.reclaim();
+    return (pass && graphs_.reclaim()) || any;
   }
 
   pool_access pool_;
+  capture_log& captures_;
   graph_ledger graphs_;
   inventory books_;
+  loose_blocks loose_{pool_, books_, captures_};
 };
 
 }  // namespace cupool::python

@@ -8,10 +8,12 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <cupool/detail/driver/capture_gate.hpp>
 #include <cupool/detail/pool/access.hpp>
 #include <list>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <unordered_map>
 #include <utility>
 #include <vector>
@@ -31,6 +33,8 @@ class graph_ledger {
   [[nodiscard]] bool capturing() const noexcept { return capturing_; }
 
   void begin_capture(graph_group id) {
+    pool_.fence_loose_memory();
+    announced_.emplace();
     const std::lock_guard lock{mutex_};
     group& joined = groups_[id];
     ++joined.graphs;
@@ -39,11 +43,15 @@ class graph_ledger {
     capturing_ = true;
   }
 
-  void end_capture() noexcept { capturing_ = false; }
+  void end_capture() noexcept {
+    capturing_ = false;
+    announced_.reset();
+  }
 
   /// If PyTorch has not reported that end, it will not report the graph's either.
   void end_failed_capture() noexcept {
-    if (capturing_.exchange(false)) graph_destroyed(open_group_);
+    if (capturing_) graph_destroyed(open_group_);
+    end_capture();
   }
 
   void graph_destroyed(graph_group id) noexcept {
@@ -52,8 +60,8 @@ class graph_ledger {
     if (found != groups_.end() && --found->second.graphs == 0) groups_.erase(found);
   }
 
-  void after_allocation(void* pointer, const pool_access::stream_on_device& stream) {
-    if (!capturing_ || pointer == nullptr || !stream.may_capture()) return;
+  void after_allocation_in_capture(void* pointer) {
+    if (!capturing_) return;
     const std::lock_guard lock{mutex_};
     born_in_[pointer] = captures_;
     has_blocks_ = true;
@@ -116,6 +124,7 @@ class graph_ledger {
   };
 
   pool_access pool_;
+  std::optional<detail::announced_capture> announced_;  ///< Only the capturing thread changes it.
   std::atomic<bool> capturing_{false};
   std::atomic<bool> has_blocks_{false};  ///< Spares a program without graphs the mutex.
   std::mutex mutex_;

@@ -8,25 +8,24 @@
 #include <set>
 
 #include "block_index.hpp"
+#include "blocking.hpp"
 
 namespace cupool::python {
 
 /// PyTorch's line between its two sizes of block, which is also the cache's.
 constexpr bool is_small(std::size_t bytes) noexcept { return bytes <= detail::mebibyte; }
 
-inline std::uintptr_t address_of(const void* pointer) noexcept {
-  return reinterpret_cast<std::uintptr_t>(pointer);
-}
-inline void* pointer_to(std::uintptr_t address) noexcept { return reinterpret_cast<void*>(address); }
-
 struct block_entry {
   std::size_t size = 0, requested = 0;
   CUstream stream = nullptr;
   pool_id pool = no_private_pool;
-  bool in_arena = false;  ///< Otherwise it is the cache's.
-  /// Set if its stream may be destroyed before its free. It tells that stream from a later one with its
-  /// handle.
-  std::uint64_t stream_key = 0;
+  bool in_arena = false;   ///< Otherwise it is the cache's.
+  bool is_tensor = false;  ///< The PyTorch backend will get its free.
+  // These four are for `loose_blocks`.
+  bool stream_lasts = false;
+  bool in_anchor = false;
+  unsigned long long stream_id = 0;
+  std::uint64_t born = 0;
   bool has_other_streams = false;
   bool pending = false;  ///< Freed, but still active.
 };
@@ -86,6 +85,12 @@ class inventory final : public detail::segment_observer {
   void end_free(std::uintptr_t address) {
     const std::lock_guard lock{mutex_};
     finish(address, *blocks_.find(address));
+  }
+
+  /// For a block that other streams have used, if the cache will not show when they are done.
+  void end_lingering(std::uintptr_t address) {
+    const std::lock_guard lock{mutex_};
+    finish_lingering_in({address, 1});
   }
 
   /// Ends the frees that the cache has completed. Unless `now`, it waits until they have doubled in number.

@@ -5,6 +5,7 @@
 
 #include "framework_pool.hpp"
 #include "per_device.hpp"
+#include "ucx.hpp"
 
 namespace cupool::python {
 
@@ -50,6 +51,12 @@ class pool_table {
     device_.copied_between_devices = true;
   }
 
+  /// Lets other processes import the pages of the pools that are still to be made, unless UCX could then.
+  void expect_sharing() {
+    const auto lock = device_.pools.lock();
+    device_.is_shared = true;
+  }
+
   void set_audience(memory_kind kind, listener* audience) {
     const auto lock = of(kind).pools.lock();
     of(kind).audience = audience;
@@ -61,6 +68,7 @@ class pool_table {
     backing usual;
     memory_pool_properties properties{};
     bool copied_between_devices = false;
+    bool is_shared = false;
     listener* audience = nullptr;
     per_device<framework_pool> pools{};
   };
@@ -80,19 +88,24 @@ class pool_table {
     const family& wanted = of(kind);
     const backing usual =
         wanted.copied_between_devices && !reaches_all_others(device) ? backing::plain : wanted.usual;
-    auto made = std::make_unique<framework_pool>(pool_access::create(kind, device, wanted.properties, usual));
+    const pool_access pool = pool_access::create(kind, device, wanted.properties, usual);
+    if (pool.pages() != nullptr && wanted.is_shared && keep_ucx_from_exporting())
+      pool.pages()->make_shareable();
+    auto made = std::make_unique<framework_pool>(pool, captures_);
     made->books().audience = wanted.audience;
     // The frameworks call cudaDeviceEnablePeerAccess, which does not cover pools, and then launch kernels
-    // that reach across. A process that uses one GPU of many maps nothing into the others.
+    // that reach across. A process that uses one GPU of many maps nothing into the others. Nobody has asked
+    // yet, so a refusal is no error.
     if (kind == memory_kind::device) {
       for_each(kind, [&](const framework_pool& other) {
-        made->pool().enable_access_if_possible(other.device());
-        other.pool().enable_access_if_possible(device);
+        made->pool().try_enable_access_from(other.device());
+        other.pool().try_enable_access_from(device);
       });
     }
     return made;
   }
 
+  capture_log captures_;
   family device_{backing::pages};
   family pinned_{backing::driver_pool};
 };

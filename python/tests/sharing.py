@@ -5,13 +5,18 @@ Usage: sharing.py SCENARIO SENDER RECEIVER, where the last two are "native" or "
 
 import contextlib
 import ctypes
+import io
+import pickle
 import re
 import resource
 import sys
 import traceback
+from multiprocessing.reduction import ForkingPickler
 
 import torch
 import torch.multiprocessing
+
+import cupool
 
 MIB = 2**20
 SECONDS_TO_WAIT = 45
@@ -21,10 +26,8 @@ held = []  # The receiver's tensors.
 
 
 def use(backend):
-    """A process on the stock allocator does not even import cupool."""
+    """A process on the stock allocator only imports cupool."""
     if backend == "cupool":
-        import cupool
-
         cupool.torch.install()
     assert torch.cuda.get_allocator_backend() == backend
 
@@ -198,6 +201,20 @@ def tensors_in_a_mem_pool(ask):
     exchange(ask, tensors)
 
 
+def values_behind_allow_list(message):
+    class Careful(pickle.Unpickler):
+        def find_class(self, module, name):
+            assert module.partition(".")[0] in ("torch", "builtins", "collections"), module
+            return super().find_class(module, name)
+
+    return values_of([Careful(io.BytesIO(message)).load()])
+
+
+def a_pickle_that_names_only_pytorch(ask):
+    tensor = filled(8 * MIB, 10)
+    assert ask(values_behind_allow_list, bytes(ForkingPickler.dumps(tensor))) == [10]
+
+
 def share(ask, cases):
     for case in cases:
         print(case.__name__, file=sys.stderr, flush=True)
@@ -219,6 +236,7 @@ def share_everything(sender, receiver):
         a_tensor_that_the_sender_has_dropped,
         a_graphs_output,
         tensors_in_a_mem_pool,
+        a_pickle_that_names_only_pytorch,
     ]
     with receiver_on(receiver) as ask:
         use(sender)

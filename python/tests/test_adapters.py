@@ -87,8 +87,6 @@ def test_numba_allocates_from_the_shared_pool_and_a_slice_keeps_its_array(chosen
     gc.collect()
     double[2, 256](tail)
     assert (list(tail.copy_to_host()), live()) == (list(range(1024, 2048, 2)), 4096)
-    with pytest.raises(RuntimeError, match="CUPOOL_BACKING=plain"):
-        tail.get_ipc_handle()
     with cuda.defer_cleanup():
         del tail
         gc.collect()
@@ -121,11 +119,26 @@ def test_a_numba_array_is_not_reused_while_any_stream_reads_it():
 
 
 @pytest.mark.gpu("numba_cuda")
-def test_numba_gets_ipc_handles_from_plain_memory():
-    os.environ["CUPOOL_BACKING"] = "plain"
+def test_numba_gets_ipc_handles():
     cuda, _ = import_numba()
     cupool.numba.install()
-    assert cuda.device_array(10).get_ipc_handle() is not None
+    arrays = [cuda.device_array(10) for _ in range(2)]
+    assert arrays[1].get_ipc_handle() is not None
+
+
+@pytest.mark.gpu("numba_cuda")
+@pytest.mark.parametrize("way", ["reset", "close"])
+def test_numba_gives_the_gpu_back(way):
+    cuda, numpy = import_numba()
+    cupool.numba.install()
+    kept = cuda.device_array(64 * SIZE, numpy.uint8)
+    cuda.device_array(64 * SIZE, numpy.uint8)
+    cuda.current_context().reset() if way == "reset" else cuda.close()
+    assert cupool.statistics(0).reserved_bytes == 0
+    later = cuda.to_device(numpy.full(64 * SIZE, 3, numpy.uint8))
+    del kept  # Its address may be the new array's by now.
+    gc.collect()
+    assert (later.copy_to_host().min(), cupool.statistics(0).live_bytes) == (3, 64 * SIZE)
 
 
 @pytest.mark.gpu("numba_cuda")

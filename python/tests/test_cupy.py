@@ -42,7 +42,7 @@ def test_arrays_come_from_the_pool_and_empty_ones_take_nothing():
     arrays = [cupy.empty(size, cupy.uint8) for size in (0, 1, 700, 3 * MIB + 1)]
     assert {array.data.ptr % 512 for array in arrays} == {0}
     assert cupool.statistics().allocations == 3
-    assert cupy.get_default_memory_pool().total_bytes() == 0
+    assert cupy._default_memory_pool.total_bytes() == 0
     del arrays
     assert cupool.statistics().live_bytes == 0
 
@@ -217,3 +217,92 @@ def test_a_program_ends_cleanly_with_arrays_alive():
             print(device.get().sum())
     """
     assert run_script(script) == "0.0\n"
+
+
+def test_an_array_that_a_second_stream_reads_after_its_free_goes_to_no_third():
+    cupy = cupy_on_cupool()
+    copy_slowly = slow_copier(cupy)
+    own, side, third = (cupy.cuda.Stream(non_blocking=True) for _ in range(3))
+    with own:
+        source, copy = filled(cupy, 256, 1), filled(cupy, 1, 0)
+    own.synchronize()
+    with side:
+        copy_slowly(source.data.ptr, copy)
+    del source
+    with third:
+        usurpers = [filled(cupy, 256, 2) for _ in range(2)]
+    cupy.cuda.runtime.deviceSynchronize()
+    assert copy.get()[0] == 1
+    with third:
+        usurpers.append(filled(cupy, 256, 2))
+    assert cupool.statistics().reserved_bytes < 800 * MIB
+
+
+def test_a_replay_spoils_no_array_with_its_streams_scratch_that_was_freed():
+    cupy = cupy_on_cupool()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        scratch = filled(cupy, 128, 1)
+        stream.begin_capture()
+        scratch.data.memset_async(5, scratch.nbytes)
+        graph = stream.end_capture()
+    del scratch
+    stream.synchronize()
+    victims = [filled(cupy, 128, 0) for _ in range(2)]
+    graph.launch()
+    assert [victim.get().max() for victim in victims] == [0, 0]
+
+
+def test_a_miss_on_another_thread_leaves_a_capture_intact():
+    cupy = cupy_on_cupool()
+    stream, other = cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream(non_blocking=True)
+    result = filled(cupy, 1, 0)
+    stream.begin_capture()
+    filled(cupy, 256, 1)
+
+    def allocate():
+        with other:
+            filled(cupy, 256, 2)
+
+    thread = threading.Thread(target=allocate)
+    thread.start(), thread.join()
+    result.data.memset_async(7, result.nbytes, stream)
+    stream.end_capture().launch()
+    assert result.get().min() == 7
+
+
+def test_an_array_can_outlive_its_external_stream():
+    cupy = cupy_on_cupool()
+    handle = cupy.cuda.runtime.streamCreate()
+    with cupy.cuda.ExternalStream(handle):
+        array = filled(cupy, 64, 1)
+    cupy.cuda.runtime.streamDestroy(handle)
+    del array
+    cupool.trim()
+    assert cupool.statistics().reserved_bytes == 0
+
+
+def test_the_default_pool_answers_for_cupool(monkeypatch):
+    monkeypatch.setenv("CUPY_GPU_MEMORY_LIMIT", str(128 * MIB))
+    cupy = cupy_on_cupool()
+    pool = cupy.get_default_memory_pool()
+    kept, _ = filled(cupy, 32, 1), filled(cupy, 64, 1).nbytes
+    assert (pool.used_bytes(), pool.free_bytes(), pool.get_limit()) == (32 * MIB, 64 * MIB, 128 * MIB)
+    with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
+        filled(cupy, 128, 1)
+    pool.set_limit(size=0)
+    filled(cupy, 128, 1)
+    pool.free_all_blocks()
+    assert pool.total_bytes() == cupool.statistics().reserved_bytes == kept.nbytes
+
+    cupy.cuda.alloc_pinned_memory(MIB)
+    cupy.get_default_pinned_memory_pool().free_all_blocks()
+    assert cupool.statistics(pinned=True).reserved_bytes == 0
+
+
+@pytest.mark.gpu("cuda.bindings")
+def test_without_pytorch_no_library_can_export_an_arrays_first_page():
+    from cuda.bindings import driver
+
+    array = filled(cupy_on_cupool(), 64, 1)
+    types = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES
+    assert [int(part) for part in driver.cuPointerGetAttribute(types, array.data.ptr)] == [0, 0]

@@ -20,6 +20,7 @@ def allocate_pinned(size):
     """As CuPy would."""
     stream = types.SimpleNamespace(ptr=0)
     cupy = types.SimpleNamespace(current_stream=lambda device: stream, UnownedMemory=None, MemoryPointer=None)
+    cupy.Stream = None
     cupy.PinnedMemoryPointer = lambda memory, offset: memory
     return _native.cupy_allocators(cupy)[1](size)
 

@@ -162,25 +162,25 @@ def test_reuse_waits_for_an_upload_of_a_host_view_on_any_stream(way):
 
 def test_memory_for_numba_is_usable_on_every_stream_and_reused_after_all():
     with machine() as gpu:
-        streams = [Stream(gpu), Stream(gpu)]
-        for stream in streams * 3:
-            block = _native.allocate_for_any_stream(0, SIZE)
-            gpu.keep_busy(stream), gpu.fill(stream, block.address, SIZE, 1)
-            del block
-            gpu.synchronize(LEGACY_STREAM)
-        assert statistics().live_bytes == 0
+        streams, addresses = [Stream(gpu), Stream(gpu)], set()
+        for stream in streams * 20:
+            addresses.add(address := _native.allocate_dedicated(0, SIZE))
+            gpu.keep_busy(stream), gpu.fill(stream, address, SIZE, 1)
+            _native.free_dedicated(0, address)
+            assert statistics().live_bytes == 0
+        assert len(addresses) < 20
+        _native.empty_pool(_native.Kind.device, 0)
+        assert statistics().reserved_bytes == 0
 
 
-@pytest.mark.parametrize("user", ["driver_pool", "pages", "numba", "a receiver"])
+@pytest.mark.parametrize("user", ["driver_pool", "pages", "a receiver"])
 def test_a_cpu_that_runs_ahead_does_not_pile_up_freed_buffers(user):
     with machine() as gpu:
         size, own, consumer = 256 * SIZE, Stream(gpu), Stream(gpu)
         pool = DeviceMemoryPool(backing="pages") if user == "pages" else DeviceMemoryPool(shareable=True)
         let_time_pass(gpu)
         for _ in range(30):
-            if user == "numba":
-                kept = _native.allocate_for_any_stream(0, size)
-            elif user == "a receiver":
+            if user == "a receiver":
                 kept = pickle.loads(ForkingPickler.dumps(pool.allocate(size, own)))
                 kept.set_stream(consumer)
             else:
@@ -188,7 +188,7 @@ def test_a_cpu_that_runs_ahead_does_not_pile_up_freed_buffers(user):
             for _ in range(5):
                 gpu.keep_busy(consumer)
             del kept
-        peak = (statistics() if user == "numba" else pool.statistics()).peak_reserved_bytes
+        peak = pool.statistics().peak_reserved_bytes
         assert peak <= (6 if user == "a receiver" else 3) * size
 
 

@@ -14,10 +14,10 @@ cupool_add_objects(core_conformance conformance.cpp)
 cupool_add_objects(core_common streams.cpp graphs.cpp exhaustion.cpp pools.cpp contexts.cpp edges.cpp uses.cpp
                                backlog.cpp driver_behaviour.cpp stress.cpp footprint.cpp budget.cpp backing.cpp
                                pages.cpp plain.cpp groups.cpp buffers.cpp defaults.cpp batches.cpp
-                               per_thread_file.cpp)
+                               drop_in.cpp per_thread_file.cpp)
 cupool_add_objects(core_simulated_only topology.cpp scale.cpp failures.cpp contention.cpp property.cpp
                                        returns.cpp validation.cpp footprint_property.cpp page_limits.cpp
-                                       machines.cpp growth_failures.cpp batch_costs.cpp)
+                                       machines.cpp growth_failures.cpp batch_costs.cpp drop_in_limits.cpp)
 cupool_add_objects(core_gpu_only gpu_only.cpp runtime_calls.cpp)
 cupool_add_objects(core_scenarios scenarios.cpp)
 cupool_add_objects(core_rig_simulated rig_simulated.cpp)
@@ -34,6 +34,7 @@ set_source_files_properties(per_thread_file.cpp PROPERTIES COMPILE_DEFINITIONS C
 cupool_add_test(conformance_simulated SANITIZE VERSIONS LIBRARIES core_subject core_conformance core_rig_simulated)
 cupool_add_test(conformance_gpu GPU VERSIONS LIBRARIES core_subject core_conformance core_rig_gpu)
 cupool_add_test(core_simulated SANITIZE LIBRARIES core_subject core_common core_simulated_only core_rig_simulated)
+cupool_add_test(host_failures SOURCES host_failures.cpp LIBRARIES core_subject core_rig_simulated)
 cupool_add_test(core_gpu GPU LIBRARIES core_subject core_common core_gpu_only core_rig_gpu)
 
 # Each of these ends, forks or damages its process, so it gets one of its own.

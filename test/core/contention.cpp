@@ -220,3 +220,27 @@ TEST_CASE("a busy stream that grows does not make a limited pool's idle memory w
   CHECK(machine.is_busy(busy));
   pool.free(busy, small);
 }
+
+TEST_CASE("a miss that must map a second time looks for other streams' pages again") {
+  checked_machine machine;
+  const subject pool{on_pages};
+  CUstream own = machine.create_stream(), other = machine.create_stream();
+  std::array<void*, 4> others{};
+  for (void*& block : others) block = pool.allocate(other, 32 * MiB);
+  pool.free(own, pool.allocate(own, 64 * MiB));
+
+  // While the first pages are mapped, another thread takes the free ones below them, and frees others.
+  void* stolen = nullptr;
+  const std::size_t pages = machine.count().pages;
+  machine.before_blocking_calls([&] {
+    if (stolen != nullptr || machine.count().pages == pages) return;
+    stolen = pool.allocate(own, 64 * MiB);
+    for (const int freed : {0, 2}) pool.free(other, std::exchange(others[freed], nullptr));
+    machine.synchronize(other);
+  });
+  void* const block = pool.allocate(own, 128 * MiB);
+  machine.before_blocking_calls({});
+  REQUIRE(stolen != nullptr);
+  CHECK(pool.statistics().reserved_bytes <= pool.statistics().live_bytes + 8 * MiB);
+  for (void* live : {block, stolen, others[1], others[3]}) pool.free(own, live);
+}

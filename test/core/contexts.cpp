@@ -126,3 +126,42 @@ TEST_CASE(
     for (const detail::context_ref& earlier : ended) CHECK(earlier.destroyed());
   }
 }
+
+TEST_CASE("a trim waits for a free on an inherited handle in a context that the pool has never seen") {
+  context_rig gpu;
+  const subject pool = cached_device_pool();
+  CUcontext context = gpu.enter_new_context(rig::context_kind::regular);
+  gpu.adopt_thread();
+  CUstream old = gpu.stream();
+  pool.earn_allowance(old);
+  void* const block = pool.allocate(old, size);
+  gpu.synchronize(old);
+  gpu.destroy(old);
+
+  gpu.enter(context);
+  CUstream heir = gpu.stream();
+  REQUIRE(heir == old);
+  write_late(gpu, heir, block);
+  pool.free(heir, block);
+  gpu.adopt_thread();
+  CHECK(pool.drains());
+  CHECK(!gpu.is_busy(heir));
+  gpu.end(context, heir);
+}
+
+TEST_CASE("a trim waits for a free in a capture in a context that the pool has never seen") {
+  context_rig gpu;
+  const subject pool = cached_device_pool();
+  void* const block = pool.allocate(nullptr, size);
+  CUcontext context = gpu.enter_new_context(rig::context_kind::regular);
+  CUstream stream = gpu.stream();
+  gpu.write(stream, block, size, 1);
+  gpu.busy(stream, 1000);
+  gpu.begin_capture(stream);
+  pool.free(stream, block);
+  gpu.destroy(gpu.end_capture(stream));
+  gpu.adopt_thread();
+  CHECK(gpu.eventually([&] { return pool.drains(); }));
+  CHECK(!gpu.is_busy(stream));
+  gpu.end(context, stream);
+}

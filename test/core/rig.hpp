@@ -46,6 +46,7 @@ class rig {
 
   /// Makes a new context current. Its streams must be destroyed before it is.
   CUcontext enter_new_context(context_kind which);
+  void enter(CUcontext context);
   void destroy(CUcontext context);
   /// Runs `call` as a host function on `stream`, and waits for it.
   void host_function(CUstream stream, const std::function<void()>& call);

@@ -150,6 +150,8 @@ CUcontext rig::enter_new_context(context_kind which) {
   return made.handle;
 }
 
+void rig::enter(CUcontext context) { CALL_DRIVER(cuCtxSetCurrent, context); }
+
 void rig::destroy(CUcontext context) {
   const std::lock_guard lock{state_->mutex};
   state_->contexts.extract(context).mapped().destroy();

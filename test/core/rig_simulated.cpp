@@ -29,6 +29,7 @@ CUcontext rig::enter_new_context(context_kind which) {
   return made;
 }
 
+void rig::enter(CUcontext context) { state_->set_context(context); }
 void rig::destroy(CUcontext context) { state_->destroy_context(context); }
 
 void rig::host_function(CUstream stream, const std::function<void()>& call) {

@@ -7,7 +7,7 @@
 using namespace cupool;
 using namespace cupool::test;
 
-TEST_CASE("a hit asks the driver three questions and records no event") {
+TEST_CASE("a hit asks the driver four questions and records no event") {
   checked_machine machine;
   const subject pool{{kind::device, true}};
   CUstream stream = machine.create_stream();
@@ -17,7 +17,7 @@ TEST_CASE("a hit asks the driver three questions and records no event") {
   for (int i = 0; i < 100; ++i) round();
   const std::uint64_t before = machine.calls();
   round();
-  CHECK(machine.calls() - before == 6);
+  CHECK(machine.calls() - before == 8);
 }
 
 TEST_CASE("heaps, events and memory stay bounded over a million short-lived streams", "[slow]") {

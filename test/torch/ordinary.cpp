@@ -41,16 +41,14 @@ TEST_CASE("a stream that is not PyTorch's reuses its own blocks at once, unless 
   CHECK(stage.fill(own, 8 * MiB, 3) != block);
 }
 
-TEST_CASE("a tensor that is freed on the stream that used it last is kept from other streams until then") {
+TEST_CASE("a tensor that another stream has used last goes to its own at once, and to others later") {
   torch_stage stage;
   void* const block = stage.fill({stage.side}, 64 * MiB);
   stage.machine.wait(stage.main, stage.side);
   stage.machine.synchronize(stage.side);
   stage.machine.keep_busy(stage.main, 1'000'000);
   stage.machine.expect(stage.main, block, 64 * MiB, 1);
-  stage.current = {stage.main};
   stage.free(block);
-  stage.current.reset();
   stage.machine.advance(10);
   CUstream third = stage.machine.create_stream();
   CHECK(stage.fill({third}, 64 * MiB, 2) != block);
@@ -68,7 +66,7 @@ TEST_CASE("a tensor that is freed on the stream that used it last is kept from o
   }
 }
 
-TEST_CASE("a recorded tensor also waits for the stream that it is freed on") {
+TEST_CASE("a recorded tensor also waits for a stream that was not recorded") {
   torch_stage stage;
   void* const block = stage.fill({stage.side}, 64 * MiB);
   CUstream third = stage.machine.create_stream();
@@ -76,20 +74,9 @@ TEST_CASE("a recorded tensor also waits for the stream that it is freed on") {
   stage.machine.synchronize_all();
   stage.machine.keep_busy(stage.main, 1'000'000);
   stage.machine.expect(stage.main, block, 64 * MiB, 1);
-  stage.current = {stage.main};
   stage.free(block);
-  stage.current.reset();
   stage.machine.advance(10);
   CHECK(stage.fill({third}, 64 * MiB, 2) != block);
-}
-
-TEST_CASE("a free does not touch a current stream that is not PyTorch's") {
-  torch_stage stage;
-  void* const block = stage.fill({stage.main}, 8 * MiB);
-  stage.machine.destroy_stream(stage.side);
-  stage.current = stage.foreign(stage.side);
-  stage.free(block);
-  CHECK(stage.fill({stage.main}, 8 * MiB) == block);
 }
 
 TEST_CASE("a stream for each request does not make the pool grow") {

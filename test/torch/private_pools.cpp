@@ -141,9 +141,7 @@ TEST_CASE("an ordinary tensor that a capture frees stays for its graph until its
   stage.machine.synchronize_all();
   CUgraph graph = stage.capture(stage.main, graph_pool, [&] {
     stage.machine.expect(stage.main, state, 32 * MiB, 1);
-    stage.current = {stage.main};
     stage.free(state);
-    stage.current.reset();
     stage.machine.advance(10);
     stage.fill({stage.main}, 32 * MiB, 2);
   });

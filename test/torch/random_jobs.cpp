@@ -72,6 +72,8 @@ class random_job {
 
   void add_tensor(std::vector<tensor>& to, torch_stream stream) try {
     const std::size_t bytes = random_.between(KiB, 48 * MiB) / 4 * 4;
+    for (CUstream reader : std::exchange(late_readers_[{stream.handle, is_small(bytes)}], {}))
+      stage_.machine.wait(stream.handle, reader);
     ++value_;
     to.push_back({stage_.fill(stream, bytes, value_), bytes, stream, value_});
   } catch (const out_of_memory&) {  // NOLINT(bugprone-empty-catch): a job under a limit goes on.
@@ -93,11 +95,8 @@ class random_job {
     stage_.machine.keep_busy(reader.handle, random_.below(20));
     stage_.machine.expect(reader.handle, item.pointer, item.bytes, item.value);
     if (records) stage_.engine.record_stream(item.pointer, reader);
-    stage_.current = reader;
     stage_.free(item.pointer);
-    stage_.current.reset();
-    if (!records && reader.handle != item.stream.handle)
-      stage_.machine.wait(item.stream.handle, reader.handle);
+    if (!records) late_readers_[{item.stream.handle, is_small(item.bytes)}].insert(reader.handle);
   }
 
   void capture_graph() {
@@ -128,6 +127,8 @@ class random_job {
   CUstream external_ = stage_.machine.create_stream(), capturing_ = stage_.machine.create_stream();
   std::uint32_t value_ = 0;
   std::vector<tensor> tensors_;
+  /// A stream waits for these only before its next tensor of that size class.
+  std::map<std::pair<CUstream, bool>, std::set<CUstream>> late_readers_;
   std::vector<std::pair<CUgraph, pool_id>> graphs_;
 };
 

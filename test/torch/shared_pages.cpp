@@ -1,4 +1,5 @@
 // Sending tensors to another process. Both ends are in this one, so the machine checks their data.
+#include <future>
 #include "stage.hpp"
 
 using namespace cupool;
@@ -82,4 +83,45 @@ TEST_CASE("only a process that was sent a tensor gets a page") {
   REQUIRE(sockets::try_send(socket.get(), python::bytes_of(question)) == sockets::transfer::done);
   page_answer answer{};
   CHECK(receive(socket.get(), sockets::deadline{std::chrono::seconds{30}}, answer) == knows_secret);
+}
+
+TEST_CASE("the last bytes of a full pool can be sent too") {
+  torch_stage stage;
+  stage.pools.set_max_pool_size(65 * MiB);
+  std::vector<void*> blocks;
+  CHECK_THROWS_AS(
+      [&] {
+        for (;;) blocks.push_back(stage.allocate({stage.main}, 700 * KiB));
+      }(),
+      out_of_memory);
+  CHECK(blocks.size() >= 90);
+  for (void* block : blocks) CHECK(pages_handle::parse(stage.engine.share(block).handle));
+}
+
+TEST_CASE("a receiver's other GPUs reach a tensor, unless the hardware forbids it") {
+  simulator::machine_description description = with_gpus(3);
+  description.gpus[2].peer_access = false;
+  torch_stage stage{description};
+  std::shared_ptr<void> mapping;
+  const char* const received = open_at(stage, stage.engine.share(stage.allocate({stage.main}, MiB)), mapping);
+  CHECK(stage.machine.can_write(1, received));
+  CHECK_FALSE(stage.machine.can_reach(2, received));
+}
+
+TEST_CASE("a sender that is stopped holds up only its own tensors") {
+  torch_stage stage;
+  const shared_block sent = stage.engine.share(stage.allocate({stage.main}, MiB));
+  pages_handle silent = *pages_handle::parse(sent.handle);
+  ++silent.server.name;
+  detail::unique_fd listener = sockets::make_socket();
+  silent.server.address().listen(listener.get());
+  std::future<void> stuck = std::async(
+      std::launch::async, [&] { static_cast<void>(stage.engine.open_shared(bytes_in(silent), 0)); });
+  detail::unique_fd unanswered = accept_next(listener.get());
+
+  CHECK(stage.engine.open_shared(sent.handle, 0) != nullptr);
+  CHECK(stuck.wait_for(std::chrono::seconds{0}) == std::future_status::timeout);
+  listener = {};
+  unanswered = {};
+  CHECK_THROWS_SAYING(stuck.get(), std::runtime_error, "has ended");
 }

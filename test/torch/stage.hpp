@@ -8,28 +8,35 @@ namespace cupool::test {
 
 using namespace python;
 
+/// Stands for `cudaMalloc` and `cudaFree`.
+struct simulated_runtime final : segment_source {
+  std::vector<void*> given, returned;
+
+  void* allocate(std::size_t bytes) override {
+    return given.emplace_back(pointer_to(detail::allocate_on_device(bytes)));
+  }
+  void release(void* base) override { detail::try_free_on_device(address_of(returned.emplace_back(base))); }
+};
+
 class torch_stage {
  public:
   checked_machine machine;
+  const std::shared_ptr<simulated_runtime> runtime = std::make_shared<simulated_runtime>();
   pool_table pools;
   torch_engine engine{pools};
   CUstream main = machine.create_stream(), side = machine.create_stream();
 
   explicit torch_stage(const simulator::machine_description& description = {}) : machine{description} {
-    engine.start({[] { return false; }, [](int) { return current; }});
+    engine.start({[] { return false; }, [](int) { return std::optional<torch_stream>{}; }, runtime});
   }
 
   /// Frees what is left. The machine then fails the test if anything has leaked.
   ~torch_stage() {
-    current.reset();
     if (std::uncaught_exceptions() != 0) return;
     for (void* pointer : live_) engine.free(pointer, {});
     engine.empty_cache(no_private_pool);
     engine.empty_pinned_cache();
   }
-
-  /// The thread's current stream at a free. Empty stands for the block's own.
-  static inline std::optional<torch_stream> current;
 
   static torch_stream foreign(CUstream stream) { return {stream, 0, /*lasts=*/false}; }
 

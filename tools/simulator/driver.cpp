@@ -136,13 +136,13 @@ void define_contexts(const detail::driver_api& api) {
     w.wait_for(*w.current());
     return ok;
   });
-  // Only sharing calls these two.
+  define(api.context_record_event, fails::with_the_gpu, calling<record_context>);
+  // Only sharing calls this.
   define(detail::entry_point<CUcontext*, CUgreenCtx>{"cuCtxFromGreenCtx"}, fails::when_told,
          [](world&, CUcontext* out, CUgreenCtx green) {
            return answer(out, reinterpret_cast<CUcontext>(green));
          });
-  define(detail::entry_point<CUcontext, CUevent>{"cuCtxRecordEvent"}, fails::with_the_gpu,
-         calling<record_context>);
+
   define(api.exchange_capture_mode, fails::never, [](world& w, CUstreamCaptureMode* mode) {
     std::swap(w.this_thread().mode, *mode);
     return ok;
@@ -249,6 +249,8 @@ void define_graphs(const detail::driver_api& api) {
 }
 
 }  // namespace
+
+bool is_in_driver_call() noexcept { return driver_call::depth != 0; }
 
 void install_driver() {
   detail::driver_api& api = detail::the_driver().api;

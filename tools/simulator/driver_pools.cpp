@@ -78,11 +78,13 @@ CUresult pool_free(world& w, CUdeviceptr address, CUstream on) {
   if (const CUresult result = unsafe_call(w)) return result;
   return queue_on(w, on, [&](stream& target) {
     const auto found = w.allocations.find(address);
-    if (found == w.allocations.end() || !found->second.pool)
+    if (found == w.allocations.end() ||
+        (!found->second.pool && found->second.memory != allocation::kind::device))
       return w.violate("the driver was asked to free what it had not allocated");
     const range where{address, found->second.end};
     if (!w.is_ordered(where, target.before)) w.violate("memory went back to the driver ahead of work on it");
     if (w.is_used_by_a_graph(where)) w.violate("memory of a graph went back to the driver");
+    if (!found->second.pool) return w.end_plain_allocation(found), ok;  // It takes cudaMalloc's memory too.
     w.memory.clear(where);
     w.graph_memory.clear(where);
     const work freed = target.last_free = w.enqueue(target);

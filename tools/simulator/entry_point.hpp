@@ -133,6 +133,15 @@ inline std::map<std::string, void*>& symbol_table() {
   return table;
 }
 
+struct driver_call {
+  static inline thread_local int depth = 0;
+
+  driver_call() noexcept { ++depth; }
+  driver_call(const driver_call&) = delete;
+  driver_call& operator=(const driver_call&) = delete;
+  ~driver_call() { --depth; }
+};
+
 /// Makes a plain function of `body`, which gets the locked world first. Each lambda has its own statics here.
 template <class... Args, class Body>
 void define(const detail::entry_point<Args...>& entry, fails how, Body body) {
@@ -144,6 +153,7 @@ void define(const detail::entry_point<Args...>& entry, fails how, Body body) {
   symbol = &the_world->symbols[entry.symbol];
   kept_how = how;
   CUresult (*const function)(Args...) = [](Args... args) {
+    const driver_call inside;
     const std::lock_guard lock{the_world->mutex};
     if (behaviour.refused_in_host_function && the_world->this_thread().in_host_function)
       return CUDA_ERROR_NOT_PERMITTED;

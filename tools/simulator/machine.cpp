@@ -1,4 +1,5 @@
 // The program's side of the simulation: streams, kernels, graphs and injected failures.
+#include <cupool/detail/driver/free_wait.hpp>
 #include <cupool/detail/pool/default_table.hpp>
 #include <cupool/detail/pool/registry.hpp>
 #include <simulator/accesses.hpp>
@@ -113,6 +114,7 @@ void machine::end_pools() {
   detail::defaults().clear();
   synchronize_all();
   detail::sweep_ended_pools(detail::waiting::allowed);
+  detail::process_wide<detail::kept_pages>().clear();
 }
 
 void machine::set_device(int device) {

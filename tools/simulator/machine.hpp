@@ -46,8 +46,8 @@ struct machine_description {
   /// How far the GPU can fall behind: `keep_busy` then lets time pass until its stream has only this many
   /// steps left.
   std::uint64_t longest_lag = UINT64_MAX;
-  /// On, the legacy stream follows the per-thread ones, and a context's event follows all its destroyed
-  /// streams and not only green ones. The driver does both, but the cache must rely on neither.
+  /// On, the legacy stream follows the per-thread ones. The driver does that, but the cache must not rely on
+  /// it.
   bool implicit_order = false;
 };
 
@@ -65,6 +65,9 @@ enum class edge : unsigned char {
 };
 
 struct world;
+
+/// Whether the calling thread is inside one of the simulated driver's entry points.
+bool is_in_driver_call() noexcept;
 
 /// Replaces the driver for as long as it lives, and must outlive every pool. The thread that makes it starts
 /// on device 0. Only pinned and managed addresses can be dereferenced. Thread-safe.

@@ -205,8 +205,8 @@ struct world {
 
   /// For a stream that is about to be destroyed.
   void remember_work(const stream& ended) const {
-    if (ended.owner->primary != nullptr || description.implicit_order)
-      ended.owner->regular().of_ended_streams.join(ended.before);
+    ended.owner->regular().of_ended_streams.join(description.check_order ? ended.before
+                                                                         : clock{{}, ended.before.ends_at});
   }
 
   CUresult destroy_stream(CUstream handle) {

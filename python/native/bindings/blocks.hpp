@@ -4,7 +4,7 @@
 #include <nanobind/ndarray.h>
 
 #include "bound_block.hpp"
-#include "framework_pools.hpp"
+#include "pools.hpp"
 
 namespace cupool::python {
 
@@ -20,17 +20,6 @@ inline bound_block allocate_block(bound_pool& owner, std::size_t bytes, std::opt
   void* const data =
       allocate_from(pool, handle ? on.get() : nullptr, bytes, after_room_in(pool, without_gil));
   return {{&pool, kind, data, bytes, stream.device()}, stream, std::move(keeper), nb::find(owner)};
-}
-
-/// As cudaMalloc's, it is usable at once on every stream, and is reused only after all work before its free.
-inline bound_block allocate_for_any_stream(int device, std::size_t bytes) {
-  bound_block::release_postponed();
-  framework_pool& pool = shared_pool(memory_kind::device, device);
-  const placed_stream legacy{CU_STREAM_LEGACY, device};
-  void* const data = pool.allocate_sync(bytes, after_room_in(pool.pool(), without_gil));
-  bound_block made{{&pool, memory_kind::device, data, bytes, device}, legacy, {}};
-  made.admit_all_beside(legacy);
-  return made;
 }
 
 /// The base of `Buffer`, which Python before 3.12 cannot give the buffer protocol itself.
@@ -54,7 +43,7 @@ inline void bind_blocks(nb::module_& module) {
   module.attr("Exporter") = make_exporter_type();
   module.def("allocate_block", &allocate_block, nb::arg("pool"), nb::arg("size"), nb::arg("handle").none(),
              nb::arg("stream").none());
-  module.def("allocate_for_any_stream", &allocate_for_any_stream);
+
   module.def("release_postponed", &bound_block::release_postponed);
   module.def("is_capturing", &is_capturing_created_stream);
 

@@ -4,7 +4,6 @@
 
 #include <bitset>
 
-#include "../buffers/work_order.hpp"
 #include "framework_pools.hpp"
 
 namespace cupool::python {
@@ -16,6 +15,7 @@ class cupy_allocator {
   explicit cupy_allocator(const nb::object& source)
       : source_{source},
         current_stream_{source.attr("current_stream")},
+        stream_type_{source.attr("Stream")},
         memory_type_{source.attr("UnownedMemory")},
         pointer_type_{source.attr("MemoryPointer")},
         pinned_pointer_type_{source.attr("PinnedMemoryPointer")} {}
@@ -46,13 +46,13 @@ class cupy_allocator {
     const int device = current_device();
     const nb::int_ device_object{device};
     nb::object stream = current_stream_(device_object);
-    const placed_stream on{handle_of(stream), device};
-    auto made = std::make_unique<array_memory>(std::move(stream), on, bytes);
+    const torch_stream on{handle_of(stream), device, /*lasts=*/stream.type().is(stream_type_)};
+    auto made = std::make_unique<array_memory>(std::move(stream));
     if (bytes != 0) {
       try_twice("OutOfMemoryError", [&] {
         made->pool = &shared_pool(memory_kind::device, device);
         if (!used_.test(device)) note_first_use(*made->pool);
-        made->pointer = made->pool->allocate(on.handle(), bytes, without_gil);
+        made->pointer = made->pool->allocate_loosely(on, bytes, without_gil);
       });
     }
     const nb::capsule owner{made.get(),
@@ -73,19 +73,16 @@ class cupy_allocator {
   }
 
  private:
-  /// Is freed on the stream that allocated it, as in CuPy's own pool.
   struct array_memory {
-    array_memory(nb::object kept, placed_stream stream, std::size_t bytes)
-        : stream_object{std::move(kept)}, on{stream}, size{bytes} {}
+    explicit array_memory(nb::object kept) : stream_object{std::move(kept)} {}
     array_memory(const array_memory&) = delete;
     array_memory& operator=(const array_memory&) = delete;
     ~array_memory() {
-      if (pointer != nullptr && !is_finalizing()) pool->deallocate(on.handle(), pointer, size, without_gil);
+      if (pointer != nullptr && !is_finalizing()) pool->deallocate_loosely(pointer, without_gil);
     }
 
     nb::object stream_object;  ///< The cycle collector cannot see this, and so cannot end the stream first.
-    placed_stream on;
-    std::size_t size;
+
     framework_pool* pool = nullptr;
     void* pointer = nullptr;
   };
@@ -120,21 +117,48 @@ class cupy_allocator {
   }
 
   void note_first_use(const framework_pool& pool) {
+    if (const auto limit = nb::cast<std::size_t>(source_.attr("limit_from_environment")()))
+      without_gil([&] { pool.pool().set_capacity(std::min(limit, pool.pool().capacity())); });
     used_.set(pool.device());
     pools().for_each(memory_kind::device, [&](const framework_pool& other) {
       const bool plain = pool.pool().backing() == backing::plain && other.pool().backing() == backing::plain;
-      if (&other != &pool && used_.test(other.device()) && !plain &&
-          !detail::can_access_peer(pool.device(), other.device()))
+      const auto reach_each_other = [&] {
+        return pool.pool().is_accessible_from(other.device()) &&
+               other.pool().is_accessible_from(pool.device());
+      };
+      if (&other != &pool && used_.test(other.device()) && !plain && !without_gil(reach_each_other))
         source_.attr("warn_of_copies")(other.device(), pool.device());
     });
   }
 
-  nb::object source_, current_stream_, memory_type_, pointer_type_, pinned_pointer_type_;
+  nb::object source_, current_stream_, stream_type_, memory_type_, pointer_type_, pinned_pointer_type_;
   nb::object ptr_name_ = nb::steal(PyUnicode_InternFromString("ptr"));
   std::bitset<most_devices> used_;
 };
 
+/// A capture of one of CuPy's streams, from before its beginning until this ends.
+class cupy_capture {
+ public:
+  explicit cupy_capture(int device) {
+    framework_pool& pool = shared_pool(memory_kind::device, device);
+    open_ = without_gil([&] { return pool.announce_capture(); });
+  }
+
+  void note_graph_of(std::uintptr_t handle) {
+    const detail::stream_identity stream =
+        detail::identify(detail::legacy_null_stream.resolve(stream_at(handle)));
+    if (stream.capturing()) open_->add_graph(capture_log::watch(stream));
+  }
+
+ private:
+  std::unique_ptr<capture_log::open_capture> open_;
+};
+
 inline void bind_cupy(nb::module_& module) {
+  nb::class_<cupy_capture>(module, "Capture")
+      .def(nb::init<int>())
+      .def("note_graph_of", &cupy_capture::note_graph_of);
+
   using pinned_memory = cupy_allocator::pinned_memory;
   const auto address = [](const pinned_memory& self) { return address_of(self.pointer); };
   nb::class_<pinned_memory>(module, "PinnedMemory", nb::is_weak_referenceable())

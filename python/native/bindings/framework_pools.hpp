@@ -41,6 +41,36 @@ inline void bind_framework_pools(nb::module_& module) {
       pool->deallocate(stream_at(stream), pointer_to(address), bytes, without_gil);
   });
 
+  module.def("allocate_dedicated", [](int device, std::size_t bytes) {
+    const pool_access& pool = shared_pool(memory_kind::device, device).pool();
+    return address_of(without_gil([&] { return pool.allocate_dedicated(bytes); }));
+  });
+  module.def(
+      "free_dedicated",
+      [](int device, std::uintptr_t address) {
+        framework_pool* const pool = pools().find(memory_kind::device, device);
+        if (pool != nullptr && detail::driver_usable())
+          pool->pool().free_dedicated_in_batch(pointer_to(address));
+      },
+      unlocked{});
+
+  module.def("limit", [](int device) {
+    const framework_pool* const pool = pools().find(memory_kind::device, device);
+    return pool != nullptr ? pool->pool().capacity() : SIZE_MAX;
+  });
+  module.def(
+      "set_limit",
+      [](int device, std::size_t bytes) {
+        pools().get(memory_kind::device, device).pool().set_capacity(bytes);
+      },
+      unlocked{});
+  module.def(
+      "empty_pool",
+      [](memory_kind kind, int device) {
+        if (framework_pool* const pool = pools().find(kind, device)) pool->trim_to(0);
+      },
+      unlocked{});
+
   module.def(
       "statistics",
       [](memory_kind kind, std::optional<int> device) {

@@ -13,7 +13,9 @@ namespace cupool::python {
 CUPOOL_HOOK void* cupool_torch_allocate(std::size_t bytes, int device, CUstream stream) {
   if (bytes == 0) return nullptr;
   try {
-    return pools().get(memory_kind::device, device).allocate(stream, bytes);
+    return pools()
+        .get(memory_kind::device, device)
+        .allocate_loosely({stream, device, /*lasts=*/false}, bytes);
   } catch (const out_of_memory& error) {
     // Libraries that search for a batch size look for the first sentence.
     throw_torch_out_of_memory("CUDA out of memory. On device " + std::to_string(device) + ", " +
@@ -21,16 +23,17 @@ CUPOOL_HOOK void* cupool_torch_allocate(std::size_t bytes, int device, CUstream 
   }
 }
 
-CUPOOL_HOOK void cupool_torch_free(void* pointer, std::size_t bytes, int device, CUstream stream) noexcept {
-  if (framework_pool* pool = pools().find(memory_kind::device, device))
-    pool->deallocate(stream, pointer, bytes);
+CUPOOL_HOOK void cupool_torch_free(void* pointer, std::size_t /*bytes*/, int device,
+                                   CUstream /*stream*/) noexcept {
+  if (framework_pool* pool = pools().find(memory_kind::device, device)) pool->deallocate_loosely(pointer);
 }
 
 /// Ignores a tensor over someone else's memory, as PyTorch's own allocator does.
 CUPOOL_HOOK void cupool_torch_record_stream(void* pointer, CUstream stream) {
   if (!detail::driver_usable()) return;
-  pools().for_each(memory_kind::device, [&](const framework_pool& owner) {
+  pools().for_each(memory_kind::device, [&](framework_pool& owner) {
     if (!owner.pool().spans(pointer)) return;
+    owner.books().find_block(address_of(pointer), stream);
     if (!detail::is_default_stream(stream)) return owner.record_stream(pointer, stream, owner);
     // The hook does not say whose default stream this is.
     pools().for_each(memory_kind::device,

@@ -8,6 +8,9 @@ namespace cupool::python {
 inline void bind_torch(nb::module_& module) {
   module.def("torch_engine", [] { return address_of(&the_torch_engine()); });
 
+  module.def("torch_fix_graph_memory", [] { the_torch_engine().fix_graph_memory(); });
+  module.def("torch_notice_ended_captures", [] { the_torch_engine().notice_ended_captures(); }, unlocked{});
+
   // By the name of PyTorch's setter. It ignores in silence whatever has no hook.
   module.def("torch_hooks", [] {
     const auto address = [](auto* hook) { return reinterpret_cast<std::uintptr_t>(hook); };

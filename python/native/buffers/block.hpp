@@ -3,7 +3,7 @@
 
 #include <variant>
 
-#include "../framework_pool.hpp"
+#include "../blocking.hpp"
 #include "claims.hpp"
 #include "offers.hpp"
 #include "pending_frees.hpp"
@@ -18,7 +18,7 @@ struct from_peer {
 /// It goes back only by `release`.
 struct block {
   /// The first is for an empty block that is from nowhere. A pool's handle outlives the block.
-  std::variant<std::monostate, const pool_access*, framework_pool*, from_peer> source;
+  std::variant<std::monostate, const pool_access*, from_peer> source;
   memory_kind kind;
   void* data;
   std::size_t size;
@@ -42,8 +42,7 @@ struct block {
     const placed_stream::scope on{stream};
     if (const pool_access* const owner = pool()) {
       deallocate_to(*owner, on.get(), data, size, blocking);
-    } else if (framework_pool* const* const shared = std::get_if<framework_pool*>(&source)) {
-      (*shared)->deallocate(on.get(), data, size, blocking);
+
     } else if (from_peer* const received = std::get_if<from_peer>(&source)) {
       blocking([&] {
         const bool eager = !is_in_capture(stream);
@@ -58,8 +57,7 @@ struct block {
   /// Behind work that the block's own stream need not follow, so that its pool cannot reuse it at once.
   void release_after_all(const work_order& streams) {
     const placed_stream follower = streams.latest(heeded_by::reuse);
-    framework_pool* const* const shared = std::get_if<framework_pool*>(&source);
-    const pool_access* const owner = shared != nullptr ? &(*shared)->pool() : pool();
+    const pool_access* const owner = pool();
     if (owner == nullptr) return release(follower, as_it_is{});
     // Not a free on the follower: the driver joins a stream's pending frees, and then waits for the latest.
     owner->record_use(data, follower.handle());

@@ -3,8 +3,8 @@
 
 #include <cupool/detail/driver/plain_calls.hpp>
 
+#include "../free_ranges.hpp"
 #include "../reports.hpp"
-#include "free_ranges.hpp"
 
 namespace cupool::python {
 
@@ -61,6 +61,9 @@ class arena {
 };
 
 /// Its segments come from `cudaMalloc` or from the user's allocator, so they can be registered with NCCL.
+///
+/// Symmetric memory needs every rank to choose the same block, and to release its segments in the same order.
+/// Addresses differ between ranks, so both go by the order in which the segments were made.
 class fixed_arena final : public arena {
  public:
   /// Without `splits`, a block has all of its segment.
@@ -82,25 +85,26 @@ class fixed_arena final : public arena {
 
   void vacate(const placement& place) override {
     const auto& [base, segment] = *entry_around(segments_, place.span.base);
-    free_.add(place.span, {base, segment.size});
+    free_.add(place.span, {base, segment.size}, segment.rank);
   }
 
   [[nodiscard]] bool has_idle() const override {
     return std::any_of(segments_.begin(), segments_.end(),
-                       [&](const auto& entry) { return free_.contains(entry.second); });
+                       [&](const auto& entry) { return free_.contains(entry.second.span()); });
   }
 
   void release_idle() override {
-    for (auto next = segments_.begin(); next != segments_.end();) {
-      const extent span = (next++)->second;
-      if (!free_.contains(span)) continue;
+    std::map<std::uint64_t, extent> idle;
+    for (const auto& [base, segment] : segments_) {
+      if (free_.contains(segment.span())) idle.emplace(segment.rank, segment.span());
+    }
+    for (const auto& [rank, span] : idle) {
       free_.remove(span);
       segments_.erase(span.base);
       pool_.books().remove_arena_segment(span);  // NCCL deregisters it here.
       pool_.pool().discharge(span.size);
       const detail::context_scope scope{pool_.pool().service().context()};
-      source_ != nullptr ? source_->release(pointer_to(span.base))
-                         : static_cast<void>(detail::try_free_on_device(span.base));
+      source_->release(pointer_to(span.base));
     }
   }
 
@@ -114,19 +118,20 @@ class fixed_arena final : public arena {
   bool add_segment(std::size_t bytes) {
     const std::uintptr_t base = charged(bytes, [&] {
       const detail::context_scope scope{pool_.pool().service().context()};
-      return source_ != nullptr ? address_of(source_->allocate(bytes)) : detail::allocate_on_device(bytes);
+      return address_of(source_->allocate(bytes));
     });
     if (base == 0) return false;
     const extent span{base, bytes};
-    segments_.emplace(base, span);
-    free_.add(span, span);
+    segments_.emplace(base, free_ranges::stretch{bytes, ++segments_made_, base});
+    free_.add(span, span, segments_made_);
     pool_.books().add_arena_segment(span, label_);
     return true;
   }
 
   const std::shared_ptr<segment_source> source_;
   const bool splits_;
-  std::map<std::uintptr_t, extent> segments_;
+  std::map<std::uintptr_t, free_ranges::stretch> segments_;
+  std::uint64_t segments_made_ = 0;
 };
 
 }  // namespace cupool::python

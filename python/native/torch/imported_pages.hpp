@@ -36,15 +36,14 @@ static_assert(std::has_unique_object_representations_v<pages_handle> &&
 
 class imported_pages {
  public:
-  const int device;
-
-  imported_pages(const pages_handle& handle, int on, CUcontext context) : device{on}, context_{context} {
+  imported_pages(const pages_handle& handle, int device, CUcontext context) : context_{context} {
     const detail::context_scope scope{context_};
     range_ = {detail::try_reserve_addresses(handle.span.size), handle.span.size};
     if (range_.base == 0) fail("this process has no address space left for it");
     try {
       for (std::size_t done = 0; done < range_.size; done += mapped_.back().size) map_one(handle, done);
       let_in(device);
+      let_in_peers_of(device);
     } catch (...) {
       unmap();
       throw;
@@ -70,17 +69,27 @@ class imported_pages {
 
   [[nodiscard]] void* data() const noexcept { return reinterpret_cast<void*>(range_.base); }
 
-  void let_in(int reader) {
-    const detail::context_scope scope{context_};
-    detail::set_page_access(range_, reader, detail::permission::granted);
-    readers_.insert(reader);
-  }
-
  private:
   static constexpr std::chrono::seconds patience{30};
 
   [[noreturn]] static void fail(const std::string& reason) {
     throw std::runtime_error{"cupool: cannot open a shared tensor: " + reason};
+  }
+
+  void let_in(int reader) {
+    detail::set_page_access(range_, reader, detail::permission::granted);
+    readers_.insert(reader);
+  }
+
+  /// PyTorch's own allocator does not say when it enables peer access, which would cover its own imports. A
+  /// GPU that the driver refuses may never be used.
+  void let_in_peers_of(int device) {
+    for (int peer = detail::device_count(); peer-- > 0;) {
+      try {
+        if (peer != device && detail::can_access_peer(peer, device)) let_in(peer);
+      } catch (const cuda_error&) {  // NOLINT(bugprone-empty-catch)
+      }
+    }
   }
 
   static std::pair<std::size_t, detail::unique_fd> ask(const pages_handle& handle, std::size_t offset) {
@@ -132,28 +141,29 @@ class import_table {
   explicit import_table(primary_contexts& contexts) noexcept : contexts_{contexts} {}
 
   std::shared_ptr<void> open(const pages_handle& handle, int device) {
-    const std::lock_guard lock{mutex_};
-    std::weak_ptr<imported_pages>& known = imports_[{std::string{bytes_of(handle)}, device}];
-    std::shared_ptr<imported_pages> found = known.lock();
+    const import_key key{bytes_of(handle), device};
+    std::shared_ptr<imported_pages> found = find_or_enter(key, nullptr);
     if (found == nullptr) {
-      found = std::make_shared<imported_pages>(handle, device, contexts_.of(device));
-      for (const int peer : peers_[device]) found->let_in(peer);
-      known = found;
-      forget_closed();
+      // With no lock held: a sender that is stopped must hold up only its own tensors.
+      const auto made = std::make_shared<imported_pages>(handle, device, contexts_.of(device));
+      found = find_or_enter(key, made);
     }
     return {found, found->data()};
   }
 
-  void let_peer_in(int device, int peer) {
+ private:
+  using import_key = std::pair<std::string, int>;
+
+  std::shared_ptr<imported_pages> find_or_enter(const import_key& key,
+                                                const std::shared_ptr<imported_pages>& made) {
     const std::lock_guard lock{mutex_};
-    peers_[device].insert(peer);
-    for (const auto& [key, known] : imports_) {
-      const std::shared_ptr<imported_pages> found = known.lock();
-      if (found != nullptr && found->device == device) found->let_in(peer);
-    }
+    forget_closed();
+    std::weak_ptr<imported_pages>& known = imports_[key];
+    if (std::shared_ptr<imported_pages> found = known.lock()) return found;
+    known = made;
+    return made;
   }
 
- private:
   void forget_closed() {
     if (imports_.size() < 2 * open_at_last_count_) return;
     for (auto next = imports_.begin(); next != imports_.end();)
@@ -163,8 +173,7 @@ class import_table {
 
   primary_contexts& contexts_;
   std::mutex mutex_;
-  std::map<std::pair<std::string, int>, std::weak_ptr<imported_pages>> imports_;
-  std::map<int, std::set<int>> peers_;
+  std::map<import_key, std::weak_ptr<imported_pages>> imports_;
   std::size_t open_at_last_count_ = 0;
 };
 

@@ -105,8 +105,8 @@ class paged_arena final : public arena {
   [[nodiscard]] std::vector<extent> choose_pages(std::size_t enough) const {
     std::vector<extent> chosen;
     const auto& stretches = free_.by_size();
-    for (auto next = stretches.lower_bound({zone, 0}); next != stretches.end() && enough != 0; ++next) {
-      extent piece = whole_zones_in({next->second, next->first});
+    for (auto next = stretches.lower_bound({zone}); next != stretches.end() && enough != 0; ++next) {
+      extent piece = whole_zones_in(next->span());
       piece.size = std::min(piece.size, enough);
       enough -= piece.size;
       if (piece.size != 0) chosen.push_back(piece);

@@ -11,8 +11,17 @@
 
 namespace cupool::python {
 
+struct arena_name {
+  CUstream stream;
+  bool small, fixed;
+
+  friend bool operator<(const arena_name& a, const arena_name& b) noexcept {
+    return std::tie(a.stream, a.small, a.fixed) < std::tie(b.stream, b.small, b.fixed);
+  }
+};
+
 struct placed_block {
-  std::pair<CUstream, bool> arena_key;  ///< Its stream, and whether it is small.
+  arena_name arena_key;
   placement place;
   std::size_t requested;
   call_site site;
@@ -30,13 +39,19 @@ class private_pool {
   int references = 0;
   /// The number of the latest capture that was its own, or zero.
   std::uint64_t last_capture = 0;
+  /// Of the graphs that were captured since it last had no reference. Null if there are none.
+  graph_end graphs_gone;
   bool serves_shortages = false;
   bool splits_segments = true;
 
-  /// Without `pages`, it has fixed segments: from `source`, or else from `cudaMalloc`.
+  /// Its fixed segments come from `source`. Without `pages`, it has no others.
   private_pool(framework_pool& pool, primary_contexts& contexts, pool_id name, detail::page_map* pages,
                std::shared_ptr<segment_source> source) noexcept
       : id{name}, pool_{pool}, contexts_{contexts}, pages_{pages}, source_{std::move(source)} {}
+
+  void drop_reference() noexcept {
+    if (--references == 0 && graphs_gone) *std::exchange(graphs_gone, nullptr) = true;
+  }
 
   /// A new stream with an old one's handle gets its arenas, but is not ordered after its work. Says whether
   /// `stream` is such a one, so that the caller must wait for the device and then call `accept`.
@@ -118,7 +133,7 @@ class private_pool {
 
   /// Follows a wait for the device.
   void release_idle() {
-    for (auto& [key, item] : arenas_) item->release_idle();
+    for (arena* item : by_age_) item->release_idle();
   }
 
   [[nodiscard]] std::vector<void*> live_blocks() const {
@@ -162,21 +177,22 @@ class private_pool {
   static std::size_t size_of(const request& wanted) noexcept {
     return detail::round_up(std::min(wanted.bytes, SIZE_MAX / 2), 512);
   }
-  static std::pair<CUstream, bool> key_for(const request& wanted) noexcept {
-    return {wanted.stream.handle, is_small(wanted.bytes)};
+  [[nodiscard]] arena_name key_for(const request& wanted) const noexcept {
+    return {wanted.stream.handle, is_small(wanted.bytes), wanted.fixed || pages_ == nullptr};
   }
 
-  arena& arena_for(std::pair<CUstream, bool> key) {
+  arena& arena_for(const arena_name& key) {
     auto found = arenas_.find(key);
     if (found != arenas_.end()) return *found->second;
-    const segment_label label{id, key.first, key.second, pages_ == nullptr};
+    const segment_label label{id, key.stream, key.small, key.fixed};
     std::unique_ptr<arena> made;
-    if (pages_ != nullptr) {
+    if (!key.fixed) {
       made = std::make_unique<paged_arena>(pool_, label, *pages_);
     } else {
       made = std::make_unique<fixed_arena>(pool_, label, source_, splits_segments);
     }
-    return *arenas_.emplace(key, std::move(made)).first->second;
+    by_age_.reserve(by_age_.size() + 1);
+    return *by_age_.emplace_back(arenas_.emplace(key, std::move(made)).first->second.get());
   }
 
   std::optional<receipt> take(const request& wanted, const std::optional<placement>& place) {
@@ -188,7 +204,7 @@ class private_pool {
     const extent span = item.place.span;
     arenas_.at(item.arena_key)->occupy(item.place);
     live_.emplace(span.base, block{item, {}});
-    block_entry entry{span.size, item.requested, item.arena_key.first, id};
+    block_entry entry{span.size, item.requested, item.arena_key.stream, id};
     entry.in_arena = true;
     return pool_.books().add_block(span.base, entry, item.site);
   }
@@ -204,7 +220,8 @@ class private_pool {
   primary_contexts& contexts_;
   detail::page_map* const pages_;
   const std::shared_ptr<segment_source> source_;
-  std::map<std::pair<CUstream, bool>, std::unique_ptr<arena>> arenas_;
+  std::map<arena_name, std::unique_ptr<arena>> arenas_;
+  std::vector<arena*> by_age_;  ///< Unlike the streams' handles, this order is the same on every rank.
   std::map<CUstream, unsigned long long> stream_ids_;
   std::map<std::uintptr_t, block> live_;
   std::list<block> pending_;  ///< Oldest first.

@@ -17,11 +17,12 @@ class private_pools final : public private_memory {
       : pool_{pool}, shared_{shared}, graph_pages_{graph_pages}, routes_{shared.contexts} {}
 
   /// Empty for an allocation that belongs in the cache. Without a route, it takes no lock.
-  std::optional<pool_id> destination(CUstream stream) {
+  std::optional<pool_id> destination(CUstream stream, bool needs_fixed_segment) {
     const std::optional<pool_id> otherwise =
-        shared_.registers ? std::optional{no_private_pool} : std::nullopt;
-    if (!has_routes_) return otherwise;
+        needs_fixed_segment || shared_.registers ? std::optional{no_private_pool} : std::nullopt;
+    if (!has_routes_ && !has_capture_) return otherwise;
     const std::lock_guard lock{mutex_};
+    if (!has_routes_) note_routes();  // A capture can end after its route.
     const std::optional<pool_id> routed = routes_.pool_for(stream);
     return routed ? routed : otherwise;
   }
@@ -32,7 +33,13 @@ class private_pools final : public private_memory {
     private_pool& pool = pool_named(id, nullptr, nullptr);
     std::optional<receipt> found = reuse_in(pool, wanted);
     if (!found && wanted.address != nullptr) refuse(id, "has no free block at that address for this stream");
-    if (!found) found = pool.grow(wanted);
+    if (!found) {
+      // As many of the cache's free pages make way, if they have finished.
+      shared_.unless_capturing(pool_.device(), [&] {
+        if (!stream_scope{shared_.contexts, wanted.stream}.may_capture()) pool_.pool().fence_loose_memory();
+      });
+      found = pool.grow(wanted);
+    }
     if (!found && pool.has_pending() && wait_for_device()) found = reuse_in(pool, wanted);
     if (found && has_capture_ && id != no_private_pool)
       pool.note_birth(address_of(found->pointer), captures_);
@@ -66,7 +73,7 @@ class private_pools final : public private_memory {
     if (!has_routes_ && !has_capture_) return false;
     const std::lock_guard lock{mutex_};
     for (const pool_id& failed : routes_.drop_failed_captures()) {
-      --pools_.at(failed).references;
+      pools_.at(failed).drop_reference();
       dropped_routes_.insert(failed);
     }
     note_routes();
@@ -107,12 +114,10 @@ class private_pools final : public private_memory {
     return any;
   }
 
-  /// To those that reach the cache.
-  void open_graph_pages_to_peers() {
-    for (int peer = graph_pages_ != nullptr ? detail::device_count() : 0; peer-- > 0;) {
-      if (pool_.pool().pages()->is_accessible_from(peer) && !graph_pages_->is_accessible_from(peer))
-        graph_pages_->set_access_from(peer, detail::permission::granted);
-    }
+  /// Throws if the driver refuses.
+  void open_graph_pages_to(int peer) {
+    if (graph_pages_ != nullptr && !graph_pages_->is_accessible_from(peer))
+      graph_pages_->set_access_from(peer, detail::permission::granted);
   }
 
   void retain(pool_id pool, const std::shared_ptr<segment_source>& source) override {
@@ -124,7 +129,7 @@ class private_pools final : public private_memory {
     const std::lock_guard lock{mutex_};
     private_pool& found = existing(pool);
     if (found.references == 0) refuse(pool, "was released too often");
-    --found.references;
+    found.drop_reference();
   }
 
   int references_to(pool_id pool) override {
@@ -154,8 +159,12 @@ class private_pools final : public private_memory {
 
   void mark_capture(pool_id pool, torch_stream stream) override {
     const std::lock_guard lock{mutex_};
-    if (routes_.mark_capture(pool, stream)) pools_.at(pool).last_capture = ++captures_;
+    if (!routes_.mark_capture(pool, stream)) return;
+    private_pool& found = pools_.at(pool);
+    found.last_capture = ++captures_;
+    if (!found.graphs_gone) found.graphs_gone = std::make_shared<std::atomic<bool>>(false);
     note_routes();
+    open_->add_graph(found.graphs_gone);
   }
 
   void end_route(pool_id pool) override {
@@ -212,7 +221,8 @@ class private_pools final : public private_memory {
   void note_routes() {
     has_routes_ = !routes_.empty();
     const bool now = routes_.has_capture();
-    if (has_capture_.exchange(now) != now) now ? shared_.note_capture() : shared_.note_end_of_captures();
+    if (now != has_capture_) open_ = now ? pool_.announce_capture() : nullptr;
+    has_capture_ = now;
   }
 
   /// False if a capture forbids it.
@@ -240,12 +250,25 @@ class private_pools final : public private_memory {
 
   private_pool& pool_named(pool_id pool, detail::page_map* pages,
                            const std::shared_ptr<segment_source>& source) {
-    return pools_.try_emplace(pool, pool_, shared_.contexts, pool, pages, source).first->second;
+    return pools_
+        .try_emplace(pool, pool_, shared_.contexts, pool, pages,
+                     source != nullptr ? source : shared_.calls.runtime)
+        .first->second;
+  }
+
+  /// To those that reach the cache. Nobody has asked for that, so a refusal is no error.
+  void open_graph_pages_to_peers() {
+    for (int peer = graph_pages_ != nullptr ? detail::device_count() : 0; peer-- > 0;) {
+      try {
+        if (pool_.pool().pages()->is_accessible_from(peer)) open_graph_pages_to(peer);
+      } catch (const cuda_error&) {  // NOLINT(bugprone-empty-catch)
+      }
+    }
   }
 
   private_pool& graph_pool_named(pool_id pool) {
     if (pools_.count(pool) == 0) open_graph_pages_to_peers();
-    return pool_named(pool, shared_.registers ? nullptr : graph_pages_, nullptr);
+    return pool_named(pool, shared_.registers || shared_.fixes_graphs ? nullptr : graph_pages_, nullptr);
   }
 
   std::optional<receipt> reuse_in(private_pool& pool, const request& wanted) {
@@ -270,9 +293,10 @@ class private_pools final : public private_memory {
   /// Recursive, since a user's allocator runs under it. It comes before all other locks.
   std::recursive_mutex mutex_;
   route_table routes_;
+  std::unique_ptr<capture_log::open_capture> open_;  ///< While it has a capture.
   std::multiset<pool_id> dropped_routes_;
   std::uint64_t captures_ = 0;
-  /// When NCCL may register all memory, ordinary tensors are in one that has no name and no reference.
+  /// The ordinary tensors that need fixed segments are in one that has no name and no reference.
   std::map<pool_id, private_pool> pools_;
 };
 

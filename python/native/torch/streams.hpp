@@ -1,6 +1,7 @@
 // Working with a stream of PyTorch's from a thread that may have any device current.
 #pragma once
 
+#include <cupool/detail/driver/capture_gate.hpp>
 #include <cupool/detail/driver/event.hpp>
 #include <cupool/detail/driver/null_stream.hpp>
 #include <cupool/detail/driver/service_context.hpp>
@@ -41,26 +42,29 @@ class stream_scope {
   detail::context_guard guard_;
 };
 
-inline void add_once(std::vector<torch_stream>& streams, torch_stream added) {
-  const auto is_same = [&](torch_stream other) {
-    return other.handle == added.handle && other.device == added.device;
-  };
-  if (std::none_of(streams.begin(), streams.end(), is_same)) streams.push_back(added);
-}
-
 /// The streams besides its own that have used a block.
 class stream_uses {
  public:
   [[nodiscard]] bool any() const noexcept { return any_; }
+  [[nodiscard]] const std::vector<torch_stream>& unfenced() const noexcept { return unfenced_; }
 
   /// Captured work needs no event, so a capture's stream that may not last is not kept.
   void add(primary_contexts& contexts, torch_stream stream) {
-    if (stream.lasts || !stream_scope{contexts, stream}.may_capture()) add_once(unfenced_, stream);
+    const auto is_same = [&](torch_stream other) {
+      return other.handle == stream.handle && other.device == stream.device;
+    };
+    if ((stream.lasts || !stream_scope{contexts, stream}.may_capture()) &&
+        std::none_of(unfenced_.begin(), unfenced_.end(), is_same))
+      unfenced_.push_back(stream);
     any_ = true;
   }
 
-  /// From the free on: records an event on each stream that is not capturing.
+  /// From the free on: records an event on each stream that is not capturing. Does nothing during a capture,
+  /// which could reach any of them meanwhile.
   void fence(primary_contexts& contexts) {
+    if (unfenced_.empty()) return;
+    const detail::between_captures pass;
+    if (!pass) return;
     for (auto next = unfenced_.begin(); next != unfenced_.end();) {
       const detail::relaxed_capture relaxed;
       const stream_scope on{contexts, *next};

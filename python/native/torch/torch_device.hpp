@@ -12,6 +12,7 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
   torch_device(framework_pool& pool, engine_state& shared)
       : reporting{pool},
         shared_{shared},
+        fixes_all_{lacks_shareable_pages()},
         graph_pages_{make_graph_pages()},
         cached_{pool, shared.contexts},
         private_{pool, shared, graph_pages_.get()} {
@@ -26,11 +27,12 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
 
   receipt allocate(const request& wanted) override {
     detail::require_driver_usable();
-    if (const std::optional<pool_id> id = private_.destination(wanted.stream.handle))
+    if (const std::optional<pool_id> id =
+            private_.destination(wanted.stream.handle, needs_fixed_segment(wanted)))
       return allocate_in(*id, wanted);
     if (wanted.address != nullptr)
       throw std::runtime_error{"cupool: a block can be placed at an address only in a private pool"};
-    if (cached_.keeps_too_much()) unless_capturing([&] { cached_.reclaim(); });
+
     try {
       return cached_.allocate(wanted);
     } catch (const out_of_memory& error) {
@@ -46,7 +48,7 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
     if (freed->entry.in_arena) {
       private_.free(freed->entry.pool, address_of(pointer));
     } else {
-      cached_.free(pointer, freed->entry, shared_.calls.current_stream(pool_.device()));
+      cached_.free(pointer, freed->entry);
     }
     return freed->totals;
   }
@@ -101,7 +103,7 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
 
   void let_peer_in(int peer) {
     pool_.pool().enable_access_from(peer);
-    private_.open_graph_pages_to_peers();
+    private_.open_graph_pages_to(peer);
     const detail::context_scope scope{shared_.contexts.of(peer)};
     detail::enable_peer_access(pool_.pool().service().context());
   }
@@ -110,6 +112,7 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
   pool_statistics catch_up() override {
     detail::require_driver_usable();
     private_.settle();
+    cached_.settle();
     return reporting::catch_up();
   }
 
@@ -121,9 +124,19 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
     return detail::read_device_memory();
   }
 
-  /// Null unless the cache is on pages.
+  /// If the pool is older than the backend, or UCX is in use. Any tensor may be sent to another process.
+  [[nodiscard]] bool lacks_shareable_pages() const {
+    const detail::page_map* const pages = pool_.pool().pages();
+    return pages != nullptr && !pages->is_shareable() && detail::can_share_pages(pool_.device());
+  }
+
+  [[nodiscard]] bool needs_fixed_segment(const request& wanted) const noexcept {
+    return fixes_all_ || (wanted.fixed && pool_.pool().backing() != backing::plain);
+  }
+
+  /// Null unless tensors are on pages.
   std::unique_ptr<detail::page_map> make_graph_pages() {
-    if (pool_.pool().pages() == nullptr) return nullptr;
+    if (pool_.pool().pages() == nullptr || fixes_all_) return nullptr;
     const std::size_t total = read_memory().total;
     auto made = std::make_unique<detail::page_map>(pool_.pool().service(), total,
                                                    detail::round_up(total, detail::zone));
@@ -157,6 +170,7 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
   }
 
   engine_state& shared_;
+  const bool fixes_all_;
   const std::unique_ptr<detail::page_map> graph_pages_;
   cached_tensors cached_;
   private_pools private_;

@@ -15,6 +15,7 @@ class torch_engine final : public engine {
     shared_.calls = calls;
     // Such memory is pinned in steps of 2 MiB and not 32, and every CUDA call accepts it.
     pools_.set_pinned_backing(backing::plain);
+    pools_.expect_sharing();
   }
 
   void set_listeners(listener* for_devices, listener* for_pinned) override {
@@ -23,6 +24,10 @@ class torch_engine final : public engine {
   }
 
   void allow_registration() override { shared_.registers = true; }
+  void fix_graph_memory() override { shared_.fixes_graphs = true; }
+  void notice_ended_captures() override {
+    if (detail::driver_usable()) devices_.for_each([](torch_device& on) { on.pools().is_capturing(); });
+  }
 
   torch_device& device(int index) override {
     return devices_.get(index, [&] {
@@ -59,7 +64,13 @@ class torch_engine final : public engine {
 
   std::pair<void*, std::size_t> segment_around(const void* pointer) override {
     const auto [on, block] = locate(pointer);
-    const extent span = on->pool().books().find_segment(block.address).first;
+    const pool_access& pool = on->pool().pool();
+    extent span = on->pool().books().find_segment(block.address).first;
+    if (pool.backing() == backing::plain &&
+        !block.entry.in_arena) {  // Its segments are cut from allocations.
+      const detail::context_scope scope{pool.service().context()};
+      span = detail::allocation_around(block.address);
+    }
     return {pointer_to(span.base), span.size};
   }
 
@@ -95,10 +106,7 @@ class torch_engine final : public engine {
     return imports_.open(*parsed, device);
   }
 
-  void let_peer_in(int index, int peer) override {
-    device(index).let_peer_in(peer);
-    imports_.let_peer_in(index, peer);
-  }
+  void let_peer_in(int index, int peer) override { device(index).let_peer_in(peer); }
 
   receipt allocate_pinned(const request& wanted) override {
     detail::require_driver_usable();
@@ -135,13 +143,20 @@ class torch_engine final : public engine {
   void empty_pinned_cache() override {
     if (!may_wait_for_devices()) return;
     pools_.for_each(memory_kind::pinned, [&](framework_pool& pool) {
-      shared_.unless_capturing(pool.device(), [&] { pool.trim_to(0); });
+      shared_.unless_capturing(pool.device(), [&] {
+        if (pinned_tensors* const near = pinned_.find(pool.device())) near->tensors.reclaim();
+        pool.trim_to(0);
+      });
     });
   }
 
   std::vector<memory_books*> pinned_books() override {
     std::vector<memory_books*> all;
-    if (detail::driver_usable()) pinned_.for_each([&](pinned_tensors& near) { all.push_back(&near.books); });
+    if (!detail::driver_usable()) return all;
+    pinned_.for_each([&](pinned_tensors& near) {
+      near.tensors.settle();
+      all.push_back(&near.books);
+    });
     return all;
   }
 
@@ -170,10 +185,7 @@ class torch_engine final : public engine {
     if (pool.backing() != backing::pages)
       return "the pool's backing is driver_pool, which CUPOOL_BACKING, CUPOOL_CACHE=0, compute-sanitizer or "
              "the GPU has chosen; allocate the tensor in a torch.cuda.MemPool, or set CUPOOL_BACKING=plain";
-    if (!pool.pages()->is_shareable())
-      return "this GPU cannot share pages; allocate the tensor in a torch.cuda.MemPool";
-    return "it was allocated when the pool was full, and so is not on pages; free some memory, and send a "
-           "clone";
+    return "this GPU cannot share pages; allocate the tensor in a torch.cuda.MemPool";
   }
 
   using located_block = std::pair<torch_device*, inventory::found_block>;

@@ -9,7 +9,7 @@ import os as _os
 import pathlib as _pathlib
 import typing as _typing
 
-from cupool import _native
+from cupool import _native, _torch_receiving
 from cupool import cupy as cupy
 from cupool import ipc as ipc
 from cupool import torch as torch
@@ -37,6 +37,8 @@ __all__ = [
     "stop_trace",
     "trim",
 ]
+
+_torch_receiving.install()
 
 if _typing.TYPE_CHECKING:
     from cupool import cuda_core as cuda_core

@@ -1,11 +1,13 @@
 """What the allocators of native/bindings/cupy.hpp need of CuPy."""
 
+import os
 import warnings
 
 import cupy
 
 current_stream = cupy.cuda.get_current_stream
 set_device = cupy.cuda.runtime.setDevice
+Stream = cupy.cuda.Stream
 UnownedMemory = cupy.cuda.UnownedMemory
 MemoryPointer = cupy.cuda.MemoryPointer
 PinnedMemoryPointer = cupy.cuda.PinnedMemoryPointer
@@ -24,6 +26,11 @@ class PinnedOutOfMemoryError(OutOfMemoryError, cupy.cuda.runtime.CUDARuntimeErro
     """Also what CuPy's own pinned pool raises. Only on that does an upload go on without pinned memory."""
 
     status = 2  # cudaErrorMemoryAllocation
+
+
+def limit_from_environment() -> int:
+    """For the current device. 0 is none."""
+    return int(cupy.cuda.MemoryPool().get_limit()) if os.environ.get("CUPY_GPU_MEMORY_LIMIT") else 0
 
 
 def warn_of_copies(first: int, second: int) -> None:

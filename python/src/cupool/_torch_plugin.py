@@ -9,7 +9,8 @@ from cupool._pools import PoolStatistics
 LACKS = (
     "cudnn.benchmark, torch.compile's CUDA graphs, static-cache generation, MemPool, memory snapshots and "
     "most statistics, torch.accelerator's memory functions, set_per_process_memory_fraction, CUDA tensors in "
-    "torch.multiprocessing, NCCL's registration hook, and copies between GPUs without peer access will not "
+    "torch.multiprocessing, NCCL's registration hook, expandable_segments:False, "
+    "and copies between GPUs without peer access will not "
     "work; graphs will not share a pool's memory, and pinned tensors stay with PyTorch"
 )
 
@@ -45,6 +46,8 @@ def _notice_failed_captures(torch: Any) -> None:
 
 def install(torch: Any) -> bool:
     """False if PyTorch has started CUDA."""
+    # PyTorch reads its environment at the first such call, and asserts then that `backend` names the allocator.
+    torch._C._accelerator_setAllocatorSettings("")
     allocator = torch.cuda.memory.CUDAPluggableAllocator(
         _native.__file__, "cupool_torch_allocate", "cupool_torch_free"
     )

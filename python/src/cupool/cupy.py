@@ -13,10 +13,11 @@ def install(*, max_pool_size: int | None = None) -> None:
     """
     import cupy
 
-    from cupool import _cupy_memory
+    from cupool import _cupy_hooks, _cupy_memory
 
     _frameworks.set_max_pool_size(max_pool_size)
     _frameworks.keep_nccl_from_registering_pages()
     allocate_device, allocate_pinned = _native.cupy_allocators(_cupy_memory)
+    _cupy_hooks.install(allocate_device, allocate_pinned)
     cupy.cuda.set_allocator(allocate_device)
     cupy.cuda.set_pinned_memory_allocator(allocate_pinned)

@@ -12,36 +12,48 @@ __all__ = ["MemoryManager", "install"]
 
 
 class MemoryManager(cuda.GetIpcHandleMixin, cuda.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
-    """Allocates from the pool that the frameworks share.
+    """Gives each array a whole allocation of the pool that the frameworks share, as Numba's IPC handles need.
 
     Numba names no stream. So an array is usable at once on all, and is reused after all work before its free.
     """
 
     interface_version = 1
 
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._live: dict[object, int] = {}  # A reset frees them, so an address would not do as the key.
+
+    @property
+    def _device(self) -> int:
+        return int(self.context.device.id)
+
     def initialize(self) -> None:
         _frameworks.keep_nccl_from_registering_pages()
 
     def memalloc(self, size: int) -> Any:
-        held = [_native.allocate_for_any_stream(int(self.context.device.id), size)]
+        key, address = object(), _native.allocate_dedicated(self._device, size)
+        self._live[key] = address
         return cuda.MemoryPointer(
             weakref.proxy(self.context),
-            ctypes.c_void_p(held[0].address),
+            ctypes.c_void_p(address),
             size,
-            finalizer=lambda: self.deallocations.add_item(
-                list.clear, held, size
-            ),  # `defer_cleanup` holds it up.
+            # `defer_cleanup` holds it up.
+            finalizer=lambda: self.deallocations.add_item(self._free, key, size),
         )
+
+    def _free(self, key: object) -> None:
+        if address := self._live.pop(key, None):
+            _native.free_dedicated(self._device, address)
+
+    def reset(self) -> None:
+        """Frees all arrays, as Numba's own manager does, and gives the GPU the pool's unused memory."""
+        super().reset()
+        for key in list(self._live):
+            self._free(key)
+        _native.empty_pool(_native.Kind.device, self._device)
 
     def get_memory_info(self) -> Any:
         return cuda.MemoryInfo(*cuda.cudadrv.driver.driver.cuMemGetInfo())
-
-    def get_ipc_handle(self, memory: Any) -> Any:
-        if _frameworks.backing(int(self.context.device.id)) != "plain":
-            raise RuntimeError(
-                "cupool: Numba's IPC handles need CUPOOL_BACKING=plain; or send a buffer of a shareable pool"
-            )
-        return super().get_ipc_handle(memory)
 
 
 _numba_memory_manager = MemoryManager

@@ -1,6 +1,7 @@
 """cupool as PyTorch's allocator of CUDA and pinned tensors."""
 
 import ctypes
+import os
 import threading
 import warnings
 from typing import Any
@@ -18,9 +19,9 @@ _lock = threading.Lock()
 _installed = False
 
 
-def _replace_allocator(torch: Any) -> bool:
-    """False if it is too late."""
-    from cupool import _torch_build, _torch_plugin
+def _replace_allocator(torch: Any) -> str | None:
+    """Gives the allocator settings that PyTorch had, or None if it is too late."""
+    from cupool import _torch_build, _torch_graphs, _torch_plugin
 
     try:
         backend = _torch_build.load(_torch_build.Target.of(torch))
@@ -31,9 +32,13 @@ def _replace_allocator(torch: Any) -> bool:
             RuntimeWarning,
             stacklevel=3,
         )
-        return _torch_plugin.install(torch)
+        return "" if _torch_plugin.install(torch) else None
     backend.cupool_backend_install.restype = ctypes.c_bool
-    return bool(backend.cupool_backend_install(ctypes.c_void_p(_native.torch_engine())))
+    if not backend.cupool_backend_install(ctypes.c_void_p(_native.torch_engine())):
+        return None
+    _torch_graphs.install(torch)
+    backend.cupool_backend_settings.restype = ctypes.c_char_p
+    return os.fsdecode(backend.cupool_backend_settings())
 
 
 def install(*, max_pool_size: int | None = None) -> None:
@@ -48,7 +53,7 @@ def install(*, max_pool_size: int | None = None) -> None:
     global _installed
     import torch
 
-    from cupool import _torch_sharing
+    from cupool import _torch_settings, _torch_sharing
 
     if torch.version.cuda is None:
         raise RuntimeError(
@@ -58,8 +63,9 @@ def install(*, max_pool_size: int | None = None) -> None:
         _frameworks.set_max_pool_size(max_pool_size)
         if _installed:
             return
-        if torch.cuda.is_initialized() or not _replace_allocator(torch):
+        if torch.cuda.is_initialized() or (settings := _replace_allocator(torch)) is None:
             raise RuntimeError(_TOO_LATE)
         _torch_sharing.install(torch)
         _frameworks.keep_nccl_from_registering_pages()
         _installed = True
+        _torch_settings.install(torch, settings)

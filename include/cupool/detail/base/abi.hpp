@@ -5,7 +5,7 @@
 
 // It names the release, which must change whenever a layout does, and the standard library's settings.
 // clang-format off
-#define CUPOOL_DETAIL_ABI(suffix) v1_8##suffix
+#define CUPOOL_DETAIL_ABI(suffix) v1_9##suffix
 #if defined(_LIBCPP_VERSION)
 #define CUPOOL_ABI CUPOOL_DETAIL_ABI(_libcxx)
 #elif _GLIBCXX_USE_CXX11_ABI && defined(_GLIBCXX_DEBUG)

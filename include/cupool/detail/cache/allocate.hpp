@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cupool/detail/cache/borrow.hpp>
+#include <cupool/detail/cache/context_fence.hpp>
 #include <cupool/detail/cache/inspect.hpp>
 #include <cupool/detail/cache/limit.hpp>
 #include <cupool/detail/cache/supply.hpp>
@@ -31,6 +32,8 @@ inline void warm_up(cache_state& cache) CUPOOL_UNLOCKED {
 inline void* first_try(cache_state& cache, const request& wanted) CUPOOL_UNLOCKED {
   pool_lock lock{cache};
   attempt current{lock, wanted};
+  // Without runs, a loose heap can give the source nothing back before a context fence.
+  if (cache.runs == nullptr && is_worth_a_context_fence(cache, nullptr)) fence_contexts_in(current);
   if (!bypasses_cache(current)) return supply{current}.find_or_grow();
   collect_some(lock);
   current.flush();  // What is going back makes room.
@@ -61,8 +64,8 @@ inline void* wait_for_memory(cache_state& cache, const request& wanted) CUPOOL_U
     if (round >= first_round_to_retire) retire_restamping_heaps(cache);
     pending_work work = find_pending_work(cache, wanted_memory::any_free_block);
     if (may_wait_for_device && (work.unfenced || others_may_have_frees) &&
-        (work.fenced.empty() || round >= first_round_to_wait_for_device)) {
-      wait_for_device(cache);
+        (work.fenced.empty() || round >= first_round_to_wait_for_device) &&
+        wait_for_device_between_captures(cache)) {
       others_may_have_frees = false;
     } else if (work.fenced.empty()) {
       break;
@@ -138,6 +141,18 @@ inline bool ask_for_room(cache_state& cache, const out_of_memory& error) CUPOOL_
   return (*handler)(error);
 }
 
+/// Memory that is charged to the pool counts as live.
+inline out_of_memory describe_shortage(cache_state& cache, std::size_t bytes) CUPOOL_UNLOCKED {
+  const pool_statistics now = read_statistics(cache);
+  const auto [capacity, charged] = read_limit(cache);
+  return out_of_memory{bytes,
+                       now.live_bytes + charged,
+                       now.cached_bytes,
+                       now.reserved_bytes + charged,
+                       capacity == SIZE_MAX ? 0 : capacity,
+                       largest_free_block(cache)};
+}
+
 inline void* allocate_or_throw(cache_state& cache, CUstream stream, std::size_t bytes,
                                std::size_t alignment) CUPOOL_UNLOCKED {
   for (;;) {
@@ -145,14 +160,7 @@ inline void* allocate_or_throw(cache_state& cache, CUstream stream, std::size_t 
       cache.gauge.add(own_seat(), round_up(bytes, granule));
       return found;
     }
-    const pool_statistics now = read_statistics(cache);
-    const std::size_t capacity = read_limit(cache).capacity;
-    const out_of_memory error{bytes,
-                              now.live_bytes,
-                              now.cached_bytes,
-                              now.reserved_bytes,
-                              capacity == SIZE_MAX ? 0 : capacity,
-                              largest_free_block(cache)};
+    const out_of_memory error = describe_shortage(cache, bytes);
     if (!ask_for_room(cache, error)) throw out_of_memory{error};
   }
 }

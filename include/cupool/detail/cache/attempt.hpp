@@ -40,6 +40,12 @@ class attempt {
     return heap_->role == heap_role::stream ? heap_ : nullptr;
   }
 
+  /// Whether what runs cannot serve goes there, even if the pool is not exhausted. A loose heap could neither
+  /// reuse nor return such a block before a context fence.
+  [[nodiscard]] bool turns_to_driver_pool() const noexcept CUPOOL_LOCKED {
+    return cache.has_driver_pool() && (cache.pages == nullptr || !heap_->is_loose);
+  }
+
   void flush() CUPOOL_LOCKED {
     if (lock.flush()) find_heap_again();
   }

@@ -71,15 +71,14 @@ class block_cache {
     return surely_not_capturing(stream) && try_deallocate(stream, pointer);
   }
 
-  /// The same for a caller that knows that the stream is not capturing, and the id of a default one.
+  /// The same for a caller that knows the stream's id, and that it is not capturing.
   CUPOOL_INLINE bool try_deallocate_known(CUstream stream, unsigned long long id, void* pointer) noexcept {
-    const std::uintptr_t key = heap_directory::key_of(stream, id);
-    locked_heap* const to = directory_.find(key);
+    locked_heap* const to = directory_.find(heap_directory::key_of(stream, id));
     if (CUPOOL_UNLIKELY(to == nullptr)) return false;
 
     const unsigned seat = own_seat();
     const hit_lock lock{*to};
-    if (CUPOOL_UNLIKELY(to->key.load(std::memory_order_relaxed) != key)) return false;
+    if (CUPOOL_UNLIKELY(to->stream_id != id)) return false;
     heap& blocks = to->blocks();
     block* const item = find_simple_block(blocks, pointer);
     if (CUPOOL_UNLIKELY(item == nullptr)) return false;
@@ -91,6 +90,26 @@ class block_cache {
     blocks.stash(*item);
     return true;
   }
+
+  /// A free that follows no stream, though any may still use the block. The stream that allocated it, which
+  /// is not touched and may be gone, can have it again at once. Any other gets it only behind a context
+  /// fence. This is the hit, and says no to any other case.
+  CUPOOL_INLINE bool try_deallocate_loosely(CUstream stream, unsigned long long id, void* pointer) noexcept {
+    locked_heap* const to = directory_.find(heap_directory::key_of(stream, id));
+    if (CUPOOL_UNLIKELY(to == nullptr || id == locked_heap::no_stream)) return false;
+    const unsigned seat = own_seat();
+    const hit_lock lock{*to};
+    if (CUPOOL_UNLIKELY(to->stream_id != id || !to->is_loose)) return false;
+    block* const item = find_simple_block(to->blocks(), pointer);
+    if (CUPOOL_UNLIKELY(item == nullptr)) return false;
+    gauge_.remove(seat, item->live_size());
+    to->blocks().stamp(*item);
+    to->blocks().stash(*item);
+    return true;
+  }
+  CUPOOL_SLOW_PATH void deallocate_loosely(unsigned long long id, void* pointer) noexcept;
+  /// Records a context fence if much memory waits for one, and no announced capture is open.
+  CUPOOL_API void fence_loose_memory();
 
   /// Changes a live block's size in the order of `stream`, with its contents and without copying all of them.
   /// False if it cannot. Even then, or if it throws, the block may have moved, which `pointer` shows.
@@ -131,6 +150,9 @@ class block_cache {
   [[nodiscard]] CUPOOL_API std::size_t capacity() const;
   /// Counts memory from elsewhere against the limit, if there is room. Waits for no work.
   [[nodiscard]] CUPOOL_API bool charge(std::size_t bytes);
+  /// The same for what `acquire` gets, which says false if the machine has no room. The pool gives up all
+  /// that it can for that, asks its handler, and at last throws `out_of_memory`.
+  CUPOOL_API void charge_for(std::size_t bytes, const std::function<bool()>& acquire);
   CUPOOL_API void discharge(std::size_t bytes) noexcept;
 
   void reset_live_peak() noexcept { gauge_.reset(); }
@@ -169,12 +191,11 @@ class block_cache {
 
   /// The hit, for an eager stream. It records no event: only this heap's stream gets the block.
   ///
-  /// It does not ask a created stream for its id. If the handle has passed to a new stream, the block lands
-  /// in an epoch of the old heap that is never fenced, and no allocation trusts that heap again.
+  /// A new stream with an old handle must miss. It may be in a context that the pool has never seen, and
+  /// which a wait for the device would then leave out.
   CUPOOL_INLINE bool try_deallocate(CUstream stream, void* pointer) noexcept {
     unsigned long long id = 0;
-    if (is_default_stream(stream) && !try_get_id(stream, id)) return false;
-    return try_deallocate_known(stream, id, pointer);
+    return try_get_id(stream, id) && try_deallocate_known(stream, id, pointer);
   }
 
   CUPOOL_INLINE bool try_deallocate_sync(void* pointer) noexcept {

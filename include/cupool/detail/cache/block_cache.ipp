@@ -6,6 +6,7 @@
 #include <cupool/detail/cache/borrow.hpp>
 #include <cupool/detail/cache/deallocate.hpp>
 #include <cupool/detail/cache/groups.hpp>
+#include <cupool/detail/cache/make_room.hpp>
 #include <cupool/detail/cache/resize.hpp>
 #include <cupool/detail/cache/trim.hpp>
 #include <cupool/detail/cache/validate.hpp>
@@ -35,6 +36,17 @@ void* block_cache::allocate_on_miss(CUstream stream, std::size_t bytes, std::siz
 void block_cache::deallocate_on_miss(CUstream stream, bool known_eager, void* pointer,
                                      std::size_t bytes) noexcept {
   deallocate_in_order(*state_, {stream, known_eager}, pointer, bytes);
+}
+
+void block_cache::deallocate_loosely(unsigned long long id, void* pointer) noexcept {
+  if (const auto problem = free_loosely_at(*state_, id, reinterpret_cast<std::uintptr_t>(pointer)))
+    report({pointer, 0, problem->reason}, problem->outcome);
+}
+
+void block_cache::fence_loose_memory() {
+  const driver_scope scope{state_->source->service};
+  pool_lock lock{*state_};
+  if (is_worth_a_context_fence(*state_, nullptr)) fence_contexts(lock);
 }
 
 bool block_cache::resize(CUstream stream, void*& pointer, std::size_t bytes) {
@@ -115,6 +127,10 @@ void block_cache::set_observer(segment_observer* observer) {
 void block_cache::set_capacity(std::size_t bytes) { detail::set_capacity(*state_, bytes); }
 std::size_t block_cache::capacity() const { return read_limit(*state_).capacity; }
 bool block_cache::charge(std::size_t bytes) { return detail::charge(*state_, bytes); }
+void block_cache::charge_for(std::size_t bytes, const std::function<bool()>& acquire) {
+  detail::charge_for(*state_, bytes, acquire);
+}
+
 void block_cache::discharge(std::size_t bytes) noexcept { detail::discharge(*state_, bytes); }
 
 void block_cache::set_threshold(std::size_t bytes) {

@@ -4,6 +4,7 @@
 // to new ones. Until all that has worked, the block stays as it is.
 #pragma once
 
+#include <array>
 #include <cupool/detail/cache/page_mapping.hpp>
 
 CUPOOL_BEGIN_NAMESPACE
@@ -84,12 +85,16 @@ class block_carrier {
     record.mapped().base = alias.span.base;
     record.mapped().size = alias.span.size;
     record.mapped().stamps.assign(alias.span.size / zone, own.epoch());
+    std::array<segment_store::map::node_type, 2> cuts{cache_.store.blank(), cache_.store.blank()};
+    for (segment_store::map::node_type& cut : cuts) cut.mapped().stamps.reserve(item_.parent->stamps.size());
+    blocks.prepare_to_carry();  // Nothing fails from here on: nobody would free the pieces of a block.
+
     const std::size_t size = item_.live_size(), gap = round_up(head(), zone) - head();
 
     block& middle = head() != 0 ? blocks.split_live(item_, head()) : item_;
     block* const last = tail() != 0 ? &blocks.split_live(middle, whole_.size) : nullptr;
-    segment& left = isolate(cache_, own, middle, whole_);
-    blocks.prepare_to_add();  // Nothing fails from here on.
+    segment& left =
+        isolate(cache_, own, middle, whole_, [&] { return std::move(cuts[cuts[0].empty() ? 1 : 0]); });
     const auto free = [&](block& piece) {
       blocks.stamp(piece);
       blocks.withhold(piece);

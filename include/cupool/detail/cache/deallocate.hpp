@@ -8,6 +8,7 @@
 #include <cupool/detail/cache/shed.hpp>
 #include <cupool/detail/cache/shed_foreign.hpp>
 #include <cupool/detail/cache/uncached.hpp>
+#include <variant>
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
@@ -33,6 +34,10 @@ class ordered_free {
     const bool transient = item_.parent->transient;
     if (item_.parent->birth == 0 && owner.unfenced_traffic != 0) cache_.fences_every_birth = true;
     segment& parent = *item_.parent;
+    if (owner.is_loose) {  // Its stream's programs leave streams out, whichever way they free.
+      const heap_lock locked{owner};
+      owner.blocks().stamp(item_);
+    }
     drop_hold(item_);
     // Any free but one in the block's own open capture leaves a hold for its graph.
     if (parent.for_group && owner.role == heap_role::lane && parent.idle()) {
@@ -40,6 +45,22 @@ class ordered_free {
     } else if (transient) {
       return_finished(owner);
     }
+  }
+
+  /// Touches no stream but those given to `record_stream`. Only the stream with that id gets the block before
+  /// a context fence.
+  void run_loosely(unsigned long long stream_id) noexcept CUPOOL_LOCKED {
+    cache_.has_loose_frees = true;
+    if (!cache_.recorded.empty()) follow_recorded_streams(/*in_capture=*/false);
+    persevere([&]() CUPOOL_LOCKED {
+      follower_.hold_for_own_graph();
+      stream_heap& owner = owner_of(item_);
+      if (!heap_set::serves(owner, stream_id)) return cache_.heaps.hold(cache_.heaps.limbo(), item_);
+      const heap_lock locked{owner};
+      owner.make_loose();
+      owner.blocks().stamp(item_);
+    });
+    drop_hold(item_);
   }
 
   [[nodiscard]] bool in_host_function() const noexcept { return in_host_function_; }
@@ -146,21 +167,36 @@ struct complaint {
   const char* reason;
 };
 
+/// Withholds the live block that starts there, and adds the hold that an `ordered_free` needs.
+inline std::variant<block*, complaint> begin_free(cache_state& cache,
+                                                  std::uintptr_t address) noexcept CUPOOL_LOCKED {
+  const segment* const parent = cache.store.containing(address);
+  if (parent == nullptr) return complaint{"ignored", "it is not from this pool, or was freed already"};
+  stream_heap& owner = owner_of(*parent);
+  const heap_lock locked{owner};
+  block* const item = owner.blocks().find_live(address);
+  if (item == nullptr) return complaint{"ignored", "it was freed already, or is not the start of a block"};
+  cache.gauge.remove(own_seat(), item->live_size());
+  owner.blocks().withhold(*item);
+  add_hold(*item);
+  return item;
+}
+
+inline std::optional<complaint> free_loosely_at(cache_state& cache, unsigned long long stream_id,
+                                                std::uintptr_t address) noexcept CUPOOL_UNLOCKED {
+  pool_lock lock{cache};
+  const std::variant<block*, complaint> begun = begin_free(cache, address);
+  if (const complaint* const problem = std::get_if<complaint>(&begun)) return *problem;
+  ordered_free{lock, **std::get_if<block*>(&begun)}.run_loosely(stream_id);
+  return std::nullopt;
+}
+
 inline std::optional<complaint> free_block_at(cache_state& cache, given_stream stream,
                                               std::uintptr_t address) noexcept CUPOOL_UNLOCKED {
   pool_lock lock{cache};
-  const segment* const parent = cache.store.containing(address);
-  if (parent == nullptr) return complaint{"ignored", "it is not from this pool, or was freed already"};
-  block* item = nullptr;
-  {
-    stream_heap& owner = owner_of(*parent);
-    const heap_lock locked{owner};
-    item = owner.blocks().find_live(address);
-    if (item == nullptr) return complaint{"ignored", "it was freed already, or is not the start of a block"};
-    cache.gauge.remove(own_seat(), item->live_size());
-    owner.blocks().withhold(*item);
-    add_hold(*item);
-  }
+  const std::variant<block*, complaint> begun = begin_free(cache, address);
+  if (const complaint* const problem = std::get_if<complaint>(&begun)) return *problem;
+  block* const item = *std::get_if<block*>(&begun);
   if (stream.known_eager && join_batch(cache, stream.handle, *item)) return std::nullopt;
   const extent freed = item->span();
   ordered_free free{lock, *item};

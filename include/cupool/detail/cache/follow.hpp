@@ -104,7 +104,9 @@ class stream_follower {
       return finish(on);
     }
     if (stream.capturing() && follow_in_capture(stream)) return;
-    follow_without_touching(stream.handle);  // Work from before the capture may still use the block.
+    // Work from before the capture may still use the block, so a wait for the device must know its context.
+    lock_.events_of(regular_context_of_capturing(stream.handle));
+    follow_without_touching(stream.handle);
   }
 
   /// Says whether the block is that capture's own, so that there is no earlier work to wait for.

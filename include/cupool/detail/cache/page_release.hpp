@@ -17,8 +17,8 @@ inline bool unmap_aliases(pool_lock& lock) noexcept CUPOOL_LOCKED {
   for (auto next = cache.aliases.begin(); next != cache.aliases.end();) {
     const auto alias = next++;
     stream_heap& user = *alias->user;
-    if (alias->epoch > user.fences.completed() && std::exchange(polled, &user) != &user) poll_fences(user);
-    if (alias->epoch <= user.fences.completed()) ended.splice(ended.end(), cache.aliases, alias);
+    if (alias->epoch > user.finished_epoch() && std::exchange(polled, &user) != &user) poll_fences(user);
+    if (alias->epoch <= user.finished_epoch()) ended.splice(ended.end(), cache.aliases, alias);
   }
   if (ended.empty()) return false;
   lock.unlocked([&] {

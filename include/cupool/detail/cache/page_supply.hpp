@@ -44,25 +44,25 @@ class page_supply {
   void* serve() CUPOOL_LOCKED {
     if (!cache_.runs->could_ever_hold(size_) || must_shrink()) return nullptr;
     take_back_scraps(cache_);
-    if (attempt_.in_capture()) tidy_orphans(cache_);
+    if (takes_only_finished()) tidy_orphans(cache_);
     if (void* found = in_run_ || attempt_.in_capture() || exhausted_ ? nullptr : serve_apart()) return found;
     for (int mappings = 0;;) {
       if (void* found = grown_ != nullptr ? extend() : take()) return found;
       if (mappings == most_mappings_in_a_miss || (grown_ != nullptr && !can_map_above())) return nullptr;
       if (grown_ == nullptr && borrow()) continue;
-      if (!std::exchange(has_unmapped_, true) && unmap_aliases(attempt_.lock)) {
-        attempt_.find_heap_again();
-        continue;
-      }
+      if (!std::exchange(has_unmapped_, true) && unmap_old_addresses()) continue;
       count_live();
       const std::size_t shortfall = find_shortfall();
       if (shortfall != 0 && !std::exchange(has_gathered_, true) && gather(shortfall)) continue;
+      if (shortfall != 0 && fence_for_shortfall()) continue;
       const page_wait::outcome waited =
-          is_worth_a_wait(shortfall) ? waits_.wait() : page_wait::outcome::pointless;
-      if (waited == page_wait::outcome::stalled && cache_.turns_to_driver_pool()) return nullptr;
+          is_worth_a_wait(shortfall) ? waits_.wait(home()) : page_wait::outcome::pointless;
+      if (waited == page_wait::outcome::stalled && attempt_.turns_to_driver_pool()) return nullptr;
       if (waited == page_wait::outcome::progress) {
         has_gathered_ = false;
       } else if (map()) {
+        // Another thread can take what was just mapped. Without a new search, the pool would then grow again.
+        has_gathered_ = false;
         ++mappings;
       } else {
         return nullptr;
@@ -71,10 +71,33 @@ class page_supply {
   }
 
  private:
-  /// The heap whose runs serve the request. A graph can be launched on any stream, so a capture takes
-  /// finished memory. Its lane has no runs, and so no page that it names ever moves.
+  /// A graph can be launched on any stream, so a capture takes finished memory. Its lane has no runs, and so
+  /// no page that it names ever moves. PyTorch never gives a small block the memory of a large one, and
+  /// programs count on that, so a loose heap's small blocks take finished memory too.
+  [[nodiscard]] bool takes_only_finished() const noexcept CUPOOL_LOCKED {
+    return attempt_.in_capture() || (!in_run_ && attempt_.own_heap().is_loose);
+  }
+
+  /// The heap whose runs serve the request.
   [[nodiscard]] stream_heap& home() const noexcept CUPOOL_LOCKED {
-    return attempt_.in_capture() || apart_ ? cache_.heaps.orphans() : attempt_.own_heap();
+    return takes_only_finished() || apart_ ? cache_.heaps.orphans() : attempt_.own_heap();
+  }
+
+  /// Says whether it released the mutex.
+  bool unmap_old_addresses() CUPOOL_LOCKED {
+    const bool fenced = has_too_many_loose_aliases(cache_) && fence_contexts_in(attempt_);
+    if (!unmap_aliases(attempt_.lock)) return fenced;
+    attempt_.find_heap_again();
+    return true;
+  }
+
+  /// Says whether the loose heaps are worth another look.
+  bool fence_for_shortfall() CUPOOL_LOCKED {
+    if (exhausted_ || std::exchange(has_fenced_, true) || !is_worth_a_context_fence(cache_, &home()) ||
+        !fence_contexts_in(attempt_))
+      return false;
+    has_gathered_ = false;
+    return true;
   }
 
   /// A small segment lasts long, and keeps the large blocks on its two sides from merging. So while that
@@ -199,10 +222,11 @@ class page_supply {
     for (stream_heap& donor : cache_.heaps.all()) {
       if (shortfall == 0) break;
       if (donor.role == heap_role::lane || donor.segments().empty()) continue;
+      if (donor.is_loose) poll_fences(donor);
       {
         const heap_lock lock{donor};
         for (segment& idle : donor.blocks().idle_segments()) {
-          if (!idle.from_runs()) continue;
+          if (!idle.from_runs() || (donor.is_loose && !donor.has_finished_with(idle))) continue;
           dissolve(cache_, donor, idle);
           any = true;
         }
@@ -261,8 +285,8 @@ class page_supply {
         mapping->move(own, pages);
         moves += cache_.pages->count_pages_in(pages.span);
       }
-      // The old addresses are unmapped behind this fence.
-      if (!made.moved.empty() && attempt_.eager_heap() != nullptr) attempt_.lock.fence(own);
+      // The old addresses are unmapped behind this fence, or a context fence.
+      if (!made.moved.empty() && &own == attempt_.eager_heap() && !own.is_loose) attempt_.lock.fence(own);
       base = made.base;
     }
     const bool mapped = mapping->run(base, home_again());
@@ -288,6 +312,7 @@ class page_supply {
   bool apart_ = false;
   bool has_unmapped_ = false;
   bool has_gathered_ = false;
+  bool has_fenced_ = false;
 };
 
 }  // namespace detail

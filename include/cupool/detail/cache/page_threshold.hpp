@@ -47,7 +47,7 @@ inline void release_after_free(pool_lock& lock, extent freed, waiting for_work) 
     if (fences.empty() || !frees_a_page(cache, freed)) return;
     while (++pauses < pauses_for_pages && !any_completed(fences)) lock.unlocked([] { pause_for_gpu(); });
     if (pauses < pauses_for_pages) continue;
-    for (const auto& [heap, epoch] : fences) heap->stalled_until = epoch;
+    for (const heap_epoch& fence : fences) fence.heap->stalled_until = fence.epoch;
     return;
   }
 } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): a later call releases them.

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cupool/detail/cache/attempt.hpp>
+#include <cupool/detail/cache/context_fence.hpp>
 #include <cupool/detail/cache/page_release.hpp>
 #include <cupool/detail/cache/wait.hpp>
 
@@ -21,24 +22,19 @@ struct pending_pages {
 inline pending_pages find_pending_pages(cache_state& cache, const stream_heap* asking) CUPOOL_LOCKED {
   pending_pages found;
   for (stream_heap& item : cache.heaps.all()) {
-    const std::uint64_t completed = item.fences.completed(), fenced = item.fences.fenced();
-    if (completed == fenced) continue;
-    std::size_t bytes = 0;
+    const auto note = [&](std::size_t bytes, timeline stream_heap::* line) CUPOOL_LOCKED {
+      found.bytes += bytes;
+      if (bytes != 0) found.fences.push_back({&item, (item.*line).completed() + 1, line});
+    };
+    std::size_t held_bytes = 0;
     for (const stream_heap::hold& hold : item.holds) {
+      if (hold.epoch > item.fences.fenced()) break;
       const block& held = *hold.item;
-      if (hold.epoch <= fenced && held.state == block::status::withheld && held.parent->from_runs())
-        bytes += held.size;
+      if (held.state == block::status::withheld && held.parent->from_runs()) held_bytes += held.size;
     }
-    if (&item != asking && item.runs() != 0) {
-      const heap_lock lock{item};
-      item.blocks().search_runs(1, [&](const block& roomy) {
-        for_each_stretch(roomy, fenced, [&](extent span) { bytes += span.size; });
-        for_each_stretch(roomy, completed, [&](extent span) { bytes -= span.size; });
-        return false;
-      });
-    }
-    found.bytes += bytes;
-    if (bytes != 0) found.fences.push_back({&item, completed + 1});
+    note(held_bytes, &stream_heap::fences);
+    note(free_bytes_between(item, item.finished_epoch(), item.stamp_fences().fenced(), asking),
+         item.is_loose ? &stream_heap::context_fences : &stream_heap::fences);
   }
   return found;
 }
@@ -46,9 +42,9 @@ inline pending_pages find_pending_pages(cache_state& cache, const stream_heap* a
 /// Polls them all, and says whether any has completed. One whose record has failed counts too.
 inline bool any_completed(const std::vector<heap_epoch>& fences) noexcept CUPOOL_LOCKED {
   bool any = false;
-  for (const auto& [heap, epoch] : fences) {
-    const bool failed = poll_fences(*heap) != CUDA_SUCCESS || heap->fences.fenced() < epoch;
-    any = any || failed || heap->fences.completed() >= epoch;
+  for (const heap_epoch& fence : fences) {
+    const bool failed = poll_fences(*fence.heap) != CUDA_SUCCESS || fence.fences().fenced() < fence.epoch;
+    any = any || failed || fence.fences().completed() >= fence.epoch;
   }
   return any;
 }
@@ -64,12 +60,13 @@ class page_wait {
 
   explicit page_wait(attempt& current) noexcept : attempt_{current} {}
 
-  outcome wait() CUPOOL_LOCKED {
+  /// `home` is the heap whose runs serve the request.
+  outcome wait(const stream_heap& home) CUPOOL_LOCKED {
     if (attempt_.eager_heap() == nullptr || has_caught_up_) return outcome::pointless;
     stream_heap& own = attempt_.own_heap();
     poll_fences(own);
     if (own.fences.completed() < own.stalled_until) return outcome::stalled;
-    const pending_pages pending = find_pending_pages(attempt_.cache, &own);
+    const pending_pages pending = find_pending_pages(attempt_.cache, &home);
     if (pending.bytes <= budget(attempt_.cache) / overdraft_divisor) return outcome::pointless;
 
     const profiler_range range{"wait for streams"};

@@ -91,6 +91,16 @@ class CUPOOL_SCOPED_LOCK pool_lock {
     if (traffic_needs_fence(cache, *via, item.size)) fence(*via);
   }
 
+  /// Null if none can be had. May release the mutex, but does not flush.
+  CUevent spare_event(event_pool& events) noexcept CUPOOL_LOCKED try {
+    if (CUevent event = cache.heaps.spare_event(events)) return event;
+    events.expect_batch();
+    for (CUevent event : without_mutex([&] { return events.make_batch(); })) events.give(event);
+    return events.spare() != 0 ? events.take() : nullptr;
+  } catch (const std::bad_alloc&) {
+    return nullptr;
+  }
+
   /// Says whether it released the mutex.
   bool flush() noexcept CUPOOL_LOCKED {
     if (via_ == nullptr && finished_.empty() && cache.heaps.unreported().empty() &&
@@ -166,16 +176,6 @@ class CUPOOL_SCOPED_LOCK pool_lock {
       fence(*via);
     }
     if (why && via->fences.wants_poll()) poll_fences(*via);
-  }
-
-  /// Null if none can be had.
-  CUevent spare_event(event_pool& events) noexcept CUPOOL_LOCKED try {
-    if (CUevent event = cache.heaps.spare_event(events)) return event;
-    events.expect_batch();
-    for (CUevent event : without_mutex([&] { return events.make_batch(); })) events.give(event);
-    return events.spare() != 0 ? events.take() : nullptr;
-  } catch (const std::bad_alloc&) {
-    return nullptr;
   }
 
   void release_all(segment_list& segments, CUstream stream,

@@ -9,17 +9,24 @@
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
-/// Makes `part` of the block `roomy` a run of its own. Unless the block is free, that is all of it.
-inline segment& isolate(cache_state& cache, stream_heap& owner, block& roomy, extent part) CUPOOL_LOCKED
+/// Makes `part` of the block `roomy` a run of its own. Unless the block is free, that is all of it. It calls
+/// `blank` for a record at each of its two cuts.
+template <class Blank>
+segment& isolate(cache_state& cache, stream_heap& owner, block& roomy, extent part, Blank blank) CUPOOL_LOCKED
     CUPOOL_REQUIRES(owner.lock) {
   const auto cut = [&](block& within, std::uintptr_t at) CUPOOL_LOCKED CUPOOL_REQUIRES(owner.lock) {
-    segment_store::map::node_type record = cache.store.blank();
+    segment_store::map::node_type record = blank();
     owner.blocks().split_run(within, at, record.mapped());
     return &cache.store.insert_part(std::move(record)).first();
   };
   block& piece = part.base != roomy.parent->base ? *cut(roomy, part.base) : roomy;
   if (part.end() != piece.parent->span().end()) cut(piece, part.end());
   return *piece.parent;
+}
+
+inline segment& isolate(cache_state& cache, stream_heap& owner, block& roomy, extent part) CUPOOL_LOCKED
+    CUPOOL_REQUIRES(owner.lock) {
+  return isolate(cache, owner, roomy, part, [&]() CUPOOL_LOCKED { return cache.store.blank(); });
 }
 
 /// Joins `run` to its neighbours, where those are runs of the same heap and allocation. Its record may then
@@ -112,7 +119,7 @@ struct free_stretch {
 inline std::vector<free_stretch> finished_stretches(stream_heap& owner, std::size_t least) CUPOOL_LOCKED
     CUPOOL_REQUIRES(owner.lock) {
   std::vector<free_stretch> found;
-  const std::uint64_t completed = owner.fences.completed();
+  const std::uint64_t completed = owner.finished_epoch();
   owner.blocks().search_runs(least, [&](block& roomy) {
     for_each_stretch(roomy, completed, [&](extent span) {
       if (span.size >= least) found.push_back({&roomy, span});

@@ -41,6 +41,7 @@ class heap_search {
       if (!is_own && attempt_.in_capture() && !item.idle()) continue;
       block* const gap = item.find_block([&](const block& b) { return fits(b); });
       if (gap == nullptr) continue;
+      if (is_own && donor.is_loose && item.kind != wanted_.kind() && !donor.has_finished_with(item)) continue;
       if (is_own) return donor.blocks().take_from(*gap, wanted_.size(), wanted_.alignment).pointer();
       if (donor.has_finished_with(item)) return move_and_take(donor, *gap);
     }
@@ -86,10 +87,11 @@ class heap_search {
     heap& blocks = donor.blocks();
     const auto usable = [&](const block* gap) CUPOOL_LOCKED CUPOOL_REQUIRES(donor.lock) {
       if (gap == nullptr || !may_adopt(donor, *gap, size)) return false;
-      if (blocks.stamp_of(*gap) > donor.fences.fenced()) return false;  // Spares the walk of its segment.
+      if (blocks.stamp_of(*gap) > donor.stamp_fences().fenced())
+        return false;  // Spares the walk of its segment.
       const std::uint64_t stamp = donor.newest_stamp_in(*gap->parent);
-      wants_poll = wants_poll || stamp <= donor.fences.fenced();
-      return stamp <= donor.fences.completed();
+      wants_poll = wants_poll || stamp <= donor.stamp_fences().fenced();
+      return stamp <= donor.finished_epoch();
     };
     block* const best = blocks.best_fit(wanted_.size(), wanted_.alignment);
     if (best == nullptr) return nullptr;

@@ -45,9 +45,9 @@ struct cache_state {
         store{settings, scratch != nullptr ? &scratch->shared_bytes() : nullptr},
         heaps{directory, most_stream_heaps} {}
 
-  /// Whether a miss that runs cannot serve goes there, even if the pool is not exhausted. Another process
-  /// could not import such a block as it does pages.
-  [[nodiscard]] bool turns_to_driver_pool() const noexcept {
+  /// Whether the pool may use the driver's at all. Another process could not import such a block as it does
+  /// pages.
+  [[nodiscard]] bool has_driver_pool() const noexcept {
     return plain == nullptr && (pages == nullptr || !pages->is_shareable());
   }
 
@@ -72,7 +72,8 @@ struct cache_state {
   std::uint64_t shortages CUPOOL_POOL_GUARDED = 0;  ///< Frees that found their heap's share too small.
   /// Set once a block whose birth has no fence was freed off its stream, and so could not go back at once.
   bool fences_every_birth CUPOOL_POOL_GUARDED = false;
-  bool has_had_groups CUPOOL_POOL_GUARDED = false;  ///< So any heap may have a segment on their pages.
+  bool has_had_groups CUPOOL_POOL_GUARDED = false;   ///< So any heap may have a segment on their pages.
+  bool has_loose_frees CUPOOL_POOL_GUARDED = false;  ///< Spares other pools a look at every heap.
   recent_sizes missed_sizes CUPOOL_POOL_GUARDED;
   page_policy policy CUPOOL_POOL_GUARDED{read_clock()};
   std::list<page_alias> aliases CUPOOL_POOL_GUARDED;

@@ -33,7 +33,7 @@ class supply {
       }
     }
     if (void* found = from_runs(size, page_supply::pressure::none)) return found;
-    if (!cache_.turns_to_driver_pool()) return nullptr;
+    if (!attempt_.turns_to_driver_pool()) return nullptr;
     make_way(donors, size);
     for (std::size_t asked = size;;
          asked = std::max(wanted_.padded(), round_up(asked / retry_divisor, granule))) {
@@ -67,6 +67,7 @@ class supply {
     }
     release_pages(attempt_.lock, SIZE_MAX);
     attempt_.await_releases();
+    if (!cache_.has_driver_pool()) return from_runs(wanted_.padded(), page_supply::pressure::exhaustion);
     set_scraps_aside(cache_, wanted_.padded());
     return grow(wanted_.padded());
   }

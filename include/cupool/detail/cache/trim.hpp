@@ -51,7 +51,7 @@ inline void trim(cache_state& cache, std::size_t keep) CUPOOL_UNLOCKED {
   bool reached = keep != 0 && trim_source(cache, keep);
   for (int round = 0; !reached && round <= trim_rounds; ++round) {
     pending_work work = round != 0 ? find_pending_work(cache, wanted_memory::idle_segments) : pending_work{};
-    if (work.unfenced) wait_for_device(cache);
+    if (work.unfenced) wait_for_device_between_captures(cache);
     while (!work.fenced.empty()) wait_for_progress(cache, work.fenced);
     shrink(cache);
     reached = trim_source(cache, keep);
@@ -66,7 +66,8 @@ inline void give_back_behind_fences(cache_state& cache) CUPOOL_UNLOCKED {
   // Pages must really have finished. The pool has ended, so nobody else changes its heaps while the mutex is
   // released.
   for (stream_heap& item : cache.heaps.all()) {
-    CUevent newest = cache.runs == nullptr && !cache.has_had_groups ? item.fences.newest_event() : nullptr;
+    const bool can_follow = cache.runs == nullptr && !cache.has_had_groups && !item.is_loose;
+    CUevent newest = can_follow ? item.fences.newest_event() : nullptr;
     if (newest != nullptr && lock.unlocked([&] { return cache.source->delay_releases_until(newest); })) {
       complete_through(item, item.fences.fenced());
     }

@@ -62,6 +62,13 @@ inline constexpr std::size_t most_frees_in_batch = 63;
 /// The segments that have a block in any batch add up to at most this part of the budget.
 inline constexpr std::size_t batches_divisor = 4;
 
+// Context fences. Each can invalidate a capture that was not announced.
+
+/// For less memory than this, the pool grows instead.
+inline constexpr std::size_t least_for_context_fence = 16 * mebibyte;
+/// Old addresses cost no memory, but keep blocks from growing into holes. They may be this part of the pool.
+inline constexpr std::size_t loose_aliases_divisor = 4;
+
 // The size of a new segment.
 
 /// A stream that needs little takes little, since there may be thousands.

@@ -25,7 +25,9 @@ inline void validate_role(stream_heap& item) CUPOOL_LOCKED CUPOOL_REQUIRES(item.
 
 inline void validate_epochs(stream_heap& item) CUPOOL_LOCKED CUPOOL_REQUIRES(item.lock) {
   item.fences.validate();
-  require_rule(item.fences.fenced() < item.epoch(), "only an epoch that has ended is fenced or completed");
+  item.context_fences.validate();
+  require_rule(std::max(item.fences.fenced(), item.context_fences.fenced()) < item.epoch(),
+               "only an epoch that has ended is fenced or completed");
   std::uint64_t before = item.fences.completed() + 1;
   for (const stream_heap::hold& hold : item.holds) {
     require_rule(before <= hold.epoch && hold.epoch <= item.epoch(),

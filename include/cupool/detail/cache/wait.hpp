@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cupool/detail/cache/collect.hpp>
+#include <cupool/detail/driver/capture_gate.hpp>
 #include <cupool/detail/driver/profiler.hpp>
 #include <vector>
 
@@ -12,6 +13,9 @@ namespace detail {
 struct heap_epoch {
   stream_heap* heap;
   std::uint64_t epoch;
+  timeline stream_heap::* line = &stream_heap::fences;
+
+  [[nodiscard]] timeline& fences() const noexcept CUPOOL_LOCKED { return heap->*line; }
 };
 
 /// The work that stands between a pool and the memory that was freed in it.
@@ -24,11 +28,16 @@ struct pending_work {
 
 enum class wanted_memory { idle_segments, any_free_block };
 
-/// The epoch of `item` that must complete before all that it keeps of `wanted` is free for others.
-inline std::uint64_t awaited_epoch(stream_heap& item, wanted_memory wanted) CUPOOL_LOCKED {
+/// The last epoch of `item` that keeps a freed block from reuse.
+inline std::uint64_t awaited_hold(const stream_heap& item) noexcept CUPOOL_LOCKED {
   const auto is_freed = [](const stream_heap::hold& h) { return h.item->state != block::status::live; };
   const auto newest = std::find_if(item.holds.rbegin(), item.holds.rend(), is_freed);
-  std::uint64_t epoch = std::max(item.last_return, newest != item.holds.rend() ? newest->epoch : 0);
+  return newest != item.holds.rend() ? newest->epoch : 0;
+}
+
+/// The stamp that must complete before all that `item` has of `wanted` is free for others.
+inline std::uint64_t awaited_stamp(stream_heap& item, wanted_memory wanted) CUPOOL_LOCKED {
+  std::uint64_t epoch = item.last_return;
   const heap_lock lock{item};
   for (segment& owned : item.segments()) {
     const auto is_free = [](block& b) { return b.state == block::status::free; };
@@ -45,8 +54,10 @@ inline pending_work find_pending_work(cache_state& cache, wanted_memory wanted) 
   const pool_guard guard{cache};
   pending_work work;
   for (stream_heap& item : cache.heaps.all()) {
-    const std::uint64_t awaited = awaited_epoch(item, wanted);
-    work.unfenced = work.unfenced || awaited > item.fences.fenced();
+    const std::uint64_t stamp = awaited_stamp(item, wanted);
+    const std::uint64_t awaited = std::max(awaited_hold(item), item.is_loose ? 0 : stamp);
+    work.unfenced =
+        work.unfenced || awaited > item.fences.fenced() || (item.is_loose && stamp > item.finished_epoch());
     const std::uint64_t epoch = std::min(awaited, item.fences.fenced());
     if (epoch > item.fences.completed()) work.fenced.push_back({&item, epoch});
   }
@@ -58,7 +69,7 @@ inline pending_work find_pending_work(cache_state& cache, wanted_memory wanted) 
 inline void retire_restamping_heaps(cache_state& cache) CUPOOL_UNLOCKED {
   const pool_guard guard{cache};
   for (stream_heap& item : cache.heaps.all()) {
-    if (item.role != heap_role::stream) continue;
+    if (item.role != heap_role::stream || item.is_loose) continue;
     std::uint64_t newest = 0;
     {
       const heap_lock lock{item};
@@ -125,6 +136,13 @@ inline void wait_for_device(cache_state& cache) CUPOOL_UNLOCKED {
     cache.heaps.revoke_allowance(*item.heap);  // Its stream may be gone.
   }
   cache.contested.forget_all();  // Their handles may have passed to other streams.
+}
+
+/// Says whether it waited.
+inline bool wait_for_device_between_captures(cache_state& cache) CUPOOL_UNLOCKED {
+  const between_captures pass;
+  if (pass) wait_for_device(cache);
+  return static_cast<bool>(pass);
 }
 
 }  // namespace detail

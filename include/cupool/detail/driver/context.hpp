@@ -103,6 +103,11 @@ inline context_ref regular_context_of(CUstream stream) {
   return context_ref::of(regular);
 }
 
+/// The same for a stream that is in a capture. Asking that of the legacy stream would invalidate it.
+inline context_ref regular_context_of_capturing(CUstream stream) {
+  return stream == CU_STREAM_LEGACY ? current_context() : regular_context_of(stream);
+}
+
 /// The primary contexts that can have work queued, of the devices that `wanted` accepts. Starts none.
 template <class Wanted>
 std::vector<CUcontext> active_primary_contexts(Wanted wanted) CUPOOL_UNLOCKED {

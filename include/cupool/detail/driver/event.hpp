@@ -42,6 +42,19 @@ inline unique_event event_after(CUstream stream) CUPOOL_UNLOCKED {
   return event;
 }
 
+/// Puts `event` behind all work in the current context, which must be a regular one. That includes the work
+/// of its destroyed streams and green contexts. Fails if the context has an open capture, and invalidates
+/// that.
+inline void record_after_everything(CUevent event) CUPOOL_UNLOCKED {
+  driver().context_record_event.or_throw(current_context().handle, event);
+}
+
+inline unique_event event_after_everything() CUPOOL_UNLOCKED {
+  unique_event event = make_event();
+  record_after_everything(event.get());
+  return event;
+}
+
 inline bool try_record_event(CUevent event, CUstream stream) noexcept CUPOOL_UNLOCKED {
   return driver().event_record(event, stream) == CUDA_SUCCESS;
 }

@@ -40,6 +40,14 @@ inline page_handle import_page(int fd) CUPOOL_UNLOCKED {
   return page;
 }
 
+/// The plain allocation that has `address`.
+inline extent allocation_around(std::uintptr_t address) CUPOOL_UNLOCKED {
+  CUdeviceptr base = 0;
+  std::size_t size = 0;
+  looked_up(address_range_call).or_throw(&base, &size, address);
+  return {base, size};
+}
+
 struct exported_allocation {
   CUipcMemHandle handle{};
   CUdeviceptr base = 0;
@@ -48,8 +56,7 @@ struct exported_allocation {
 /// For `cudaIpcOpenMemHandle`: all of the allocation that has `address`.
 inline exported_allocation export_allocation(std::uintptr_t address) CUPOOL_UNLOCKED {
   exported_allocation result;
-  std::size_t size = 0;
-  looked_up(address_range_call).or_throw(&result.base, &size, address);
+  result.base = allocation_around(address).base;
   looked_up(export_allocation_call).or_throw(&result.handle, result.base);
   return result;
 }

@@ -28,7 +28,6 @@ struct sharing_api {
   entry_point<CUstream, CUdeviceptr, cuuint32_t, unsigned> write_value{"cuStreamWriteValue32_v2"};
   entry_point<CUstream, CUdeviceptr, cuuint32_t, unsigned> wait_value{"cuStreamWaitValue32_v2"};
   entry_point<CUcontext*, CUgreenCtx> context_from_green{"cuCtxFromGreenCtx"};
-  entry_point<CUcontext, CUevent> context_record_event{"cuCtxRecordEvent"};
 
   /// Where the driver lists the channels that fabric handles need.
   const char* imex_channels = "/dev/nvidia-caps-imex-channels";
@@ -36,8 +35,7 @@ struct sharing_api {
   void bind(const driver_api& from) {
     const auto each = [&](auto&... entry) { (from.bind(entry), ...); };
     each(device_uuid, export_pool, import_pool, export_pointer, import_pointer, free, pointer_attribute,
-         host_register, host_unregister, device_pointer, write_value, wait_value, context_from_green,
-         context_record_event);
+         host_register, host_unregister, device_pointer, write_value, wait_value, context_from_green);
   }
 };
 
@@ -190,14 +188,6 @@ class stream_scope {
 
   context_scope scope_;
 };
-
-/// An event behind all work in the current context, which must be a regular one. That includes the work of
-/// its destroyed streams and green contexts. Fails if the context has an open capture, and invalidates that.
-inline unique_event event_after_everything() {
-  unique_event event = make_event();
-  sharing().context_record_event.or_throw(current_context().handle, event.get());
-  return event;
-}
 
 inline unique_stream stream_after_everything() {
   const unique_event event = event_after_everything();

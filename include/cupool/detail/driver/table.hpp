@@ -49,6 +49,7 @@ struct entry_point {
   X(context_push, "cuCtxPushCurrent_v2", CUcontext)                                                           \
   X(context_pop, "cuCtxPopCurrent_v2", CUcontext*)                                                            \
   X(context_synchronize, "cuCtxSynchronize", )                                                                \
+  X(context_record_event, "cuCtxRecordEvent", CUcontext, CUevent)                                             \
   X(stream_create, "cuStreamCreate", CUstream*, unsigned)                                                     \
   X(stream_destroy, "cuStreamDestroy_v2", CUstream)                                                           \
   X(stream_id, "cuStreamGetId", CUstream, unsigned long long*)                                                \

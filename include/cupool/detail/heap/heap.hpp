@@ -88,6 +88,8 @@ class heap {
 
   /// For the segment, the gap before an aligned block, and the rest after it.
   void prepare_to_add() { table_.reserve(3); }
+  /// The same, after a live block is cut in three.
+  void prepare_to_carry() { table_.reserve(6); }
 
   /// Forgets a segment whose only block is withheld.
   CUPOOL_API void remove(segment& gone) noexcept;
@@ -99,7 +101,8 @@ class heap {
   CUPOOL_API void add_run(segment& fresh) noexcept;
 
   /// Gives the blank record `upper` the part of a run from `at`, which is at an end of `roomy`, or inside
-  /// it if it is free. If it throws, nothing has changed.
+  /// it if it is free. If it throws, nothing has changed. It cannot if there is a spare record, and `upper`
+  /// has room for the run's stamps.
   CUPOOL_API void split_run(block& roomy, std::uintptr_t at, segment& upper);
 
   /// Makes `upper` a part of `lower`, and forgets its record. If it throws, nothing has changed.

@@ -22,10 +22,12 @@ void heap::split_run(block& roomy, std::uintptr_t at, segment& upper) {
   upper.stamps.assign(lower.stamps.begin() + static_cast<std::ptrdiff_t>(lower.zone_of(at)),
                       lower.stamps.end());
   const auto zones_below = static_cast<std::ptrdiff_t>(zones_in({lower.base, at - lower.base}));
-  std::vector<std::uint64_t>
-      fitted;  // Or each small piece of a large run would keep room for all its stamps.
-  if (4 * static_cast<std::size_t>(zones_below) < lower.stamps.capacity())
-    fitted.assign(lower.stamps.begin(), lower.stamps.begin() + zones_below);
+  std::vector<std::uint64_t> fitted;
+  try {  // Or each small piece of a large run would keep room for all its stamps.
+    if (4 * static_cast<std::size_t>(zones_below) < lower.stamps.capacity())
+      fitted.assign(lower.stamps.begin(), lower.stamps.begin() + zones_below);
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): it keeps that room.
+  }
 
   block* first = at == roomy.address ? &roomy : roomy.upper;
   if (at != roomy.address && at != roomy.span().end()) {

@@ -1,4 +1,4 @@
-// What a pool keeps in each regular context that it serves: spare events, and a stream for one callback.
+// What a pool keeps in each regular context that it serves: spare events, and a stream of its own.
 #pragma once
 
 #include <algorithm>
@@ -39,6 +39,8 @@ class event_pool {
   }
 
   [[nodiscard]] const context_ref& context() const noexcept { return context_; }
+  /// No work of the user's is ever queued on it.
+  [[nodiscard]] CUstream own_stream() const noexcept { return callback_stream_.get(); }
   [[nodiscard]] std::size_t spare() const noexcept {
     return spare_.size() - std::min(spare_.size(), lent_.size());
   }

@@ -21,7 +21,10 @@ class heap_set {
   heap_set(const heap_set&) = delete;
   heap_set& operator=(const heap_set&) = delete;
   ~heap_set() {
-    for (stream_heap& item : all_) item.fences.detach();
+    for (stream_heap& item : all_) {
+      item.fences.detach();
+      item.context_fences.detach();
+    }
   }
 
   [[nodiscard]] stream_heap& orphans() const noexcept { return orphans_; }
@@ -88,6 +91,23 @@ class heap_set {
     return *newest;
   }
 
+  /// A heap with no stream and no memory, all of whose fences are context fences. So a hold there waits for
+  /// every stream. It lasts for as long as it has holds.
+  stream_heap& limbo() CUPOOL_LOCKED {
+    if (limbo_ == nullptr) waiting_.push_back(*(limbo_ = &blank(heap_role::retired, nullptr)));
+    return *limbo_;
+  }
+
+  /// Where the heap keeps its context fences. Null if it needs none.
+  [[nodiscard]] timeline* context_fences_of(stream_heap& item) const noexcept CUPOOL_LOCKED {
+    return item.is_loose ? &item.context_fences : &item == limbo_ ? &item.fences : nullptr;
+  }
+
+  /// Whether a hit on the stream with that id can find the heap.
+  static bool serves(const stream_heap& item, unsigned long long stream_id) noexcept CUPOOL_LOCKED {
+    return item.role == heap_role::stream && id_of(item) == stream_id;
+  }
+
   stream_heap& open_lane(graph_memory& graph, CUstream stream) CUPOOL_LOCKED {
     stream_heap& lane = blank(heap_role::lane, stream);
     lane.graph = &graph;
@@ -144,7 +164,9 @@ class heap_set {
     if (events.spare() != 0) return events.take();
     constexpr std::size_t enough = 8;  // With fewer, the next few fences would each pay for another search.
     for (stream_heap& item : all_) {
-      if (item.fences.pending() && &item.fences.events() == &events) poll_fences(item);
+      for (const timeline* line : {&item.fences, &item.context_fences}) {
+        if (line->pending() && line->uses(events)) poll_fences(item);
+      }
     }
     return events.spare() >= enough ? events.take() : nullptr;
   }
@@ -180,13 +202,19 @@ class heap_set {
 
   /// Empties a retired heap as far as its fences allow, and stops looking at a heap that waits for nothing.
   void tidy(stream_heap& item) CUPOOL_LOCKED {
-    if (item.role == heap_role::retired && item.next_departure <= item.fences.completed())
+    if (item.role == heap_role::retired && item.next_departure <= item.finished_epoch())
       move_to_orphans(item);
     if (!item.holds.empty()) return;
     if (item.role == heap_role::retired) {
-      if (!item.segments().empty() || item.has_pending_return() || item.fences.has_promises()) return;
+      if (!item.segments().empty() || item.has_pending_return() || item.fences.has_promises() ||
+          item.context_fences.has_promises())
+        return;
       note_unreported(item);
       item.fences.detach();
+      item.context_fences.detach();
+      if (&item == limbo_) limbo_ = nullptr;
+      if (const heap_lock lock{item}; std::exchange(item.is_loose, false))
+        item.fences.complete_through(item.context_fences.completed());
       revoke_allowance(item);
       item.role = heap_role::spare;
       spare_.push_back(item);
@@ -216,7 +244,7 @@ class heap_set {
     std::uint64_t next = UINT64_MAX;
     for (segment& owned : retired.segments()) {
       const std::uint64_t stamp = retired.newest_stamp_in(owned);
-      if (stamp <= retired.fences.completed()) {
+      if (stamp <= retired.finished_epoch()) {
         orphans_.blocks().adopt(owned);
       } else {
         next = std::min(next, stamp);
@@ -244,6 +272,7 @@ class heap_set {
   std::deque<stream_heap> all_ CUPOOL_POOL_GUARDED;
   std::vector<stream_heap*> synchronous_ CUPOOL_POOL_GUARDED;
   stream_heap& orphans_;
+  stream_heap* limbo_ CUPOOL_POOL_GUARDED = nullptr;
   /// By their last call that was no hit, oldest first.
   list<stream_heap, &stream_heap::among_peers> streams_ CUPOOL_POOL_GUARDED;
   list<stream_heap, &stream_heap::among_peers> spare_ CUPOOL_POOL_GUARDED;

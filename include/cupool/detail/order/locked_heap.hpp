@@ -24,6 +24,9 @@ struct heap_header {
   /// The same for its `touched_bytes`. A live block keeps its stamp, so one that is freed elsewhere after the
   /// stream's end can put its whole segment out of reach.
   std::size_t touch_limit CUPOOL_GUARDED_BY(lock) = 0;
+  /// It has had a loose free, so any stream may still use its free memory. Either lock is enough to read
+  /// this.
+  bool is_loose = false;
 };
 
 /// It is reused but not destroyed before its pool, so a stale pointer can still be locked and checked.
@@ -55,7 +58,8 @@ class CUPOOL_SCOPED_LOCK hit_lock {
 /// it found under that heap's lock.
 class heap_directory {
  public:
-  /// A created stream goes by its handle, so that a free need not ask for its id. Handles are even.
+  /// A created stream goes by its handle, so that a successor finds the old heap and retires it. Handles are
+  /// even.
   CUPOOL_INLINE static std::uintptr_t key_of(CUstream stream, unsigned long long id) noexcept {
     return is_default_stream(stream) ? id << 1 | 1 : reinterpret_cast<std::uintptr_t>(stream);
   }

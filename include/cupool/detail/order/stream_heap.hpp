@@ -4,6 +4,7 @@
 //   epoch  the stretch of the heap's life between two fences; a block's stamp is the last epoch in which the
 //          stream may have used it
 //   hold   any other reason why a block cannot be reused yet
+//   loose  of a heap: only a context fence, which follows all streams, completes its stamps
 #pragma once
 
 #include <algorithm>
@@ -77,15 +78,26 @@ class stream_heap : public locked_heap, public account {
     books.batched_bytes += weight;
   }
 
-  /// Whether no work of this heap's stream can touch `item` once it is free, as of the last poll.
+  /// The fences that complete its stamps.
+  [[nodiscard]] timeline& stamp_fences() noexcept CUPOOL_LOCKED { return is_loose ? context_fences : fences; }
+  /// Memory with at most this stamp has finished, as of the last poll.
+  [[nodiscard]] std::uint64_t finished_epoch() const noexcept CUPOOL_LOCKED {
+    return (is_loose ? context_fences : fences).completed();
+  }
+
+  void make_loose() noexcept CUPOOL_LOCKED CUPOOL_REQUIRES(lock) {
+    if (!std::exchange(is_loose, true)) context_fences.complete_through(fences.completed());
+  }
+
+  /// Whether no work can touch `item` once it is free, as of the last poll.
   [[nodiscard]] bool has_finished_with(const block& item) const noexcept CUPOOL_LOCKED CUPOOL_REQUIRES(lock) {
-    return stamp_of(item) <= fences.completed();
+    return stamp_of(item) <= finished_epoch();
   }
 
   /// The same for each block of `owned`, which can then leave this heap.
   [[nodiscard]] bool has_finished_with(const segment& owned) const noexcept CUPOOL_LOCKED
       CUPOOL_REQUIRES(lock) {
-    const std::uint64_t completed = fences.completed();
+    const std::uint64_t completed = finished_epoch();
     if (owned.is_run) return owned.newest_zone_stamp() <= completed;
     return owned.find_block([&](const block& item) { return stamp_of(item) > completed; }) == nullptr;
   }
@@ -100,7 +112,7 @@ class stream_heap : public locked_heap, public account {
 
   /// For a heap that has a stream: whether memory may go back to the source in that stream's order.
   [[nodiscard]] bool stream_takes_returns() const noexcept CUPOOL_LOCKED {
-    return !may_lose_frees(stream, context_id, fences.events().context().id);
+    return !is_loose && !may_lose_frees(stream, context_id, fences.events().context().id);
   }
 
   void note_return() noexcept CUPOOL_LOCKED {
@@ -109,7 +121,7 @@ class stream_heap : public locked_heap, public account {
   }
 
   [[nodiscard]] bool has_pending_return() const noexcept CUPOOL_LOCKED {
-    return last_return > fences.completed();
+    return last_return > finished_epoch();
   }
 
   /// A lane's memory is its graph's, so it is not in the ledger.
@@ -127,7 +139,8 @@ class stream_heap : public locked_heap, public account {
   unsigned long long context_id CUPOOL_POOL_GUARDED = 0;
   graph_memory* graph CUPOOL_POOL_GUARDED = nullptr;  ///< Of a lane.
   timeline fences CUPOOL_POOL_GUARDED;
-  std::deque<hold> holds CUPOOL_POOL_GUARDED;  ///< Oldest first.
+  timeline context_fences CUPOOL_POOL_GUARDED;  ///< While it is loose.
+  std::deque<hold> holds CUPOOL_POOL_GUARDED;   ///< Oldest first.
   free_batch batch CUPOOL_POOL_GUARDED;
   /// The last epoch in which a segment went back to the source on this stream, or whose work may use the old
   /// address of a page that has moved.
@@ -237,14 +250,19 @@ inline void drop_completed_holds(stream_heap& item) noexcept CUPOOL_LOCKED {
 /// Finds out how far the heap's stream has got. A failure only leaves its fences pending.
 inline CUresult poll_fences(stream_heap& item) noexcept CUPOOL_LOCKED {
   const CUresult result = item.fences.poll();
+  if (item.is_loose) {
+    item.context_fences.poll();
+    item.fences.complete_through(item.context_fences.completed());
+  }
   drop_completed_holds(item);
   return result;
 }
 
-/// For epochs that are known to have ended without their fences being asked.
+/// For epochs that are known to have ended on every stream, without their fences being asked.
 inline void complete_through(stream_heap& item, std::uint64_t epoch) noexcept CUPOOL_LOCKED {
   CUPOOL_ASSERT(epoch < item.epoch());
   item.fences.complete_through(epoch);
+  item.context_fences.complete_through(epoch);
   drop_completed_holds(item);
 }
 

@@ -27,6 +27,7 @@ class timeline {
   }
 
   [[nodiscard]] event_pool& events() const noexcept { return *events_; }
+  [[nodiscard]] bool uses(const event_pool& events) const noexcept { return events_ == &events; }
   /// The work of every epoch up to this one has ended.
   [[nodiscard]] std::uint64_t completed() const noexcept { return completed_; }
   /// Epochs after this one end only with a later fence, or with a wait for the whole context.

@@ -61,20 +61,35 @@ class pool_access : public memory_pool_base {
     return takes_hits() && state().cache.deallocate_if_hit(stream, pointer);
   }
 
-  // The same for a legacy stream whose id the caller knows. They make no driver call.
-  [[nodiscard]] void* try_allocate_on_legacy(unsigned long long id, std::size_t bytes) const {
-    return may_hit(bytes) ? state().cache.try_allocate_known(CU_STREAM_LEGACY, id, bytes, default_alignment)
-                          : nullptr;
+  /// The same for an eager stream whose id the caller knows. It makes no driver call.
+  [[nodiscard]] void* try_allocate(CUstream stream, unsigned long long id, std::size_t bytes) const {
+    return may_hit(bytes) ? state().cache.try_allocate_known(stream, id, bytes, default_alignment) : nullptr;
   }
-  [[nodiscard]] bool try_deallocate_on_legacy(unsigned long long id, void* pointer) const noexcept {
-    return takes_hits() && state().cache.try_deallocate_known(CU_STREAM_LEGACY, id, pointer);
+
+  /// In place of a stream's id, where there is none.
+  static constexpr unsigned long long no_stream_id = locked_heap::no_stream;
+  // The hit and the whole of `block_cache::deallocate_loosely`.
+  [[nodiscard]] bool try_deallocate_loosely(CUstream stream, unsigned long long id,
+                                            void* pointer) const noexcept {
+    return process().mode.load(std::memory_order_relaxed) == 0 &&
+           state().cache.try_deallocate_loosely(stream, id, pointer);
   }
+  CUPOOL_API void deallocate_loosely(CUstream stream, unsigned long long id, void* pointer,
+                                     std::size_t bytes) const noexcept;
+  void fence_loose_memory() const { state().cache.fence_loose_memory(); }
+
+  // These are described in `pool_state`.
+  [[nodiscard]] void* allocate_dedicated(std::size_t bytes) const {
+    return state().allocate_dedicated(bytes);
+  }
+  bool free_dedicated_in_batch(void* pointer) const { return state().free_dedicated_in_batch(pointer); }
+  [[nodiscard]] pool_statistics dedicated_statistics() const { return state().dedicated_statistics(); }
 
   void record_stream(const void* pointer, CUstream stream) const { state().record_stream(pointer, stream); }
   void record_use(const void* pointer, CUstream stream) const { state().record_use(pointer, stream); }
 
-  /// For a device pool. Does nothing if `peer` cannot reach its device.
-  CUPOOL_API void enable_access_if_possible(int peer) const;
+  /// For a device pool. False if `peer` cannot reach its device, or the driver refuses.
+  CUPOOL_API bool try_enable_access_from(int peer) const;
 
   // These are described in `block_cache`.
   [[nodiscard]] loan lend(const void* pointer, std::size_t bytes) const {

@@ -24,8 +24,19 @@ service_context& pool_access::service() const noexcept { return state().cache.so
 page_map* pool_access::pages() const noexcept { return state().cache.source().pages(); }
 void pool_access::share_with_children() const noexcept { state().cache.source().share_with_children(); }
 
-void pool_access::enable_access_if_possible(int peer) const {
-  if (can_access_peer(peer, settings().device)) enable_access_from(peer);
+void pool_access::deallocate_loosely(CUstream stream, unsigned long long id, void* pointer,
+                                     std::size_t bytes) const noexcept {
+  if (!driver_usable()) return;
+  if (allocation_observer* observer = process().observer) observer->freed(this->id(), pointer, bytes, stream);
+  state().cache.deallocate_loosely(id, pointer);
+}
+
+bool pool_access::try_enable_access_from(int peer) const try {
+  if (!can_access_peer(peer, settings().device)) return false;
+  enable_access_from(peer);
+  return true;
+} catch (const cuda_error&) {
+  return false;
 }
 
 }  // namespace detail

@@ -29,6 +29,7 @@ pool_ref default_pool(memory_kind kind, int device) {
   const device_scope scope{device};
   pool_ref made = make_pool(kind, kind == memory_kind::device ? location::device(device) : location::none(),
                             default_properties_from_environment(), backing::driver_pool);
+  with_known_layout(*made).is_own_default = true;
   enter_default(kind, device, made);
   return made;
 }

@@ -8,8 +8,8 @@
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
-// Each gives nothing if the call is the runtime's to answer: the machine has no such pool, or the pointer is
-// not cupool's. A null `stream` means synchronous.
+// Each gives nothing if the call is the runtime's to answer: the machine has no such pool, the stream is
+// capturing, or the pointer is not cupool's. A null `stream` means synchronous.
 
 CUPOOL_API std::optional<cudaError_t> drop_in_allocate(void** result, std::size_t bytes, memory_kind kind,
                                                        CUstream stream) noexcept;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdio>
+#include <cupool/detail/driver/free_wait.hpp>
 #include <cupool/detail/pool/default_table.hpp>
 #include <cupool/detail/pool/drop_in.hpp>
 #include <cupool/detail/pool/registry.hpp>
@@ -36,10 +37,7 @@ inline void wait_for_users_of(pool_interface& pool) {
   CUcontext current = current_context().handle;
   if (current != nullptr && std::count(contexts.begin(), contexts.end(), current) == 0)
     contexts.push_back(current);
-  for (CUcontext context : contexts) {
-    const context_guard guard{context};
-    synchronize_context();
-  }
+  for (CUcontext context : contexts) wait_as_a_free_does(context);
 }
 
 /// Spares most frees on a stream the search of all pools.
@@ -54,10 +52,15 @@ inline bool hits_default_pool(void* pointer, CUstream stream) {
 std::optional<cudaError_t> drop_in_allocate(void** result, std::size_t bytes, memory_kind kind,
                                             CUstream stream) noexcept try {
   if (result == nullptr) return cudaErrorInvalidValue;
+  load_driver();
+  // Only a memory node is allocated anew by each launch, and so can be freed once for each.
+  if (stream != nullptr && is_capturing(stream) == true) return std::nullopt;
   // The block has no handle of its own, so its pool must last.
   pool_interface& pool = *interface_of(lasting_default_pool(kind, device_of(stream)));
   if (pool.maker != &process()) return std::nullopt;  // A free could not find it.
-  *result = allocate_from(pool, stream, bytes, default_alignment);
+  pool_state& state = with_known_layout(pool);
+  *result = stream == nullptr && state.is_own_default ? state.allocate_dedicated(bytes)
+                                                      : allocate_from(pool, stream, bytes, default_alignment);
   return cudaSuccess;
 } catch (...) {
   const cudaError_t code = code_of_current_exception();
@@ -70,8 +73,11 @@ std::optional<cudaError_t> drop_in_free(void* pointer, CUstream stream) noexcept
   if (stream != nullptr && hits_default_pool(pointer, stream)) return cudaSuccess;
   const pool_ref pool = find_pool_around(pointer);
   if (!pool) return is_abandoned(pointer) ? std::optional{cudaErrorInvalidValue} : std::nullopt;
+  pool_state& state = with_known_layout(*pool);
+  if (state.has_dedicated_around(pointer))
+    return state.free_dedicated(pointer, stream) ? cudaSuccess : cudaErrorInvalidValue;
   // To the runtime, the start of a cached segment would look like a valid pointer.
-  if (!with_known_layout(*pool).cache.has_block_at(pointer)) return cudaErrorInvalidValue;
+  if (!state.cache.has_block_at(pointer)) return cudaErrorInvalidValue;
   if (stream == nullptr) wait_for_users_of(*pool);
   deallocate_to(*pool, stream, pointer, 0);
   return cudaSuccess;

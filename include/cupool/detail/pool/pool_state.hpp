@@ -9,6 +9,8 @@
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
+class dedicated_blocks;
+
 struct pool_settings {
   memory_kind kind;
   int device;  ///< The GPU that the pool is for.
@@ -24,6 +26,9 @@ class CUPOOL_EXPORTED pool_state : public pool_interface {
   const std::uint64_t id = process().pools++;
   const pool_settings settings;
   block_cache cache;
+  const std::shared_ptr<dedicated_blocks> dedicated;
+  /// The drop-in functions give its dedicated blocks, unless the program has made the pool itself.
+  bool is_own_default = false;
   handle_counts handles;
   /// Expires with the pool.
   const std::shared_ptr<const void> lifetime = std::make_shared<char>();
@@ -70,6 +75,15 @@ class CUPOOL_EXPORTED pool_state : public pool_interface {
   CUPOOL_API void drop_handle(handle_share& share) noexcept override;
 
   // The rest is for a pool that has passed `with_known_layout`.
+  /// Usable at once. Null for zero bytes.
+  CUPOOL_API void* allocate_dedicated(std::size_t bytes);
+  // See `dedicated_blocks::free` and `free_in_batch`.
+  CUPOOL_API bool free_dedicated(void* pointer, CUstream stream);
+  CUPOOL_API bool free_dedicated_in_batch(void* pointer);
+  [[nodiscard]] CUPOOL_API pool_statistics dedicated_statistics() const;
+  /// Whether `pointer` lies in a dedicated block, be it live or not.
+  [[nodiscard]] CUPOOL_API bool has_dedicated_around(const void* pointer) const;
+
   CUPOOL_API pool_snapshot snapshot();
   CUPOOL_API void set_handler(out_of_memory_handler handler);
 
@@ -78,6 +92,7 @@ class CUPOOL_EXPORTED pool_state : public pool_interface {
   CUPOOL_SLOW_PATH void* allocate_with_care(CUstream stream, std::size_t bytes, std::size_t alignment);
   CUPOOL_SLOW_PATH void deallocate_with_care(CUstream stream, void* pointer, std::size_t bytes) noexcept;
   CUPOOL_API void require_usable() const;
+  CUPOOL_API void observe_dedicated_free(void* pointer, CUstream stream);
 
   void (*const after_last_handle_)(pool_state*) noexcept;
 };

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <cupool/detail/pool/dedicated.hpp>
 #include <cupool/detail/pool/environment.hpp>
 #include <cupool/detail/pool/pool_state.hpp>
 #include <cupool/detail/pool/rules.hpp>
@@ -24,6 +25,37 @@ inline cache_settings cache_settings_for(const pool_settings& pool,
   return result;
 }
 
+/// Runs `allocate`, and tells the process's observer of the result.
+template <class Allocate>
+void* observed(std::uint64_t pool, std::size_t bytes, CUstream stream, Allocate allocate) {
+  allocation_observer* const observer = process().observer;
+  try {
+    void* const found = allocate();
+    if (observer != nullptr) observer->allocated(pool, found, bytes, stream);
+    return found;
+  } catch (const out_of_memory&) {
+    if (observer != nullptr) observer->failed(pool, bytes, stream);
+    throw;
+  }
+}
+
+inline segment_info describe(const dedicated_allocation& item) {
+  const auto at = [&](std::size_t offset) { return reinterpret_cast<void*>(item.span.base + offset); };
+  segment_info info{at(0), item.span.size, segment_owner::synchronous, nullptr, {}};
+  if (item.live_size != 0) info.blocks.push_back({at(0), item.live_size, block_state::live, nullptr});
+  if (item.live_size != item.span.size)
+    info.blocks.push_back({at(item.live_size), item.span.size - item.live_size, block_state::free, nullptr});
+  return info;
+}
+
+/// What the dedicated blocks add to an attribute. Like cached ones, the idle ones count as used.
+inline std::size_t dedicated_part_of(CUmemPool_attribute which, const pool_statistics& dedicated) noexcept {
+  if (which == CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT || which == CU_MEMPOOL_ATTR_USED_MEM_CURRENT)
+    return dedicated.reserved_bytes;
+  const bool is_peak = which == CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH || which == CU_MEMPOOL_ATTR_USED_MEM_HIGH;
+  return is_peak ? dedicated.peak_reserved_bytes : 0;
+}
+
 pool_state::pool_state(memory_kind kind, std::unique_ptr<memory_source> source,
                        const memory_pool_properties& properties,
                        void (*reclaim_ended_pools)(waiting) noexcept,
@@ -35,6 +67,8 @@ pool_state::pool_state(memory_kind kind, std::unique_ptr<memory_source> source,
                properties.max_pool_size,
                source->kind() == backing::plain},
       cache{std::move(source), cache_settings_for(settings, properties), reclaim_ended_pools},
+      dedicated{std::make_shared<dedicated_blocks>(kind, settings.caching, properties.release_threshold,
+                                                   cache, cache.source().service)},
       after_last_handle_{after_last_handle} {}
 
 pool_state::~pool_state() = default;
@@ -53,23 +87,48 @@ void* pool_state::allocate_with_care(CUstream stream, std::size_t bytes, std::si
   }
   if (bytes == 0) return nullptr;
   require_usable();
-  allocation_observer* const observer = process().observer;
-  try {
+  return observed(id, bytes, stream, [&] {
     const bool sane = bytes <= largest_request && alignment <= largest_request;
-    void* found = sane ? cache.try_allocate(stream, bytes, alignment) : nullptr;
-    if (found == nullptr) found = cache.allocate_on_miss(stream, bytes, alignment);
-    if (observer != nullptr) observer->allocated(id, found, bytes, stream);
-    return found;
-  } catch (const out_of_memory&) {
-    if (observer != nullptr) observer->failed(id, bytes, stream);
-    throw;
-  }
+    void* const found = sane ? cache.try_allocate(stream, bytes, alignment) : nullptr;
+    return found != nullptr ? found : cache.allocate_on_miss(stream, bytes, alignment);
+  });
 }
 
 void pool_state::deallocate_with_care(CUstream stream, void* pointer, std::size_t bytes) noexcept {
   if (!driver_usable()) return;
   if (allocation_observer* observer = process().observer) observer->freed(id, pointer, bytes, stream);
   cache.deallocate(stream, pointer, bytes);
+}
+
+void* pool_state::allocate_dedicated(std::size_t bytes) {
+  if (bytes == 0) return nullptr;
+  require_usable();
+  return observed(id, bytes, nullptr, [&] { return dedicated->allocate(bytes); });
+}
+
+void pool_state::observe_dedicated_free(void* pointer, CUstream stream) {
+  if (allocation_observer* const observer = process().observer; observer != nullptr && owns(pointer))
+    observer->freed(id, pointer, 0, stream);
+}
+
+bool pool_state::free_dedicated(void* pointer, CUstream stream) {
+  observe_dedicated_free(pointer, stream);
+  return dedicated->free(pointer, stream);
+}
+
+bool pool_state::free_dedicated_in_batch(void* pointer) {
+  observe_dedicated_free(pointer, nullptr);
+  return dedicated->free_in_batch(pointer);
+}
+
+pool_statistics pool_state::dedicated_statistics() const {
+  return dedicated->inspect([](const dedicated_table& table) { return table.figures(); });
+}
+
+bool pool_state::has_dedicated_around(const void* pointer) const {
+  const auto address = reinterpret_cast<std::uintptr_t>(pointer);
+  return dedicated->was_used() &&
+         dedicated->inspect([&](const dedicated_table& table) { return table.around(address) != nullptr; });
 }
 
 void pool_state::record_stream(const void* pointer, CUstream stream) {
@@ -86,7 +145,7 @@ location pool_state::where() const noexcept { return cache.source().place(); }
 
 void pool_state::trim_to(std::size_t bytes) {
   require_driver_usable();
-  cache.trim_to(bytes);
+  cache.trim_to(saturating_minus(bytes, dedicated_statistics().live_bytes));
 }
 
 std::size_t pool_state::attribute(CUmemPool_attribute which) {
@@ -94,7 +153,7 @@ std::size_t pool_state::attribute(CUmemPool_attribute which) {
   const driver_scope scope{cache.source().service};
   const std::optional<bool> decompresses = cache.source().decompresses();
   if (static_cast<int>(which) < allocation_type_attribute || !decompresses)
-    return cache.source().attribute(which);
+    return cache.source().attribute(which) + dedicated_part_of(which, dedicated_statistics());
   return fixed_attribute_of(settings, where(), *decompresses, which);
 }
 
@@ -105,8 +164,12 @@ void pool_state::set_attribute(CUmemPool_attribute which, std::size_t value) {
   require_driver_usable();
   const driver_scope scope{cache.source().service};
   cache.source().set_attribute(which, value);
-  if (which == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD) cache.set_threshold(value);
+  if (which == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD) cache.set_threshold(dedicated->threshold = value);
   if (which == CU_MEMPOOL_ATTR_USED_MEM_HIGH) cache.reset_live_peak();
+  dedicated->inspect([&](dedicated_table& table) {
+    if (which == CU_MEMPOOL_ATTR_USED_MEM_HIGH) table.reset_live_peak();
+    if (which == CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH) table.reset_reserved_peak();
+  });
 }
 
 void pool_state::set_access_from(const int* devices, std::size_t count, int flags) {
@@ -116,7 +179,10 @@ void pool_state::set_access_from(const int* devices, std::size_t count, int flag
   std::vector<int> changed;
   std::copy_if(devices, devices + count, std::back_inserter(changed),
                [&](int device) { return needs_change_of_access(*this, settings.kind, device, wanted); });
-  for (const int device : changed) cache.source().set_access_from(device, wanted);
+  for (const int device : changed) {
+    cache.source().set_access_from(device, wanted);
+    if (wanted != permission::denied) dedicated->open_to(device);
+  }
 }
 
 bool pool_state::is_accessible_from(int device) {
@@ -129,13 +195,26 @@ bool pool_state::is_accessible_from(int device) {
 void pool_state::statistics(pool_statistics* result, std::size_t size) {
   if (!driver_usable()) return;
   cache.refresh();
-  const pool_statistics now = cache.statistics();
+  pool_statistics now = cache.statistics();
+  const pool_statistics more = dedicated_statistics();
+  for (std::size_t pool_statistics::* bytes :
+       {&pool_statistics::live_bytes, &pool_statistics::cached_bytes, &pool_statistics::reserved_bytes,
+        &pool_statistics::peak_live_bytes, &pool_statistics::peak_reserved_bytes})
+    now.*bytes += more.*bytes;
+  now.allocations += more.allocations;
+  now.driver_calls += more.driver_calls;
   std::memcpy(result, &now, std::min(size, sizeof now));
 }
 
 backing pool_state::backing_in_effect() const noexcept { return cache.source().kind(); }
 
-bool pool_state::owns(const void* pointer) { return driver_usable() && cache.owns(pointer); }
+bool pool_state::owns(const void* pointer) {
+  const auto is_live = [address = reinterpret_cast<std::uintptr_t>(pointer)](const dedicated_table& table) {
+    const dedicated_allocation* const found = table.around(address);
+    return found != nullptr && address - found->span.base < found->live_size;
+  };
+  return driver_usable() && (cache.owns(pointer) || (dedicated->was_used() && dedicated->inspect(is_live)));
+}
 
 bool pool_state::resize(CUstream stream, void*& pointer, std::size_t old_bytes, std::size_t bytes) {
   require_usable();
@@ -156,7 +235,9 @@ bool pool_state::resize(CUstream stream, void*& pointer, std::size_t old_bytes, 
 }
 
 bool pool_state::is_lost() const noexcept {
-  return settings.can_be_lost && driver_usable() && cache.source().is_lost();
+  if (!settings.can_be_lost || !driver_usable()) return false;
+  const std::optional<context_ref> owner = cache.source().owning_context();
+  return owner && owner->status() == CUDA_ERROR_CONTEXT_IS_DESTROYED;
 }
 
 void pool_state::require_usable() const {
@@ -174,7 +255,13 @@ void pool_state::drop_handle(handle_share& share) noexcept {
 
 pool_snapshot pool_state::snapshot() {
   cache.refresh();
-  return cache.snapshot();
+  pool_snapshot result = cache.snapshot();
+  dedicated->inspect([&](const dedicated_table& table) {
+    for (const auto& [base, item] : table.all()) result.segments.push_back(describe(item));
+  });
+  std::sort(result.segments.begin(), result.segments.end(),
+            [](const segment_info& a, const segment_info& b) { return a.address < b.address; });
+  return result;
 }
 
 void pool_state::set_handler(out_of_memory_handler handler) {

@@ -4,11 +4,13 @@
 // capture, so the ended pool stays here until a later call can return that memory.
 #pragma once
 
+#include <cupool/detail/pool/dedicated.hpp>
 #include <cupool/detail/pool/pool_ref.hpp>
 #include <cupool/detail/source/memory_source.hpp>
 #include <list>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <utility>
 
@@ -28,8 +30,9 @@ struct pool_registry {
   mutex lock;
   std::set<pool_state*> in_use CUPOOL_GUARDED_BY(lock);  ///< Those that have not ended, wrapped or not.
   std::list<std::unique_ptr<pool_state>> ended CUPOOL_GUARDED_BY(lock);
-  /// The blocks that were live when their pool ended. They stay allocated.
-  std::set<const void*> abandoned CUPOOL_GUARDED_BY(lock);
+  /// The blocks that were live when their pool ended. They stay allocated: for good, or if they are plain,
+  /// for as long as the context that is given.
+  std::map<const void*, std::optional<context_ref>> abandoned CUPOOL_GUARDED_BY(lock);
   int sweeps CUPOOL_GUARDED_BY(lock) = 0;
   std::map<CUmemoryPool, wrapped_pool> wrapped CUPOOL_GUARDED_BY(lock);
 };
@@ -40,7 +43,10 @@ inline pool_registry& registry() noexcept { return process_wide<pool_registry>()
 inline bool try_to_destroy(std::unique_ptr<pool_state>& ended, waiting for_users) noexcept CUPOOL_UNLOCKED
     try {
   const driver_scope scope{ended->cache.source().service};
-  if (ended->cache.wind_down(for_users)) ended.reset();
+  if (for_users == waiting::allowed) ended->dedicated->reclaim(reclaimer::occasion::exhaustion_or_trim);
+  const pool_statistics dedicated = ended->dedicated_statistics();
+  const bool has_idle = for_users == waiting::forbidden && dedicated.cached_bytes != 0;
+  if (ended->cache.wind_down(for_users) && !has_idle) ended.reset();
   return ended == nullptr;
 } catch (...) {
   return false;
@@ -82,8 +88,9 @@ inline bool ended_pools_keep_too_much() {
 inline void end_pool(pool_state* pool, mutex_lock& lock) noexcept CUPOOL_UNANALYSED {
   registry().in_use.erase(pool);
   if (pool->cache.live_bytes() != 0 && !pool->is_lost()) {
+    const std::optional<context_ref> owner = pool->cache.source().owning_context();
     for (const block_info& item : pool->cache.snapshot().outstanding())
-      registry().abandoned.insert(item.address);
+      registry().abandoned.insert_or_assign(item.address, owner);
   }
   registry().ended.emplace_back(pool);
   lock.unlock();
@@ -116,15 +123,23 @@ inline pool_ref open_wrapped_pool(pool_registry::wrapped_pool& entry) noexcept {
 inline bool is_abandoned(const void* pointer) {
   pool_registry& all = registry();
   const mutex_lock lock{all.lock};
-  return all.abandoned.count(pointer) != 0;
+  const auto found = all.abandoned.find(pointer);
+  if (found == all.abandoned.end()) return false;
+  if (!found->second || !found->second->destroyed()) return true;
+  // A reset has freed it with all its fellows, and the driver hands their addresses out again.
+  const unsigned long long ended = found->second->id;
+  for (auto next = all.abandoned.begin(); next != all.abandoned.end();)
+    next = next->second && next->second->id == ended ? all.abandoned.erase(next) : std::next(next);
+  return false;
 }
 
-/// The pool that has a segment around `pointer`. Empty if there is none, or its last handle is just going.
+/// The pool that has a segment or a dedicated block around `pointer`. Empty if there is none, or its last
+/// handle is just going.
 inline pool_ref find_pool_around(const void* pointer) {
   pool_registry& all = registry();
   const mutex_lock lock{all.lock};
   for (pool_state* pool : all.in_use) {
-    if (pool->is_lost() || !pool->cache.spans(pointer)) continue;
+    if (pool->is_lost() || !(pool->has_dedicated_around(pointer) || pool->cache.spans(pointer))) continue;
     if (pool->cache.source().has_other_users()) return open_wrapped_pool(all.wrapped.at(pool->handle()));
     if (handle_share* const share = pool->handles.open_if_in_use()) return {*pool, *share};
   }

@@ -20,9 +20,11 @@ class address_space {
   /// A range that still has a mapping stays, as the blocks in it do.
   ~address_space() {
     const relaxed_capture relaxed;
-    for (const extent range : ranges_) {
-      const auto hole = holes_.find(range.base);
-      if (hole != holes_.end() && hole->second == range.size - zone) free_addresses(range);
+    for (const auto& [range, lost_bytes] : ranges_) {
+      std::size_t unused = lost_bytes;
+      for (auto hole = holes_.lower_bound(range.base); hole != holes_.lower_bound(range.end()); ++hole)
+        unused += hole->second;
+      if (unused == range.size - zone) free_addresses(range);
     }
   }
 
@@ -75,8 +77,8 @@ class address_space {
                                           [](const auto& a, const auto& b) { return a.second < b.second; });
     if (largest == holes_.end() || largest->second < bytes) return 0;
     const extent hole{largest->first, largest->second};
-    const bool has_nothing_below =
-        std::any_of(ranges_.begin(), ranges_.end(), [&](extent range) { return range.base == hole.base; });
+    const bool has_nothing_below = std::any_of(
+        ranges_.begin(), ranges_.end(), [&](const reservation& one) { return one.range.base == hole.base; });
     const std::size_t below = has_nothing_below ? 0 : (hole.size - bytes) / 2 / zone * zone;
     if (below + bytes != hole.size) holes_.emplace(hole.base + below + bytes, hole.size - below - bytes);
     largest->second = below;
@@ -92,23 +94,33 @@ class address_space {
     return base == 0 && widen(wanted.size) ? claim_anywhere(wanted.size) : base;
   }
 
-  void give_back(extent unmapped) noexcept try {
+  void give_back(extent unmapped) noexcept {
     const mutex_lock lock{mutex_};
-    auto hole = holes_.emplace(unmapped.base, unmapped.size).first;
-    if (hole != holes_.begin() && std::prev(hole)->first + std::prev(hole)->second == unmapped.base) {
-      std::prev(hole)->second += unmapped.size;
-      hole = std::prev(holes_.erase(hole));
+    if (auto above = holes_.extract(unmapped.end())) unmapped.size += above.mapped();
+    const auto next = holes_.lower_bound(unmapped.base);
+    if (next != holes_.begin() && std::prev(next)->first + std::prev(next)->second == unmapped.base) {
+      std::prev(next)->second += unmapped.size;
+      return;
     }
-    if (auto above = holes_.extract(unmapped.end())) hole->second += above.mapped();
-  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): only these addresses are lost.
+    try {
+      holes_.emplace(unmapped.base, unmapped.size);
+    } catch (const std::bad_alloc&) {
+      for (auto& [range, lost_bytes] : ranges_)
+        lost_bytes += unmapped.base - range.base < range.size ? unmapped.size : 0;
+    }
   }
 
  private:
+  struct reservation {
+    extent range;
+    std::size_t lost_bytes = 0;  ///< Unmapped, but in no hole, since the host had no memory for one.
+  };
+
   void add(extent range) try {
     const mutex_lock lock{mutex_};
     ranges_.reserve(ranges_.size() + 1);
     holes_.emplace(range.base, range.size - zone);
-    ranges_.push_back(range);
+    ranges_.push_back({range});
   } catch (const std::bad_alloc&) {
     free_addresses(range);
     throw;
@@ -116,7 +128,7 @@ class address_space {
 
   const std::size_t range_size_;
   mutable mutex mutex_;
-  std::vector<extent> ranges_ CUPOOL_GUARDED_BY(mutex_);
+  std::vector<reservation> ranges_ CUPOOL_GUARDED_BY(mutex_);
   std::map<std::uintptr_t, std::size_t> holes_ CUPOOL_GUARDED_BY(mutex_);
 };
 

@@ -61,8 +61,8 @@ class memory_source {
 
   /// If not, `release` must not be given a stream.
   [[nodiscard]] virtual bool releases_in_order() const noexcept { return true; }
-  /// Whether a device reset has destroyed its memory. Never blocks.
-  [[nodiscard]] virtual bool is_lost() const noexcept { return false; }
+  /// The context that its memory ends with, as at a device reset. Empty if it outlasts them all.
+  [[nodiscard]] virtual std::optional<context_ref> owning_context() const noexcept { return std::nullopt; }
 
   // What the pool's handle shows.
   [[nodiscard]] virtual backing kind() const noexcept { return backing::driver_pool; }

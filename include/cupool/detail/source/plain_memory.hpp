@@ -24,8 +24,7 @@ class plain_memory final : public run_memory {
       : how_{how}, place_{place}, context_{context}, most_bytes_{most_bytes} {}
 
   [[nodiscard]] location place() const noexcept { return place_; }
-  [[nodiscard]] CUcontext context() const noexcept { return context_.handle; }
-  [[nodiscard]] bool is_lost() const noexcept { return context_.status() == CUDA_ERROR_CONTEXT_IS_DESTROYED; }
+  [[nodiscard]] context_ref context() const noexcept { return context_; }
   [[nodiscard]] std::size_t bytes() const noexcept { return bytes_; }
   /// The size of the largest allocation that it has had.
   [[nodiscard]] std::size_t largest() noexcept { return largest_.raise_to(0); }

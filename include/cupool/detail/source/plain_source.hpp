@@ -57,7 +57,9 @@ class plain_source final : public memory_source {
 
   [[nodiscard]] plain_memory* plain() noexcept override { return caching_ ? &*memory_ : nullptr; }
   [[nodiscard]] bool releases_in_order() const noexcept override { return false; }
-  [[nodiscard]] bool is_lost() const noexcept override { return memory_->is_lost(); }
+  [[nodiscard]] std::optional<context_ref> owning_context() const noexcept override {
+    return memory_->context();
+  }
   [[nodiscard]] bool has_other_users() const noexcept override { return false; }
   void share_with_children() noexcept override { memory_->in_child = inheritance::shared; }
 
@@ -117,7 +119,7 @@ class plain_source final : public memory_source {
     }
     if (kind_ != memory_kind::device) return;
     const device_scope scope{device};
-    enable_peer_access(memory_->context());
+    enable_peer_access(memory_->context().handle);
     const mutex_lock lock{mutex_};
     peers_.insert(device);
   }

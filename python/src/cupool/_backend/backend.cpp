@@ -20,12 +20,22 @@ bool collect_sent_tensors() {
 /// Says what the file was built for. It is read before the file is loaded.
 CUPOOL_EXPORT const char cupool_backend_key[] = CUPOOL_BACKEND_KEY;
 
+/// What PyTorch's setter was last given. Before 2.12, Python cannot ask.
+CUPOOL_EXPORT const char* cupool_backend_settings() {
+  thread_local std::string latest;
+  latest = c10::CachingAllocator::AcceleratorAllocatorConfig::last_allocator_settings();
+  return latest.c_str();
+}
+
 /// False if PyTorch has started CUDA.
 CUPOOL_EXPORT bool cupool_backend_install(cupool::python::engine* memory) {
   using namespace cupool::python;
   theirs::CUDAAllocator& stock = *theirs::get();
   if (stock.initialized()) return false;
-  memory->start({&collect_sent_tensors, &current_stream});
+  // PyTorch reads its settings at their first use, and asserts then that `backend` names the allocator.
+  theirs::CUDAAllocatorConfig::instance();
+  memory->start({&collect_sent_tensors, &current_stream, std::make_shared<runtime_source>()});
+  if (runtime_source::is_interposed()) memory->fix_graph_memory();
   auto* const shared = new backend{*memory};
   auto* const on_devices = new device_allocator{*shared, stock};
   constexpr std::uint8_t above_stock = 1;

@@ -8,6 +8,7 @@
 #include <limits>
 
 #include "history.hpp"
+#include "segment_sources.hpp"
 
 namespace cupool::python {
 
@@ -35,7 +36,7 @@ class device_allocator final : public theirs::CUDAAllocator {
   // Allocating and freeing.
 
   c10::DataPtr allocate(std::size_t bytes) override {
-    if (!enabled_) return stock_.allocate(bytes);
+    if (!caches()) return started_stock().allocate(bytes);
     const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
     return own(serve({bytes, convert(stream)}), stream.device_index());
   }
@@ -45,18 +46,18 @@ class device_allocator final : public theirs::CUDAAllocator {
   }
 
   void* raw_alloc_with_stream(std::size_t bytes, cudaStream_t stream) override {
-    if (!enabled_) return stock_.raw_alloc_with_stream(bytes, stream);
+    if (!caches()) return started_stock().raw_alloc_with_stream(bytes, stream);
     const torch_stream current = convert(c10::cuda::getCurrentCUDAStream());
     return serve({bytes, stream == current.handle ? current
                                                   : torch_stream{stream, current.device, stream == nullptr}});
   }
 
   void raw_delete(void* pointer) override {
-    enabled_ || memory_.describe(pointer) ? drop(pointer) : stock_.raw_delete(pointer);
+    caches() || memory_.describe(pointer) ? drop(pointer) : stock_.raw_delete(pointer);
   }
 
   [[nodiscard]] c10::DeleterFnPtr raw_deleter() const override {
-    return enabled_ ? &drop : stock_.raw_deleter();
+    return caches() ? &drop : stock_.raw_deleter();
   }
 
   void recordStream(const c10::DataPtr& data, c10::cuda::CUDAStream stream) override {
@@ -122,8 +123,7 @@ class device_allocator final : public theirs::CUDAAllocator {
   std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
     if (auto pages = memory_.open_shared({handle.begin(), handle.end()}, c10::cuda::current_device()))
       return pages;
-    std::call_once(stock_started_, [&] { stock_.init(device_count_); });
-    return stock_.getIpcDevPtr(std::move(handle));
+    return started_stock().getIpcDevPtr(std::move(handle));
   }
 
   // Private pools.
@@ -203,7 +203,7 @@ class device_allocator final : public theirs::CUDAAllocator {
            history_.snapshot(*found, only, with_history ? &result.device_traces[device] : nullptr))
         result.segments.push_back(convert(segment, device));
     }
-    using settings = c10::CachingAllocator::AcceleratorAllocatorConfig;
+    result.config_metadata.expandable_segments = settings::use_expandable_segments();
     result.config_metadata.max_split_size = std::numeric_limits<std::size_t>::max();
     result.config_metadata.pinned_num_register_threads =
         theirs::CUDAAllocatorConfig::pinned_num_register_threads();
@@ -291,21 +291,7 @@ class device_allocator final : public theirs::CUDAAllocator {
     std::shared_ptr<checkpoint> saved;
   };
 
-  class users_source final : public segment_source {
-   public:
-    explicit users_source(std::shared_ptr<CUDAAllocator> allocator) noexcept
-        : allocator_{std::move(allocator)} {}
-
-    void* allocate(std::size_t bytes) override {
-      void* const base = allocator_->raw_alloc(bytes);
-      if (base == nullptr) static_cast<void>(cudaGetLastError());  // The next kernel launch would report it.
-      return base;
-    }
-    void release(void* base) override { allocator_->raw_delete(base); }
-
-   private:
-    const std::shared_ptr<CUDAAllocator> allocator_;
-  };
+  using settings = c10::CachingAllocator::AcceleratorAllocatorConfig;
 
   static constexpr std::size_t most_devices = std::numeric_limits<index>::max() + 1;
   static inline device_allocator* instance = nullptr;
@@ -326,6 +312,13 @@ class device_allocator final : public theirs::CUDAAllocator {
     c10::reportMemoryUsageToProfiler(block.pointer, sign * static_cast<std::int64_t>(block.size),
                                      block.live_bytes, block.reserved_bytes,
                                      {c10::kCUDA, static_cast<index>(block.device)});
+  }
+
+  [[nodiscard]] bool caches() const noexcept { return enabled_ && !never_caches_; }
+
+  theirs::CUDAAllocator& started_stock() {
+    std::call_once(stock_started_, [&] { stock_.init(device_count_); });
+    return stock_;
   }
 
   [[nodiscard]] int checked(int device) const {
@@ -368,6 +361,7 @@ class device_allocator final : public theirs::CUDAAllocator {
   void* serve(request wanted) {
     if (wanted.bytes == 0) return nullptr;
     wanted.site = history_.site(history::detail::STATE);
+    wanted.fixed = !settings::use_expandable_segments();
     receipt block;
     try {
       block = on(wanted.stream.device).allocate(wanted);
@@ -395,12 +389,13 @@ class device_allocator final : public theirs::CUDAAllocator {
     const auto allowed = static_cast<std::size_t>(fraction * static_cast<double>(total));
     for (const theirs::OutOfMemoryObserver& observer : observers)
       observer(device, wanted.bytes, allowed, free);
-    // Libraries that search for a batch size look for the first sentence.
+    // It begins as PyTorch's does. Libraries that search for a batch size look for those words.
     using c10::CachingAllocator::format_size;
     C10_THROW_ERROR(
         OutOfMemoryError,
-        c10::str("CUDA out of memory. Tried to allocate ", format_size(wanted.bytes), ". On device ",
-                 wanted.stream.device, ", ", reason,
+        c10::str("CUDA out of memory. Tried to allocate ", format_size(wanted.bytes), ". GPU ",
+                 wanted.stream.device, " has a total capacity of ", format_size(total), " of which ",
+                 format_size(free), " is free. ", reason,
                  fraction < 1 ? " The memory fraction allows " + format_size(allowed) + "." : ""));
   }
 
@@ -411,6 +406,7 @@ class device_allocator final : public theirs::CUDAAllocator {
   std::once_flag stock_started_;
   std::atomic<int> device_count_{0};
   std::atomic<bool> enabled_{true};
+  const bool never_caches_ = c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING") == true;
   std::array<std::atomic<device_memory*>, most_devices> devices_{};
   std::array<std::atomic<double>, most_devices> fractions_{};
   std::vector<theirs::OutOfMemoryObserver> observers_;  ///< Guarded by the backend's mutex.

@@ -113,6 +113,7 @@ struct request {
   torch_stream stream{};
   call_site site{};
   void* address = nullptr;  ///< If not null, the block must start there.
+  bool fixed = false;       ///< It must lie in memory from `cudaMalloc`, or from a user's allocator.
 };
 
 /// A block that was just allocated or freed, and its pool's totals after that.
@@ -123,7 +124,7 @@ struct receipt {
   bool grew = false;  ///< Only for pinned memory.
 };
 
-/// A user's allocator under a MemPool.
+/// Where fixed segments come from: `cudaMalloc`, or a user's allocator under a MemPool.
 struct segment_source {
   virtual ~segment_source() = default;
   /// Null if there is no room.
@@ -203,6 +204,8 @@ struct torch_calls {
   bool (*collect_sent_tensors)() = nullptr;
   /// The calling thread's. Empty if that thread is ending.
   std::optional<torch_stream> (*current_stream)(int device) = nullptr;
+  /// `cudaMalloc` and `cudaFree` themselves, which libraries interpose.
+  std::shared_ptr<segment_source> runtime{};
 };
 
 /// Thread-safe. Misuse and driver failures throw a `std::exception`.
@@ -214,6 +217,11 @@ class engine {
   virtual void set_listeners(listener* for_devices, listener* for_pinned) = 0;
   /// From now on, all new device memory is in fixed segments, and snapshots show no other.
   virtual void allow_registration() = 0;
+
+  /// The graphs' pools that are still to be made get fixed segments.
+  virtual void fix_graph_memory() = 0;
+  /// Follows the end of a capture on the calling thread, of which PyTorch may not have told.
+  virtual void notice_ended_captures() = 0;
 
   /// Starts the device's context.
   virtual device_memory& device(int index) = 0;

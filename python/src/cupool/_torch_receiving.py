@@ -1,0 +1,76 @@
+"""Lets PyTorch's own allocator open the tensors that a process on cupool sends. Importing cupool is enough."""
+
+import importlib.abc
+import sys
+from typing import Any
+
+from cupool import _native
+
+_PAGES_HANDLE = b"\x7fcupool"
+
+
+def _open_pages(
+    torch: Any,
+    device: int,
+    handle: bytes,
+    size: int,
+    offset: int,
+    counter: bytes,
+    counter_offset: int,
+    event: bytes,
+    must_wait: bool,
+) -> Any:
+    """Takes the arguments of `_new_shared_cuda`, and does as it does."""
+    mapped = [_native.SharedPages(bytes(handle), device)]
+    storage = torch._C._construct_storage_from_data_pointer(
+        mapped[0].address + offset, torch.device("cuda", device), size
+    )
+
+    def close() -> None:
+        torch.cuda.current_stream(device).synchronize()
+        mapped.clear()
+        torch.UntypedStorage._release_ipc_counter_cuda(counter, counter_offset)
+
+    weakref.finalize(storage, close)
+    if must_wait:
+        torch.cuda.current_stream(device).wait_event(torch.cuda.Event.from_ipc_handle(device, event))
+    return storage
+
+
+def _teach(torch: Any) -> None:
+    theirs = getattr(getattr(torch, "UntypedStorage", None), "_new_shared_cuda", None)
+    if theirs is None:
+        return
+
+    def open_storage(device: int, handle: bytes, *rest: Any) -> Any:
+        if handle.startswith(_PAGES_HANDLE) and torch.cuda.get_allocator_backend() != "cupool":
+            return _open_pages(torch, device, handle, *rest)
+        return theirs(device, handle, *rest)
+
+    torch.UntypedStorage._new_shared_cuda = staticmethod(open_storage)
+
+
+class _TeachAtImport(importlib.abc.MetaPathFinder):
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name != "torch":
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        if spec is None or not hasattr(spec.loader, "exec_module"):
+            return spec
+        run = spec.loader.exec_module
+
+        def run_and_teach(module: Any) -> None:
+            run(module)
+            if module.__name__ == "torch":  # A loader can serve many.
+                _teach(module)
+
+        spec.loader.exec_module = run_and_teach
+        return spec
+
+
+def install() -> None:
+    if "torch" in sys.modules:
+        _teach(sys.modules["torch"])
+    else:
+        sys.meta_path.insert(0, _TeachAtImport())

@@ -1,0 +1,79 @@
+"""PyTorch's allocator settings: what cupool honours of them, and what it tells the libraries that read them."""
+
+import functools
+import os
+import re
+import warnings
+from typing import Any
+
+_HONOURED = {"expandable_segments", "per_process_memory_fraction"}
+# The first that is set counts.
+_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+_NCCL_HOOKS = ("TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK", "NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK")
+
+
+def parse(text: str) -> dict[str, str]:
+    """A value can be a list in brackets, with commas and colons of its own."""
+    return dict(re.findall(r"([^:,]+):(\[[^]]*]|[^,]*)", "".join(text.split())))
+
+
+def _spell(settings: dict[str, str]) -> str:
+    return ",".join(f"{key}:{value}" for key, value in settings.items())
+
+
+def from_environment() -> dict[str, str]:
+    return parse(next((os.environ[name] for name in _VARIABLES if name in os.environ), ""))
+
+
+def _nccl_registers_all() -> bool:
+    return any(os.environ.get(name, "").startswith(tuple("1yYtT")) for name in _NCCL_HOOKS)
+
+
+class Settings:
+    """Stands in for PyTorch's setter."""
+
+    def __init__(self, torch: Any) -> None:
+        self._set_theirs = torch._C._accelerator_setAllocatorSettings
+        self._latest: dict[str, str] = {}
+        self._chosen_segments: str | None = None
+        self._warned: set[str] = set()
+
+    def change(self, text: str) -> None:
+        wanted = parse(text)
+        if _spell(wanted) != "".join(text.split()).rstrip(","):
+            self._set_theirs(text)  # It says what is wrong with it.
+        self._apply(wanted)
+        self._latest = wanted
+        self._chosen_segments = wanted.get("expandable_segments", self._chosen_segments)
+        if ignored := sorted(wanted.keys() - _HONOURED - self._warned):
+            self._warned.update(ignored)
+            warnings.warn(
+                f"cupool: ignoring {', '.join(ignored)} in PyTorch's allocator settings, "
+                "since cupool is the allocator and has no such setting",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+
+    def refresh(self) -> None:
+        self._apply(self._latest)
+
+    def _apply(self, wanted: dict[str, str]) -> None:
+        """Tensors on pages are like those of expandable segments. While that is off, they get cudaMalloc's."""
+        on_pages = os.environ.get("CUPOOL_BACKING") != "plain" and not _nccl_registers_all()
+        settings = {**wanted}
+        settings.setdefault("expandable_segments", self._chosen_segments or str(on_pages))
+        settings.pop("backend", None)  # PyTorch asserts that it names the allocator.
+        self._set_theirs(_spell(settings))
+
+
+def install(torch: Any, latest: str) -> None:
+    """`latest` is what PyTorch was last given."""
+    settings = Settings(torch)
+
+    @functools.wraps(torch._C._accelerator_setAllocatorSettings)
+    def change(env: str) -> None:
+        settings.change(env)
+
+    torch._C._accelerator_setAllocatorSettings = change
+    torch.cuda._lazy_call(settings.refresh)  # The environment can still change until CUDA starts.
+    settings.change(_spell({**from_environment(), **parse(latest)}))

@@ -1,0 +1,85 @@
+"""The parts of the PyTorch integration that need no GPU, over a stand-in for PyTorch."""
+
+import importlib
+import os
+import sys
+import types
+import warnings
+
+import pytest
+
+from cupool import _torch_receiving, _torch_settings
+
+STAND_IN = """
+import types
+cuda = types.SimpleNamespace(get_allocator_backend=lambda: "native")
+class UntypedStorage:
+    _new_shared_cuda = staticmethod(lambda *arguments: "theirs")
+"""
+
+
+def settings_over_stand_in(latest="", **environment):
+    """Gives the setter that programs see, what PyTorch's own was given, and the calls for CUDA's start."""
+    for name in (*_torch_settings._VARIABLES, "CUPOOL_BACKING"):
+        os.environ.pop(name, None)
+    os.environ.update(environment)
+    given, at_start = [], []
+    torch = types.SimpleNamespace(
+        _C=types.SimpleNamespace(_accelerator_setAllocatorSettings=given.append),
+        cuda=types.SimpleNamespace(_lazy_call=at_start.append),
+    )
+    _torch_settings.install(torch, latest)
+    return torch._C._accelerator_setAllocatorSettings, given, at_start
+
+
+@pytest.mark.parametrize(
+    ("environment", "reported"),
+    [
+        ({}, True),
+        ({"PYTORCH_ALLOC_CONF": " expandable_segments : False,"}, False),
+        ({"PYTORCH_CUDA_ALLOC_CONF": "", "PYTORCH_ALLOC_CONF": "expandable_segments:False"}, True),
+        ({"CUPOOL_BACKING": "plain"}, False),
+        ({"TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK": "1"}, False),
+    ],
+)
+def test_expandable_segments_says_whether_tensors_are_on_pages(environment, reported):
+    assert settings_over_stand_in(**environment)[1] == [f"expandable_segments:{reported}"]
+
+
+def test_a_choice_lasts_through_other_settings_and_the_environment_counts_until_cuda_starts():
+    change, given, at_start = settings_over_stand_in()
+    os.environ["CUPOOL_BACKING"] = "plain"
+    at_start[0]()
+    assert given[-1] == "expandable_segments:False"
+    change("expandable_segments:True")
+    change("per_process_memory_fraction:0.5")
+    assert given[-1] == "per_process_memory_fraction:0.5,expandable_segments:True"
+
+
+def test_each_ignored_key_warns_once_and_pytorch_never_sees_the_backend():
+    text = "backend:native,roundup_power2_divisions:[256:1,>:4]"
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        change, given, _ = settings_over_stand_in(PYTORCH_ALLOC_CONF=text)
+        change(text)
+        change(f"{text},max_split_size_mb:64")
+    assert [str(warning.message).split(" in ")[0] for warning in caught] == [
+        "cupool: ignoring backend, roundup_power2_divisions",
+        "cupool: ignoring max_split_size_mb",
+    ]
+    assert given[0] == "roundup_power2_divisions:[256:1,>:4],expandable_segments:True"
+    assert not any("backend" in text for text in given)
+
+
+@pytest.mark.parametrize("first", ["cupool", "torch"])
+def test_importing_cupool_lets_pytorchs_allocator_open_its_handles(first, tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text(STAND_IN)
+    monkeypatch.syspath_prepend(tmp_path)
+    sys.modules.pop("torch", None)
+    sys.meta_path[:] = [one for one in sys.meta_path if not isinstance(one, _torch_receiving._TeachAtImport)]
+    if first == "torch":
+        importlib.import_module("torch")
+    importlib.reload(sys.modules["cupool"])
+    monkeypatch.setattr(_torch_receiving, "_open_pages", lambda *arguments: "ours")
+    open_storage = importlib.import_module("torch").UntypedStorage._new_shared_cuda
+    assert [open_storage(0, handle) for handle in (b"\x7fcupool\1", b"\2c")] == ["ours", "theirs"]
