@@ -104,11 +104,7 @@ struct floor_calls : basic_calls {
     if (detail::surely_not_capturing(stream)) detail::driver().stream_id(stream, &id);
     return nullptr;
   }
-  void deallocate(cudaStream_t stream, void*, std::size_t) const {
-    if (!detail::surely_not_capturing(stream)) return;
-    unsigned long long id = 0;
-    if (crossing || detail::is_default_stream(stream)) detail::driver().stream_id(stream, &id);
-  }
+  static void deallocate(cudaStream_t stream, void*, std::size_t bytes) { allocate(stream, bytes); }
 };
 
 }  // namespace

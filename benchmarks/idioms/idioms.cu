@@ -88,10 +88,18 @@ void add_idioms() {
     check(free_async(block, s));
   });
   add("bare, plain", [](shared r, cudaStream_t s) { bare(r, s); }, renew_default_pool<backing::plain>);
-  add("malloc and free", [](shared, cudaStream_t) {
+  const auto drop_in = [](shared, cudaStream_t) {
     void* block = nullptr;
     check(cupool::malloc(&block, bytes));
     check(cupool::free(block));
+  };
+  static const device_memory_pool first_default = default_device_pool();
+  add("malloc and free", drop_in, [](const benchmark::State&) { set_default_pool(first_default); });
+  add("malloc and free, after set_default_pool", drop_in);
+  add("cudaMalloc and cudaFree", [](shared, cudaStream_t) {
+    void* block = nullptr;
+    check(cudaMalloc(&block, bytes));
+    check(cudaFree(block));
   });
 }
 

@@ -34,7 +34,7 @@ std::vector<program> all_programs() {
       {"graph search", 1, needs::device_memory, later(graph_search, 1 << 21, 30)},
       {"small uploads", 1, needs::pinned_too, later(upload_pipeline, 1 << 18, 1000)},
       {"large uploads", 1, needs::pinned_too, later(upload_pipeline, 1 << 24, 100)},
-      {"cudaMalloc loop", 1, needs::pinned_too, later(malloc_loop, calls::runtime_style, 200)},
+      {"cudaMalloc loop", 1, needs::runtime_calls, later(malloc_loop, calls::runtime_style, 200)},
       {"the loop in stream order", 1, needs::pinned_too, later(malloc_loop, calls::stream_ordered, 200)},
   };
 }
@@ -129,7 +129,7 @@ int main(int argc, char** argv) {
   bool failed = false;
   for (const program& what : all_programs()) {
     for (const contender& who : contenders) {
-      if (who.name == "floor" && what.memory == needs::pinned_too) continue;
+      if (who.name == "floor" && what.memory != needs::device_memory) continue;
       const auto body = [what, &who, &failed](benchmark::State& state) {
         for ([[maybe_unused]] auto once : state) {
           try {

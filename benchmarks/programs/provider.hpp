@@ -43,7 +43,7 @@ class provider {
   [[nodiscard]] virtual std::size_t driver_calls() { return 0; }
 };
 
-enum class needs { device_memory, pinned_too };
+enum class needs { device_memory, pinned_too, runtime_calls };
 
 struct contender {
   std::string name;

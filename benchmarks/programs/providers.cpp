@@ -18,13 +18,26 @@ memory_pool_properties backed_by(backing source) {
   return properties;
 }
 
+/// Those that a program gets if it sets none. Call this before setting any.
+const std::pair<device_memory_pool, pinned_memory_pool>& first_default_pools() {
+  static const std::pair pools{default_device_pool(), default_pinned_pool()};
+  return pools;
+}
+
 template <backing Source>
 class from_cupool final : public provider {
  public:
   explicit from_cupool(needs wanted) {
     if (wanted == needs::device_memory) return;
-    // Pages are device memory only.
-    pinned_.emplace(pinned_memory_pool{backed_by(Source == backing::pages ? backing::driver_pool : Source)});
+    const auto& [default_device, default_pinned] = first_default_pools();
+    if (wanted == needs::runtime_calls && Source == backing::driver_pool) {
+      default_device.set_attribute(attributes::reserved_mem_high, 0);
+      device_ = device_memory_resource{default_device};
+      pinned_.emplace(default_pinned);
+    } else {  // Pages are device memory only.
+      pinned_.emplace(
+          pinned_memory_pool{backed_by(Source == backing::pages ? backing::driver_pool : Source)});
+    }
     set_default_pool(device_.pool());
     set_default_pool(pinned_->pool());
   }

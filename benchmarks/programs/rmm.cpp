@@ -20,7 +20,7 @@ template <class Resource, std::size_t Gibibytes>
 class from_rmm final : public provider {
  public:
   explicit from_rmm(needs wanted) {
-    if (wanted == needs::pinned_too) pinned_.emplace(rmm::mr::pinned_host_memory_resource{}, 0);
+    if (wanted != needs::device_memory) pinned_.emplace(rmm::mr::pinned_host_memory_resource{}, 0);
   }
 
   void* allocate(cudaStream_t stream, std::size_t bytes) override {

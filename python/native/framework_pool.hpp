@@ -46,12 +46,7 @@ class framework_pool {
   [[nodiscard]] inventory& books() noexcept { return books_; }
   [[nodiscard]] loose_blocks& loose() noexcept { return loose_; }
 
-  /// Comes before a capture begins. That can take only finished memory, and no context fence can be had in
-  /// it.
-  std::unique_ptr<capture_log::open_capture> announce_capture() {
-    pool_.fence_loose_memory();
-    return std::make_unique<capture_log::open_capture>(captures_);
-  }
+  [[nodiscard]] capture_log& captures() noexcept { return captures_; }
 
   /// With the private pools.
   pool_statistics statistics() {

@@ -10,7 +10,7 @@ import weakref
 
 import pytest
 
-from cupool import CudaError, DeviceMemoryPool, PinnedMemoryPool
+from cupool import CudaError, DeviceMemoryPool, PinnedMemoryPool, _native
 from simulated_gpu import LEGACY_STREAM, Stream, machine, simulated
 
 pytestmark = simulated
@@ -169,14 +169,15 @@ def test_a_blocking_streams_capture_survives_views_of_a_buffer_on_the_legacy_str
         assert gpu.end_capture(stream)
 
 
-@pytest.mark.parametrize("capturing", ["its own stream", "a framework's"])
+@pytest.mark.parametrize("capturing", ["its own stream", "a framework's", "an announced one"])
 def test_freeing_a_viewed_buffer_leaves_a_capture_intact(capturing, monkeypatch):
     with machine() as gpu:
         pool, own, other = DeviceMemoryPool(), Stream(gpu), Stream(gpu)
         buffer = pool.allocate(SIZE, own)
         buffer.record_stream(other)
         captured = own if capturing == "its own stream" else other
-        if captured is other:
+        announced = [_native.Capture(0)] if capturing == "an announced one" else []
+        if capturing == "a framework's":
             cuda = types.SimpleNamespace(get_current_stream=lambda: other)
             monkeypatch.setitem(sys.modules, "cupy", types.SimpleNamespace(cuda=cuda))
         gpu.begin_capture(captured)
@@ -185,6 +186,7 @@ def test_freeing_a_viewed_buffer_leaves_a_capture_intact(capturing, monkeypatch)
         buffer.close()
         assert live(pool) == SIZE
         graph = gpu.end_capture(captured)
+        announced.clear()
         assert graph
         assert live(pool) == 0
         gpu.settle()

@@ -37,7 +37,7 @@ def cupy_digests(workload, on_cupool):
     results = [array for _ in range(STEPS) for array in step()]
     cupy.cuda.runtime.deviceSynchronize()
     assert (cupool.statistics().allocations > len(results)) == on_cupool
-    assert (cupy.get_default_memory_pool().total_bytes() == 0) == on_cupool
+    assert (cupy._default_memory_pool.total_bytes() == 0) == on_cupool
     return [hashlib.sha256(array.get().tobytes()).hexdigest() for array in results]
 
 

@@ -103,7 +103,10 @@ def test_a_snapshot_adds_up_to_the_statistics():
     snapshot = torch.cuda.memory._snapshot()
     parts = [part for segment in snapshot["segments"] for part in segment["blocks"]]
     live = sorted(part["requested_size"] for part in parts if part["state"] == "active_allocated")
-    return live, sorted(snapshot), sorted(ordinary), sorted(parts[0]), snapshot["allocator_settings"]
+    settings = snapshot["allocator_settings"]
+    assert settings.pop("expandable_segments") == on_cupool()
+    assert settings.pop("PYTORCH_CUDA_ALLOC_CONF") == ("expandable_segments:True" if on_cupool() else "")
+    return live, sorted(snapshot), sorted(ordinary), sorted(parts[0]), settings
 
 
 @same_on_both

@@ -27,6 +27,7 @@ def settings_over_stand_in(latest="", **environment):
     torch = types.SimpleNamespace(
         _C=types.SimpleNamespace(_accelerator_setAllocatorSettings=given.append),
         cuda=types.SimpleNamespace(_lazy_call=at_start.append),
+        distributed=None,
     )
     _torch_settings.install(torch, latest)
     return torch._C._accelerator_setAllocatorSettings, given, at_start

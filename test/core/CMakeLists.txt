@@ -101,5 +101,8 @@ cupool_add_executable(core_faulty LIBRARIES core_faulty_library core_conformance
                                             core_rig_simulated Catch2::Catch2WithMain CUPOOL cupool::cupool)
 cupool_add_executable(scenario_faulty LIBRARIES core_faulty_library core_scenarios core_rig_simulated
                       CUPOOL cupool::cupool)
-set_target_properties(core_faulty scenario_faulty PROPERTIES EXCLUDE_FROM_ALL ON)
+cupool_add_executable(host_failures_faulty SOURCES host_failures.cpp
+                      LIBRARIES core_faulty_library core_rig_simulated Catch2::Catch2WithMain CUPOOL cupool::cupool)
+target_compile_definitions(host_failures_faulty PRIVATE CUPOOL_COMPILED CUPOOL_ASSERTIONS)
+set_target_properties(core_faulty scenario_faulty host_failures_faulty PROPERTIES EXCLUDE_FROM_ALL ON EXPORT_COMPILE_COMMANDS OFF)
 set_target_properties(core_faulty_library PROPERTIES EXPORT_COMPILE_COMMANDS OFF)

@@ -224,10 +224,14 @@ TEST_CASE("a busy stream that grows does not make a limited pool's idle memory w
 TEST_CASE("a miss that must map a second time looks for other streams' pages again") {
   checked_machine machine;
   const subject pool{on_pages};
-  CUstream own = machine.create_stream(), other = machine.create_stream();
+  CUstream own = machine.create_stream(), other = machine.create_stream(), busy = machine.create_stream();
   std::array<void*, 4> others{};
   for (void*& block : others) block = pool.allocate(other, 32 * MiB);
+  void* passed_on = pool.allocate(other, 4 * MiB);
+  void* const out_of_reach = pool.allocate(busy, 8 * MiB);  // So the first search comes up short.
   pool.free(own, pool.allocate(own, 64 * MiB));
+  machine.keep_busy(busy, 1'000'000);
+  pool.free(busy, out_of_reach);
 
   // While the first pages are mapped, another thread takes the free ones below them, and frees others.
   void* stolen = nullptr;
@@ -236,11 +240,14 @@ TEST_CASE("a miss that must map a second time looks for other streams' pages aga
     if (stolen != nullptr || machine.count().pages == pages) return;
     stolen = pool.allocate(own, 64 * MiB);
     for (const int freed : {0, 2}) pool.free(other, std::exchange(others[freed], nullptr));
+    pool.free(other, passed_on);
     machine.synchronize(other);
+    passed_on =
+        pool.allocate(nullptr, 4 * MiB);  // This polls the fences, so that nothing is left to wait for.
   });
   void* const block = pool.allocate(own, 128 * MiB);
   machine.before_blocking_calls({});
   REQUIRE(stolen != nullptr);
-  CHECK(pool.statistics().reserved_bytes <= pool.statistics().live_bytes + 8 * MiB);
-  for (void* live : {block, stolen, others[1], others[3]}) pool.free(own, live);
+  CHECK(pool.statistics().reserved_bytes <= pool.statistics().live_bytes + 16 * MiB);
+  for (void* live : {block, stolen, passed_on, others[1], others[3]}) pool.free(own, live);
 }

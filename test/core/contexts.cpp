@@ -134,14 +134,15 @@ TEST_CASE("a trim waits for a free on an inherited handle in a context that the 
   gpu.adopt_thread();
   CUstream old = gpu.stream();
   pool.earn_allowance(old);
-  void* const block = pool.allocate(old, size);
+  void* const block = pool.allocate(old, 256);  // So small that its free needs no fence.
   gpu.synchronize(old);
   gpu.destroy(old);
 
   gpu.enter(context);
   CUstream heir = gpu.stream();
   REQUIRE(heir == old);
-  write_late(gpu, heir, block);
+  gpu.busy(heir, 1000);
+  gpu.write(heir, block, 256, 1);
   pool.free(heir, block);
   gpu.adopt_thread();
   CHECK(pool.drains());

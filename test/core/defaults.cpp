@@ -245,6 +245,7 @@ TEST_CASE("a drop-in free finds a block of any pool, and refuses what only lies 
   CHECK(free_async(second, stream) == cudaSuccess);
   CHECK(cupool::free(pool.allocate(stream, KiB)) == cudaSuccess);
   CHECK(pool.drains());
+  static_cast<void>(cudaGetLastError());  // It shows the refusals.
 }
 
 TEST_CASE("a pool allocates by itself, and says how it was made") {

@@ -42,6 +42,10 @@ def in_engine(fault: dict) -> bool:
     return fault["file"].startswith(ENGINE)
 
 
+def suite_of(fault: dict) -> str:
+    return fault.get("suite", "torch" if in_engine(fault) else "core")
+
+
 def misfits(faults: list[dict]) -> list[str]:
     return [
         f"{fault['name']}: {fault['file']} does not contain this exactly once: {fault['old']}"
@@ -68,7 +72,8 @@ def plant(faults: list[dict], build: Path, preamble: str = "") -> None:
         if text.count(fault["old"]) != 1:
             sys.exit(f"{fault['name']}: overlaps another fault of the sample")
         header.write_text(preamble + text.replace(fault["old"], fault["new"]))
-    targets = ["torch_faulty"] if in_engine(faults[0]) else ["core_faulty", "scenario_faulty"]
+    suites = {suite_of(fault) for fault in faults}
+    targets = [f"{name}_faulty" for name in suites | ({"scenario"} if "core" in suites else set())]
     command = ["cmake", "--build", str(build), "--target", *targets]
     built = subprocess.run(command, capture_output=True, text=True, check=False)
     if built.returncode != 0:
@@ -83,11 +88,11 @@ def fails(command: list[str]) -> bool:
 
 
 def test_commands(build: Path, fault: dict) -> dict[str, list[str]]:
-    suite = str(build / "bin" / ("torch_faulty" if in_engine(fault) else "core_faulty"))
+    suite = str(build / "bin" / f"{suite_of(fault)}_faulty")
     listing = [suite, "--list-tests", "--verbosity", "quiet", *([] if fault.get("slow") else ["~[slow]"])]
     names = subprocess.check_output(listing, text=True).splitlines()
     commands = {name: [suite, "--abort", name.replace(",", r"\,")] for name in names}
-    scenarios = [] if in_engine(fault) else SCENARIOS
+    scenarios = SCENARIOS if suite_of(fault) == "core" else []
     return commands | {f"scenario {s}": [str(build / "bin" / "scenario_faulty"), s] for s in scenarios}
 
 

@@ -52,6 +52,23 @@ TEST_CASE("such a tensor's memory comes back with the graph's end, at empty_cach
   if (graph != nullptr) stage.destroy(graph, graph_pool);
 }
 
+TEST_CASE("a graph's end frees only the tensors that no earlier graph may use") {
+  torch_stage stage;
+  void* const earlier = stage.fill({stage.side}, 64 * MiB);
+  CUgraph first =
+      stage.capture(stage.side, graph_pool, [&] { stage.machine.write(stage.side, earlier, 64 * MiB, 5); });
+  void* const later = stage.fill({stage.side}, 64 * MiB);
+  CUgraph second = stage.capture(stage.side, {2, 0}, [] {});
+  for (void* block : {earlier, later}) stage.free(block);
+  stage.machine.synchronize_all();
+  stage.destroy(second, {2, 0});
+  const std::array victims{stage.fill({stage.main}, 64 * MiB, 2), stage.fill({stage.main}, 64 * MiB, 2)};
+  CHECK(victims[0] == later);
+  stage.machine.launch(first, stage.main);
+  for (void* victim : victims) stage.machine.expect(stage.main, victim, 64 * MiB, 2);
+  stage.destroy(first, graph_pool);
+}
+
 TEST_CASE("a tensor from after a capture is shared as any other") {
   torch_stage stage;
   CUgraph graph = stage.capture(stage.side, graph_pool, [] {});

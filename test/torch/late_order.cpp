@@ -156,6 +156,16 @@ TEST_CASE("neither a miss nor exhaustion breaks a capture that was announced, or
   stage.fill({stage.side}, 100 * MiB);
 }
 
+TEST_CASE("the cache itself neither fences nor waits for a context during an announced capture") {
+  torch_stage stage;
+  stage.pools.set_max_pool_size(256 * MiB);
+  stage.free(stage.fill({stage.main}, 200 * MiB));
+  const detail::announced_capture capture;
+  CHECK_THROWS_AS(stage.allocate({stage.side}, 100 * MiB), out_of_memory);
+  stage.device().pool().pool().trim_to(0);
+  CHECK(context_fences(stage) + stage.machine.calls("cuCtxSynchronize") == 0);
+}
+
 TEST_CASE("during a capture, a free touches no stream") {
   torch_stage stage;
   stage.device().pools().retain(mem_pool, nullptr);

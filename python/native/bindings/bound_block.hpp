@@ -1,6 +1,7 @@
 // A block as a Python object. A buffer and each of its views hold a reference, and the last one frees it.
 #pragma once
 
+#include <cupool/detail/driver/capture_gate.hpp>
 #include <deque>
 
 #include "../buffers/block.hpp"
@@ -108,9 +109,12 @@ class bound_block {
     block& memory = ended.memory;
     const bool others = streams.has_other_users(heeded_by::reuse);
     if ((others || memory.peer() != nullptr) && !may_release_now(ended)) return false;
-    others ? without_gil([&] { memory.release_after_all(streams); })
-           : memory.release(streams.own, without_gil);
-    return true;
+    if (!others) return memory.release(streams.own, without_gil), true;
+    return without_gil([&] {
+      const detail::between_captures pass;
+      if (pass) memory.release_after_all(streams);
+      return static_cast<bool>(pass);
+    });
   } catch (const std::exception&) {
     return false;
   }

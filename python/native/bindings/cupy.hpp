@@ -141,7 +141,10 @@ class cupy_capture {
  public:
   explicit cupy_capture(int device) {
     framework_pool& pool = shared_pool(memory_kind::device, device);
-    open_ = without_gil([&] { return pool.announce_capture(); });
+    open_ = without_gil([&] {
+      pool.pool().fence_loose_memory();  // A capture takes only finished memory, and allows no context fence.
+      return std::make_unique<capture_log::open_capture>(pool.captures());
+    });
   }
 
   void note_graph_of(std::uintptr_t handle) {

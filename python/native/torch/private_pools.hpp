@@ -160,6 +160,9 @@ class private_pools final : public private_memory {
   void mark_capture(pool_id pool, torch_stream stream) override {
     const std::lock_guard lock{mutex_};
     if (!routes_.mark_capture(pool, stream)) return;
+    // A capture takes only finished memory, and allows no context fence. Around a conditional node, it goes
+    // on.
+    if (!routes_.is_in_open_capture(stream)) pool_.pool().fence_loose_memory();
     private_pool& found = pools_.at(pool);
     found.last_capture = ++captures_;
     if (!found.graphs_gone) found.graphs_gone = std::make_shared<std::atomic<bool>>(false);
@@ -221,7 +224,8 @@ class private_pools final : public private_memory {
   void note_routes() {
     has_routes_ = !routes_.empty();
     const bool now = routes_.has_capture();
-    if (now != has_capture_) open_ = now ? pool_.announce_capture() : nullptr;
+    if (now != has_capture_)
+      open_ = now ? std::make_unique<capture_log::open_capture>(pool_.captures()) : nullptr;
     has_capture_ = now;
   }
 

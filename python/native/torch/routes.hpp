@@ -46,6 +46,11 @@ class route_table {
     return true;
   }
 
+  /// Whether the route that was just marked, with that stream current, continues a capture.
+  [[nodiscard]] bool is_in_open_capture(torch_stream current) const {
+    return may_capture(current) || outermost_is_open();
+  }
+
   /// False if there is none.
   bool end(pool_id pool) {
     const auto found = newest_to(pool);

@@ -2,6 +2,7 @@
 
 import importlib.abc
 import sys
+import weakref
 from typing import Any
 
 from cupool import _native

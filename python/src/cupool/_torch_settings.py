@@ -66,6 +66,21 @@ class Settings:
         self._set_theirs(_spell(settings))
 
 
+def _refresh_before_groups(torch: Any, settings: Settings) -> None:
+    """Each process group reads NCCL's hook from the environment, and drops it under expandable segments."""
+    groups: Any = getattr(torch.distributed, "distributed_c10d", None)
+    make_group = getattr(groups, "_new_process_group_helper", None)
+    if make_group is None:
+        return
+
+    @functools.wraps(make_group)
+    def refresh_and_make(*arguments: Any, **keywords: Any) -> Any:
+        settings.refresh()
+        return make_group(*arguments, **keywords)
+
+    groups._new_process_group_helper = refresh_and_make
+
+
 def install(torch: Any, latest: str) -> None:
     """`latest` is what PyTorch was last given."""
     settings = Settings(torch)
@@ -76,4 +91,5 @@ def install(torch: Any, latest: str) -> None:
 
     torch._C._accelerator_setAllocatorSettings = change
     torch.cuda._lazy_call(settings.refresh)  # The environment can still change until CUDA starts.
+    _refresh_before_groups(torch, settings)
     settings.change(_spell({**from_environment(), **parse(latest)}))

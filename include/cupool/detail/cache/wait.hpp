@@ -118,7 +118,7 @@ inline void wait_for_device(cache_state& cache) CUPOOL_UNLOCKED {
     }
   }
 
-  // An unfenced free may have come from a stream of any device that has inherited a handle.
+  // Any device's streams may still use the block of a loose free.
   std::vector<CUcontext> contexts = active_primary_contexts();
   for (const context_ref& context : known) {
     if (std::count(contexts.begin(), contexts.end(), context.handle) == 0 && !context.destroyed()) {
