@@ -12,8 +12,10 @@ namespace {
 thread_local int failing_allocation = 0;
 
 void* allocate_or_fail(std::size_t bytes, std::size_t alignment) {
-  const bool fails = failing_allocation != 0 && !simulator::is_in_driver_call() && --failing_allocation == 0;
-  void* const block = fails ? nullptr : std::aligned_alloc(alignment, detail::round_up(bytes + 1, alignment));
+  if (failing_allocation != 0 && !simulator::is_in_driver_call()) {
+    if (--failing_allocation == 0) throw std::bad_alloc{};
+  }
+  void* const block = std::aligned_alloc(alignment, detail::round_up(bytes + 1, alignment));
   return block != nullptr ? block : throw std::bad_alloc{};
 }
 

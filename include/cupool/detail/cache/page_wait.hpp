@@ -22,7 +22,7 @@ struct pending_pages {
 inline pending_pages find_pending_pages(cache_state& cache, const stream_heap* asking) CUPOOL_LOCKED {
   pending_pages found;
   for (stream_heap& item : cache.heaps.all()) {
-    const auto note = [&](std::size_t bytes, timeline stream_heap::* line) CUPOOL_LOCKED {
+    const auto note = [&](std::size_t bytes, timeline_of_heap line) CUPOOL_LOCKED {
       found.bytes += bytes;
       if (bytes != 0) found.fences.push_back({&item, (item.*line).completed() + 1, line});
     };

@@ -10,10 +10,13 @@
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
+/// nvcc turns such a type, spelled out in a declaration, into one that g++ warns of.
+using timeline_of_heap = timeline stream_heap::*;
+
 struct heap_epoch {
   stream_heap* heap;
   std::uint64_t epoch;
-  timeline stream_heap::* line = &stream_heap::fences;
+  timeline_of_heap line = &stream_heap::fences;
 
   [[nodiscard]] timeline& fences() const noexcept CUPOOL_LOCKED { return heap->*line; }
 };

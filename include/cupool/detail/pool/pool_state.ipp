@@ -197,7 +197,7 @@ void pool_state::statistics(pool_statistics* result, std::size_t size) {
   cache.refresh();
   pool_statistics now = cache.statistics();
   const pool_statistics more = dedicated_statistics();
-  for (std::size_t pool_statistics::* bytes :
+  for (const auto bytes :
        {&pool_statistics::live_bytes, &pool_statistics::cached_bytes, &pool_statistics::reserved_bytes,
         &pool_statistics::peak_live_bytes, &pool_statistics::peak_reserved_bytes})
     now.*bytes += more.*bytes;
