@@ -114,7 +114,8 @@ def test_a_hook_on_cudamalloc_sees_the_memory_of_a_mem_pool_and_of_a_graph(tmp_p
     program = f"""
 import ctypes
 counted = ctypes.c_size_t.in_dll(ctypes.CDLL("{hook}"), "counted")
-for scope in (torch.cuda.use_mem_pool(pool := torch.cuda.MemPool()), torch.cuda.graph(torch.cuda.CUDAGraph())):
+pool = torch.cuda.MemPool()
+for scope in (torch.cuda.use_mem_pool(pool), torch.cuda.graph(torch.cuda.CUDAGraph())):
     before = counted.value
     with scope:
         torch.zeros(64 << 20, dtype=torch.uint8, device="cuda")

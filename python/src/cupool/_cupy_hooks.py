@@ -1,4 +1,4 @@
-"""What cupool changes in CuPy besides its allocators: it hears of captures, and stands in for the default pools."""
+"""Lets cupool hear of CuPy's captures, and stand in for its default pools."""
 
 import functools
 from typing import Any
@@ -11,7 +11,7 @@ _NO_LIMIT = 2**64 - 1
 
 
 class MemoryPool(cupy.cuda.MemoryPool):  # type: ignore[misc]
-    """Answers for cupool's pool of the current device, and for `earlier`, which has the arrays from before."""
+    """Answers for cupool's pool of the current device, and for `earlier`, which has the older arrays."""
 
     def __init__(self, earlier: Any, allocate: Any) -> None:
         super().__init__()

@@ -20,8 +20,8 @@ def _has_several_ranks(torch: Any) -> bool:
 
 
 def _prepare_for_ranks(torch: Any) -> None:
-    """Their all-reduce kernels exchange a graph's tensors by cudaIpcGetMemHandle, unless the job's environment
-    tells them that it has expandable segments.
+    """Their all-reduce kernels exchange a graph's tensors by cudaIpcGetMemHandle, unless the job's
+    environment tells them that it has expandable segments.
     """
     if _has_several_ranks(torch) and _torch_settings.from_environment().get("expandable_segments") != "True":
         _native.torch_fix_graph_memory()

@@ -46,7 +46,7 @@ def _notice_failed_captures(torch: Any) -> None:
 
 def install(torch: Any) -> bool:
     """False if PyTorch has started CUDA."""
-    # PyTorch reads its environment at the first such call, and asserts then that `backend` names the allocator.
+    # PyTorch reads its environment at the first such call, and asserts that `backend` names the allocator.
     torch._C._accelerator_setAllocatorSettings("")
     allocator = torch.cuda.memory.CUDAPluggableAllocator(
         _native.__file__, "cupool_torch_allocate", "cupool_torch_free"

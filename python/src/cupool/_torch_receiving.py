@@ -1,4 +1,4 @@
-"""Lets PyTorch's own allocator open the tensors that a process on cupool sends. Importing cupool is enough."""
+"""Lets PyTorch's own allocator open the tensors that a process on cupool sends, once cupool is imported."""
 
 import importlib.abc
 import sys

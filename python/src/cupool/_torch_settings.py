@@ -1,4 +1,4 @@
-"""PyTorch's allocator settings: what cupool honours of them, and what it tells the libraries that read them."""
+"""PyTorch's allocator settings: what cupool honours of them, and what it tells those who read them."""
 
 import functools
 import os
@@ -58,7 +58,7 @@ class Settings:
         self._apply(self._latest)
 
     def _apply(self, wanted: dict[str, str]) -> None:
-        """Tensors on pages are like those of expandable segments. While that is off, they get cudaMalloc's."""
+        """Pages are like expandable segments. While those are off, tensors get cudaMalloc's memory."""
         on_pages = os.environ.get("CUPOOL_BACKING") != "plain" and not _nccl_registers_all()
         settings = {**wanted}
         settings.setdefault("expandable_segments", self._chosen_segments or str(on_pages))
