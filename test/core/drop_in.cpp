@@ -42,6 +42,7 @@ TEST_CASE("the default pool counts, shows, reuses and trims the drop-in function
 
 TEST_CASE("a drop-in free waits for every stream, and leaves another thread's capture intact") {
   checked_rig gpu;
+  if (detail::under_compute_sanitizer()) SKIP("compute-sanitizer takes only a synchronise for a wait");
   CUstream doomed = gpu.stream(), user = gpu.stream(), capturing = gpu.stream();
   void* block = nullptr;
   REQUIRE((GENERATE(true, false) ? cupool::malloc(&block, size) : malloc_async(&block, size, user)) ==
