@@ -45,7 +45,6 @@ class framework_pool {
   [[nodiscard]] graph_ledger& graphs() noexcept { return graphs_; }
   [[nodiscard]] inventory& books() noexcept { return books_; }
   [[nodiscard]] loose_blocks& loose() noexcept { return loose_; }
-
   [[nodiscard]] capture_log& captures() noexcept { return captures_; }
 
   /// With the private pools.

@@ -9,15 +9,14 @@ using namespace cupool::test;
 
 namespace {
 
-/// Has `reader` read a new tensor of the main stream for a long time, and frees that without a word.
-void* free_while_read(torch_stage& stage, torch_stream own, CUstream reader, std::size_t bytes) {
+/// Has `reader` read a new tensor of `own` for a long time, and frees that without a word.
+void free_while_read(torch_stage& stage, torch_stream own, CUstream reader, std::size_t bytes) {
   void* const block = stage.fill(own, bytes);
   stage.machine.synchronize_all();
   stage.machine.keep_busy(reader, 1'000'000);
   stage.machine.expect(reader, block, bytes, 1);
   stage.free(block);
   stage.machine.advance(10);
-  return block;
 }
 
 std::uint64_t context_fences(torch_stage& stage) { return stage.machine.calls("cuCtxRecordEvent"); }

@@ -142,7 +142,6 @@ void define_contexts(const detail::driver_api& api) {
          [](world&, CUcontext* out, CUgreenCtx green) {
            return answer(out, reinterpret_cast<CUcontext>(green));
          });
-
   define(api.exchange_capture_mode, fails::never, [](world& w, CUstreamCaptureMode* mode) {
     std::swap(w.this_thread().mode, *mode);
     return ok;

@@ -215,7 +215,6 @@ class sharing_machine : public machine {
 
   static void define_board_calls(ipc::detail::sharing_api& api) {
     cupool::detail::driver().bind(api.context_from_green);
-
     api.host_register.function = [](void* base, std::size_t, unsigned) {
       const locked lock{self_->mutex_};
       self_->boards_.insert(static_cast<std::uint32_t*>(base));

@@ -43,7 +43,6 @@ inline void bind_blocks(nb::module_& module) {
   module.attr("Exporter") = make_exporter_type();
   module.def("allocate_block", &allocate_block, nb::arg("pool"), nb::arg("size"), nb::arg("handle").none(),
              nb::arg("stream").none());
-
   module.def("release_postponed", &bound_block::release_postponed);
   module.def("is_capturing", &is_capturing_created_stream);
 

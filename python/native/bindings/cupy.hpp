@@ -82,7 +82,6 @@ class cupy_allocator {
     }
 
     nb::object stream_object;  ///< The cycle collector cannot see this, and so cannot end the stream first.
-
     framework_pool* pool = nullptr;
     void* pointer = nullptr;
   };

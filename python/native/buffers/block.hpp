@@ -42,7 +42,6 @@ struct block {
     const placed_stream::scope on{stream};
     if (const pool_access* const owner = pool()) {
       deallocate_to(*owner, on.get(), data, size, blocking);
-
     } else if (from_peer* const received = std::get_if<from_peer>(&source)) {
       blocking([&] {
         const bool eager = !is_in_capture(stream);

@@ -13,7 +13,6 @@ class engine_state {
   primary_contexts contexts;
   torch_calls calls;
   std::atomic<bool> registers{false};  ///< NCCL may register all device memory.
-
   std::atomic<bool> fixes_graphs{false};
 
   /// Runs `wait` unless a capture is open, and says whether it did. It may take only the pools' own locks.

@@ -32,7 +32,6 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
       return allocate_in(*id, wanted);
     if (wanted.address != nullptr)
       throw std::runtime_error{"cupool: a block can be placed at an address only in a private pool"};
-
     try {
       return cached_.allocate(wanted);
     } catch (const out_of_memory& error) {

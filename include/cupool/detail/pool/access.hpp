@@ -138,7 +138,6 @@ class pool_access::stream_on_device {
                    : nullptr} {}
 
   [[nodiscard]] CUstream get() const noexcept { return stream_; }
-  [[nodiscard]] bool may_capture() const noexcept { return !surely_not_capturing(stream_); }
 
  private:
   CUstream stream_;
