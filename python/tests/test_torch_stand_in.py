@@ -84,3 +84,13 @@ def test_importing_cupool_lets_pytorchs_allocator_open_its_handles(first, tmp_pa
     monkeypatch.setattr(_torch_receiving, "_open_pages", lambda *arguments: "ours")
     open_storage = importlib.import_module("torch").UntypedStorage._new_shared_cuda
     assert [open_storage(0, handle) for handle in (b"\x7fcupool\1", b"\2c")] == ["ours", "theirs"]
+
+
+def test_a_missing_pytorch_is_an_import_error_beside_a_finder_of_the_old_kind(monkeypatch):
+    monkeypatch.delitem(sys.modules, "torch", raising=False)
+    old = types.SimpleNamespace(find_module=lambda name, path=None: None)
+    with monkeypatch.context() as patch, warnings.catch_warnings():
+        warnings.simplefilter("ignore", ImportWarning)
+        patch.setattr(sys, "meta_path", [_torch_receiving._TeachAtImport(), old])
+        with pytest.raises(ModuleNotFoundError):
+            importlib.import_module("torch")

@@ -55,7 +55,8 @@ class _TeachAtImport(importlib.abc.MetaPathFinder):
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         if name != "torch":
             return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        # Old copies of six install a finder that has only `find_module`.
+        later = [one for one in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(one, "find_spec")]
         spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec is None or not hasattr(spec.loader, "exec_module"):
             return spec
