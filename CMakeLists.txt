@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(cupool VERSION 1.9.0 DESCRIPTION "Stream-ordered CUDA memory pools for cuda::mr" LANGUAGES CXX)
+project(cupool VERSION 1.9.0 DESCRIPTION "Stream-ordered CUDA memory pools for cuda::mr" LANGUAGES NONE)
 
 option(CUPOOL_BUILD_TOOLS "Build cupool-replay" ${PROJECT_IS_TOP_LEVEL})
 option(CUPOOL_BUILD_TESTS "Build the tests (needs Catch2 v3)" ${PROJECT_IS_TOP_LEVEL})
@@ -7,22 +7,24 @@ option(CUPOOL_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
 option(CUPOOL_BUILD_BENCHMARKS "Build the benchmarks (needs Google Benchmark)" OFF)
 option(CUPOOL_INSTALL "Generate the install rules" ${PROJECT_IS_TOP_LEVEL})
 
+if(CUPOOL_BUILD_TOOLS OR CUPOOL_BUILD_TESTS OR CUPOOL_BUILD_EXAMPLES OR CUPOOL_BUILD_BENCHMARKS)
+  set(has_programs ON)
+else()
+  set(has_programs OFF)
+endif()
+# CMake cannot link a C++ target into a project whose only language is CUDA. There, nvcc builds the library.
+if(has_programs OR NOT CMAKE_CUDA_COMPILER_LOADED)
+  enable_language(CXX)
+endif()
+
 include(GNUInstallDirs)
 include(cmake/cupool-dependencies.cmake)
+include(cmake/cupool-library.cmake)
 
-add_library(cupool INTERFACE)
-add_library(cupool::cupool ALIAS cupool)
-target_include_directories(cupool INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
-                                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_compile_features(cupool INTERFACE cxx_std_17 cuda_std_17)
-target_link_libraries(cupool INTERFACE cupool::dependencies)
-
-include(cmake/cupool-compiled.cmake)
-
-if(CUPOOL_BUILD_TOOLS OR CUPOOL_BUILD_TESTS OR CUPOOL_BUILD_EXAMPLES OR CUPOOL_BUILD_BENCHMARKS)
+if(has_programs)
   include(cmake/development.cmake)
 else()
-  cupool_define_compiled(${PROJECT_SOURCE_DIR}/include)
+  cupool_define_targets(${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 endif()
 if(CUPOOL_BUILD_TOOLS OR CUPOOL_BUILD_TESTS OR CUPOOL_BUILD_BENCHMARKS)
   include(cmake/replay-libraries.cmake)

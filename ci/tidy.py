@@ -23,11 +23,13 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 # These need other allocators' headers, and so are checked only where the build has them.
 OPTIONAL = re.compile(r"/benchmarks/core/peers/|/rmm\.cpp$")
+# These are checked through the two in src/parts.
+IN_PARTS = re.compile(rf"{re.escape(str(ROOT))}/src/(?!parts/)")
 LOCK_MISUSE = ROOT / "test/headers/lock_misuse.cpp"
 # A build with CUPOOL_NO_GPU leaves these out, so the compiler's warnings come from here.
 BENCHMARKS = ROOT / "benchmarks"
 BACKEND = ROOT / "python/src/cupool/_backend"
-MODULE = ROOT / "python/native/module.cpp"
+MODULE = ROOT / "python/native/bindings/module.cpp"
 WARNINGS = ["-Wall", "-Wextra", "-Werror"]
 INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)[>"]', re.MULTILINE)
 
@@ -49,6 +51,7 @@ def preprocessor_flags(command: str, directory: Path) -> list[str]:
 def library_flags(cuda: Path) -> list[str]:
     """What any user of the headers needs; enough for sources that other projects build."""
     return [
+        f"-I{ROOT}",
         f"-I{ROOT}/include",
         f"-I{ROOT}/tools",
         f"-I{BACKEND}",
@@ -168,6 +171,9 @@ def main() -> int:
         return len(due) - len(passed)
 
     sources = [file.resolve() for file in args.files if file.suffix in (".cpp", ".cu")]
+    if any(IN_PARTS.match(str(source)) for source in sources):
+        outside = [source for source in sources if not source.is_relative_to(ROOT / "src")]
+        sources = [*outside, *(ROOT / "src/parts").iterdir()]
     sources = [source for source in sources if source in known or not OPTIONAL.search(str(source))]
     batches: dict[tuple[Path, Path], list[Path]] = {}
     for source in sources:

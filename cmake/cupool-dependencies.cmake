@@ -1,4 +1,4 @@
-# Defines cupool::dependencies, all that the headers need from outside. This file is installed too, so that a
+# Defines cupool::dependencies, all that the library needs from outside. This file is installed too, so that a
 # consumer gets its own toolkit and CCCL and not the ones that the package was made with.
 if(TARGET cupool::dependencies)
   return()

@@ -2,7 +2,7 @@
 
 option(CUPOOL_WERROR "Treat warnings in the project's own programs as errors" OFF)
 option(CUPOOL_BATCH "Compile the sources of a test program or tool together" OFF)
-option(CUPOOL_NO_GPU "Build the benchmarks and release 1.0's exporter and importer only on request" OFF)
+option(CUPOOL_NO_GPU "Build the benchmarks  only on request" OFF)
 set(CUPOOL_SANITIZE "" CACHE STRING "Value of -fsanitize for host code, such as address,undefined or thread")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -61,8 +61,9 @@ function(cupool_use_rmm target)
                         ${cupool_rmm}/rapids_logger/lib64/librapids_logger.so -Wl,--pop-state)
 endfunction()
 
-# Warnings and sanitizers: every target of the project links this.
+# Warnings, sanitizers and <src/...>: every target of the project links this.
 add_library(cupool_options INTERFACE)
+target_include_directories(cupool_options INTERFACE ${PROJECT_SOURCE_DIR})
 target_compile_options(cupool_options INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>"
   "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra;--extended-lambda>")
@@ -90,24 +91,15 @@ if(CUPOOL_SANITIZE)
 endif()
 
 # After the settings above, so that it gets them.
-cupool_define_compiled(${PROJECT_SOURCE_DIR}/include)
+cupool_define_targets(${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(cupool_compiled PRIVATE cupool_options)
 
-# The project's own programs can be copied and installed alone, so they never link a shared cupool.
-get_target_property(compiled_type cupool_compiled TYPE)
-if(compiled_type STREQUAL STATIC_LIBRARY)
-  add_library(cupool_static ALIAS cupool_compiled)
-else()
-  cupool_add_library(cupool_static STATIC ${PROJECT_SOURCE_DIR}/include)
-  target_link_libraries(cupool_static PRIVATE cupool_options)
-endif()
-
 # cupool_add_executable(<name> SOURCES <file>... [LIBRARIES <target>...] [CUPOOL <target>]): a program in <build>/bin.
-# CUPOOL is the build of cupool that it links, by default the compiled library.
+# CUPOOL is the build of cupool that it links, by default the static one.
 function(cupool_add_executable name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" CUPOOL "SOURCES;LIBRARIES")
   if(NOT arg_CUPOOL)
-    set(arg_CUPOOL cupool_static)
+    set(arg_CUPOOL cupool::cupool)
   endif()
   add_executable(${name} ${arg_SOURCES})
   target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} ${arg_CUPOOL} cupool_options)

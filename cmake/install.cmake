@@ -1,12 +1,14 @@
 include(CMakePackageConfigHelpers)
 
 set(package_dir ${CMAKE_INSTALL_DATADIR}/cmake/cupool)
+set(source_dir ${CMAKE_INSTALL_DATADIR}/cupool/src)
+configure_package_config_file(cmake/cupool-config.cmake.in cupool-config.cmake INSTALL_DESTINATION ${package_dir}
+  PATH_VARS CMAKE_INSTALL_INCLUDEDIR source_dir NO_SET_AND_CHECK_MACRO NO_CHECK_REQUIRED_COMPONENTS_MACRO)
 write_basic_package_version_file(cupool-config-version.cmake COMPATIBILITY SameMajorVersion ARCH_INDEPENDENT)
 
-install(TARGETS cupool EXPORT cupool-targets)
-install(EXPORT cupool-targets NAMESPACE cupool:: DESTINATION ${package_dir})
 install(DIRECTORY include/cupool TYPE INCLUDE)
-install(FILES cmake/cupool-config.cmake cmake/cupool-dependencies.cmake cmake/cupool-compiled.cmake
+install(DIRECTORY src/ DESTINATION ${source_dir})
+install(FILES cmake/cupool-dependencies.cmake cmake/cupool-library.cmake ${PROJECT_BINARY_DIR}/cupool-config.cmake
               ${PROJECT_BINARY_DIR}/cupool-config-version.cmake DESTINATION ${package_dir})
 install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DATADIR}/doc/cupool)
 

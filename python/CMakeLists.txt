@@ -10,16 +10,16 @@ add_subdirectory(${library} library)
 
 get_directory_property(library_version DIRECTORY ${library} DEFINITION PROJECT_VERSION)
 if(SKBUILD AND NOT SKBUILD_PROJECT_VERSION VERSION_EQUAL library_version)
-  message(FATAL_ERROR "pyproject.toml says ${SKBUILD_PROJECT_VERSION}, but the headers are ${library_version}")
+  message(FATAL_ERROR "pyproject.toml says ${SKBUILD_PROJECT_VERSION}, but the library is ${library_version}")
 endif()
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind 3.1 CONFIG REQUIRED)
 
 # In a domain of its own, its settings and error translators do not reach other nanobind modules.
-nanobind_add_module(_native NOMINSIZE PROTECT_STACK NB_SUPPRESS_WARNINGS NB_DOMAIN cupool native/module.cpp)
+nanobind_add_module(_native NOMINSIZE PROTECT_STACK NB_SUPPRESS_WARNINGS NB_DOMAIN cupool native/bindings/module.cpp)
 target_link_libraries(_native PRIVATE cupool::cupool)
-target_include_directories(_native PRIVATE src/cupool/_backend)
+target_include_directories(_native PRIVATE ${library} src/cupool/_backend)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 # Without a CUDA runtime of its own, one build works beside frameworks for any CUDA version.
 set_target_properties(_native PROPERTIES CUDA_RUNTIME_LIBRARY None VISIBILITY_INLINES_HIDDEN ON)

@@ -9,7 +9,7 @@ endif()
 include(Catch)
 
 # What the tests link, unless they say otherwise.
-cupool_add_library(cupool_asserting STATIC ${PROJECT_SOURCE_DIR}/include)
+cupool_add_library(cupool_asserting STATIC ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(cupool_asserting PUBLIC CUPOOL_ASSERTIONS)
 target_link_libraries(cupool_asserting PRIVATE cupool_options)
 target_compile_options(cupool_asserting PRIVATE $<$<CONFIG:Release>:-O1>)
@@ -22,7 +22,7 @@ set(CMAKE_CUDA_FLAGS_RELEASE -O0)
 # Other projects' headers take most of a test file's build. clang-tidy does without this, and so finds a missing include.
 file(CONFIGURE OUTPUT empty.cpp CONTENT "")
 add_library(cupool_test_prefix OBJECT EXCLUDE_FROM_ALL ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
-target_link_libraries(cupool_test_prefix PRIVATE cupool::cupool cupool_options Catch2::Catch2)
+target_link_libraries(cupool_test_prefix PRIVATE cupool::headers cupool_options Catch2::Catch2)
 target_precompile_headers(cupool_test_prefix PRIVATE <catch2/catch_test_macros.hpp> <catch2/generators/catch_generators.hpp>
   <catch2/matchers/catch_matchers_string.hpp> <cuda/memory_resource> <cuda/std/mdspan> <cuda/std/span>
   <deque> <filesystem> <functional> <list> <map> <memory_resource> <mutex> <random> <set> <sstream> <thread>)
@@ -65,7 +65,7 @@ function(cupool_add_test name)
                        TEST_SPEC ${arg_ONLY} PROPERTIES LABELS ${label} SKIP_RETURN_CODE 4 TIMEOUT 300)
 endfunction()
 
-foreach(part core heap adapters rmm released packaging replay ipc torch headers docs)
+foreach(part core heap adapters rmm packaging replay ipc torch headers docs)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${part}/CMakeLists.txt)
     add_subdirectory(${part})
   endif()

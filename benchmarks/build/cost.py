@@ -1,4 +1,4 @@
-"""Prints the CPU time and the code size of compiling one allocate and free. Arguments go to the compiler."""
+"""Prints the CPU time and the code size of compiling cupool. Arguments go to the compiler."""
 
 import os
 import resource
@@ -19,8 +19,8 @@ void round_trip(cudaStream_t stream) {
 """
 FILES = {
     "<cuda/memory_resource> alone": "#include <cuda/memory_resource>\n",
-    "cupool::compiled": "#define CUPOOL_COMPILED\n" + ROUND_TRIP,
-    "cupool::cupool": ROUND_TRIP,
+    "one allocation and free": ROUND_TRIP,
+    "the library, once": f'#include "{ROOT}/src/cupool.cpp"\n',
 }
 
 

@@ -20,7 +20,7 @@ function(add_peer name)
 endfunction()
 
 if(CUPOOL_PEER_CUB)
-  add_peer(cub LIBRARIES cupool::cupool)
+  add_peer(cub LIBRARIES cupool::headers)
 endif()
 if(CUPOOL_PEER_CCCL)
   add_peer(cccl INCLUDES ${CUPOOL_PEER_CCCL})

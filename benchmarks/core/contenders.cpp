@@ -1,6 +1,6 @@
 // cupool through its public resources on each backing, the driver's allocators, and the floor.
 #include <cupool/cupool.hpp>
-#include <cupool/detail/driver/load.hpp>
+#include <src/driver/load.hpp>
 
 #include "contender.hpp"
 

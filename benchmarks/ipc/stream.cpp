@@ -6,10 +6,10 @@
 
 #include <cstdio>
 #include <cupool/cupool.hpp>
-#include <cupool/detail/ipc/board.hpp>
 #include <cupool/ipc.hpp>
 #include <deque>
 #include <optional>
+#include <src/ipc/board.hpp>
 
 #include "kernels.hpp"
 

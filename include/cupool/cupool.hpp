@@ -1,13 +1,15 @@
-// Pools, resources and everything else that a plain host compiler can build, apart from sharing, RMM and
-// the runtime's functions.
+// All of cupool that a host compiler can build with only the toolkit. thrust.hpp and rmm.hpp each add to it.
 #pragma once
 
+#include <cupool/cub.hpp>
 #include <cupool/errors.hpp>
 #include <cupool/graph_group.hpp>
 #include <cupool/host_allocator.hpp>
+#include <cupool/ipc.hpp>
 #include <cupool/pools.hpp>
 #include <cupool/properties.hpp>
 #include <cupool/resources.hpp>
+#include <cupool/runtime.hpp>
 #include <cupool/snapshot.hpp>
 #include <cupool/trace.hpp>
 #include <cupool/unique_buffer.hpp>

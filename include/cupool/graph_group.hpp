@@ -1,11 +1,15 @@
 // Graphs that share their scratch memory.
 #pragma once
 
-#include <cupool/detail/driver/null_stream.hpp>
+#include <cupool/detail/hit/null_stream.hpp>
 #include <cupool/pools.hpp>
 #include <memory>
 
 CUPOOL_BEGIN_NAMESPACE
+
+namespace detail {
+class scratch_group;
+}  // namespace detail
 
 /// For graphs that never run at the same time, in whatever order. They share the memory of the large blocks
 /// that their captures allocate from the pool and free again. A block that outlives its capture shares
@@ -14,8 +18,7 @@ CUPOOL_BEGIN_NAMESPACE
 /// Copies refer to the same group, and keep the pool alive. The graphs do not need it once they have joined.
 class graph_group {
  public:
-  explicit graph_group(const memory_pool_base& pool)
-      : pool_{detail::interface_of(pool)}, shared_{cache().make_group()} {}
+  CUPOOL_API explicit graph_group(const memory_pool_base& pool);
   // There are no moves, so that no group is ever empty.
   graph_group(const graph_group&) = default;
   graph_group& operator=(const graph_group&) = default;
@@ -24,14 +27,14 @@ class graph_group {
   /// Call it while `stream` captures, before that capture's first allocation from the pool. Otherwise it
   /// throws `std::invalid_argument`. It covers every stream of the capture.
   void join(cuda::stream_ref stream, detail::null_stream meaning = detail::null_stream_here) const {
-    cache().join_group(shared_, meaning.resolve(stream.get()));
+    join_on(meaning.resolve(stream.get()));
   }
 
   /// False for a pool that cannot have pages. Each graph then keeps its own memory, as it does with no group.
   [[nodiscard]] bool shares_memory() const noexcept { return shared_ != nullptr; }
 
  private:
-  [[nodiscard]] detail::block_cache& cache() const { return detail::with_known_layout(*pool_).cache; }
+  CUPOOL_API void join_on(CUstream stream) const;
 
   detail::pool_ref pool_;
   std::shared_ptr<detail::scratch_group> shared_;

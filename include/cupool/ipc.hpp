@@ -5,3 +5,4 @@
 #include <cupool/ipc/channel.hpp>
 #include <cupool/ipc/error.hpp>
 #include <cupool/ipc/handles.hpp>
+#include <cupool/ipc/limits.hpp>

@@ -1,14 +1,13 @@
 // The three kinds of pool, and each device's default ones.
 #pragma once
 
-#include <cupool/detail/base/function.hpp>
-#include <cupool/detail/pool/allocating.hpp>
-#include <cupool/detail/pool/creation.hpp>
-#include <cupool/detail/pool/defaults.hpp>
-#include <cupool/detail/pool/devices.hpp>
+#include <cupool/detail/adapters/allocating.hpp>
+#include <cupool/detail/adapters/devices.hpp>
+#include <cupool/detail/adapters/pool_calls.hpp>
 #include <cupool/errors.hpp>
 #include <cupool/properties.hpp>
 #include <cupool/snapshot.hpp>
+#include <functional>
 #include <initializer_list>
 #include <utility>
 
@@ -29,25 +28,25 @@ class memory_pool_base {
  public:
   /// With `backing::pages`, few blocks or none come from this pool, and its settings do not reach the rest.
   /// Null with `backing::plain`.
-  [[nodiscard]] cudaMemPool_t get() const noexcept { return state_->handle(); }
+  [[nodiscard]] CUPOOL_API cudaMemPool_t get() const noexcept;
 
   /// The one in effect, which is never `automatic`.
-  [[nodiscard]] cupool::backing backing() const noexcept { return state_->backing_in_effect(); }
+  [[nodiscard]] CUPOOL_API cupool::backing backing() const noexcept;
 
   /// Releases idle memory until at most `bytes` are reserved, or nothing idle is left. Waits for the work
   /// that still uses freed memory, if need be on the whole device, and so can invalidate an open capture.
-  void trim_to(std::size_t bytes) const { state_->trim_to(bytes); }
+  CUPOOL_API void trim_to(std::size_t bytes) const;
 
   template <int Id, class Value, bool Settable>
   [[nodiscard]] Value attribute(detail::pool_attribute<Id, Value, Settable>) const {
-    return static_cast<Value>(state_->attribute(static_cast<CUmemPool_attribute>(Id)));
+    return static_cast<Value>(read_attribute(static_cast<CUmemPool_attribute>(Id)));
   }
 
   template <int Id, class Value, bool Settable>
   void set_attribute(detail::pool_attribute<Id, Value, Settable>,
                      typename detail::pool_attribute<Id, Value, Settable>::type value) const {
     static_assert(Settable, "cupool: this attribute is read-only");
-    state_->set_attribute(static_cast<CUmemPool_attribute>(Id), value);
+    write_attribute(static_cast<CUmemPool_attribute>(Id), value);
   }
 
   // `devices` is a number, a `cuda::device_ref`, or a range or braced list of either. If one is refused, none
@@ -81,37 +80,30 @@ class memory_pool_base {
   }
 
   /// Whether it can at least read.
-  [[nodiscard]] bool is_accessible_from(int device) const { return state_->is_accessible_from(device); }
+  [[nodiscard]] CUPOOL_API bool is_accessible_from(int device) const;
   template <class Device, detail::if_device_ref<Device> = 0>
   [[nodiscard]] bool is_accessible_from(Device device) const {
     return is_accessible_from(device.get());
   }
 
   /// Whether `pointer`, which may be any, lies in a live block.
-  [[nodiscard]] bool owns(const void* pointer) const { return state_->owns(pointer); }
+  [[nodiscard]] CUPOOL_API bool owns(const void* pointer) const;
 
   /// All zero after exit has begun, and in a forked child.
-  [[nodiscard]] pool_statistics statistics() const {
-    pool_statistics result;
-    state_->statistics(&result, sizeof result);
-    return result;
-  }
+  [[nodiscard]] CUPOOL_API pool_statistics statistics() const;
 
   /// Empty after exit has begun, and in a forked child.
-  [[nodiscard]] pool_snapshot snapshot() const {
-    if (!detail::driver_usable()) return {};
-    return detail::with_known_layout(*state_).snapshot();
-  }
+  [[nodiscard]] CUPOOL_API pool_snapshot snapshot() const;
 
   /// `handler` runs, with no lock held, when an allocation is about to throw. It may free memory and return
   /// true for another try. An empty function removes it.
   void set_out_of_memory_handler(std::function<bool(const out_of_memory&)> handler) const {
     detail::process();  // Keeps the handler's library loaded.
-    detail::with_known_layout(*state_).set_handler(std::move(handler));
+    set_handler(std::move(handler));
   }
 
   friend bool operator==(const memory_pool_base& a, const memory_pool_base& b) noexcept {
-    return a.state_.get() == b.state_.get();
+    return a.state_ == b.state_;
   }
   friend bool operator!=(const memory_pool_base& a, const memory_pool_base& b) noexcept { return !(a == b); }
 
@@ -129,20 +121,22 @@ class memory_pool_base {
   ~memory_pool_base() = default;
 
  private:
-  friend const detail::pool_ref& detail::interface_of(const memory_pool_base& pool) noexcept;
+  friend const detail::pool_ref& detail::ref_of(const memory_pool_base& pool) noexcept;
 
   template <class Devices>
   void set_access(const Devices& devices, CUmemAccess_flags flags) const {
-    const std::vector<int> numbers = detail::numbers_of(devices);
-    state_->set_access_from(numbers.data(), numbers.size(), flags);
+    change_access(detail::numbers_of(devices), flags);
   }
+
+  [[nodiscard]] CUPOOL_API std::size_t read_attribute(CUmemPool_attribute which) const;
+  CUPOOL_API void write_attribute(CUmemPool_attribute which, std::size_t value) const;
+  CUPOOL_API void change_access(const std::vector<int>& devices, CUmemAccess_flags flags) const;
+  CUPOOL_API void set_handler(std::function<bool(const out_of_memory&)> handler) const;
 
   detail::pool_ref state_;
 };
 
-inline const detail::pool_ref& detail::interface_of(const memory_pool_base& pool) noexcept {
-  return pool.state_;
-}
+inline const detail::pool_ref& detail::ref_of(const memory_pool_base& pool) noexcept { return pool.state_; }
 
 class device_memory_pool : public memory_pool_base,
                            public detail::allocating<device_memory_pool, cuda::mr::device_accessible> {
@@ -166,7 +160,7 @@ class device_memory_pool : public memory_pool_base,
   }
 
   /// For a wrapped pool, the device that was current when it was first wrapped.
-  [[nodiscard]] int device() const noexcept { return detail::interface_of(*this)->device(); }
+  [[nodiscard]] int device() const noexcept { return detail::device_of_pool(detail::ref_of(*this)); }
 };
 
 /// Page-locked host memory that every GPU can reach.
@@ -195,7 +189,7 @@ class pinned_memory_pool
 
   /// -1 if someone else has created the pool, or it is on no particular node.
   [[nodiscard]] int numa_id() const noexcept {
-    const location place = detail::interface_of(*this)->where();
+    const location place = detail::place_of_pool(detail::ref_of(*this));
     return place.type == location::kind::numa ? place.id : -1;
   }
 };
@@ -218,7 +212,9 @@ class managed_memory_pool
     return managed_memory_pool{detail::adopt_pool(detail::memory_kind::managed, native)};
   }
 
-  [[nodiscard]] location preferred_location() const noexcept { return detail::interface_of(*this)->where(); }
+  [[nodiscard]] location preferred_location() const noexcept {
+    return detail::place_of_pool(detail::ref_of(*this));
+  }
 
   /// Whether the driver has managed pools: it is for CUDA 13, and every device has concurrent managed access.
   /// `backing::plain` needs neither.
@@ -247,7 +243,7 @@ inline managed_memory_pool& default_managed_pool(int device = detail::default_de
 
 /// For the pool's own device.
 inline void set_default_pool(const device_memory_pool& pool) {
-  detail::set_default(detail::memory_kind::device, pool.device(), pool);
+  detail::set_default(detail::memory_kind::device, detail::device_of_pool(detail::ref_of(pool)), pool);
 }
 inline void set_default_pool(const pinned_memory_pool& pool, int device = detail::default_device()) {
   detail::set_default(detail::memory_kind::pinned, device, pool);
@@ -275,7 +271,3 @@ void set_default_pool(const Pool& pool, Device device) {
 }
 
 CUPOOL_END_NAMESPACE
-
-#ifndef CUPOOL_COMPILED
-#include <cupool/detail/pool/defaults.ipp>
-#endif

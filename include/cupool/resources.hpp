@@ -3,7 +3,7 @@
 
 #include <cstddef>
 #include <cupool/detail/base/version.hpp>
-#include <cupool/detail/driver/null_stream.hpp>
+#include <cupool/detail/hit/null_stream.hpp>
 #include <cupool/pools.hpp>
 
 CUPOOL_BEGIN_NAMESPACE
@@ -17,24 +17,24 @@ class basic_resource {
   /// Usable by work that is queued on `stream` afterwards.
   [[nodiscard]] void* allocate(cuda::stream_ref stream, std::size_t bytes,
                                std::size_t alignment = default_alignment) const {
-    return allocate_from(state(), stream_of(*this, stream), bytes, alignment);
+    return ref().allocate(stream_of(*this, stream), bytes, alignment);
   }
 
   /// No new owner touches the memory before the work now queued on `stream` has ended.
   void deallocate(cuda::stream_ref stream, void* pointer, std::size_t bytes,
                   std::size_t /*alignment*/ = default_alignment) const noexcept {
-    deallocate_to(state(), stream_of(*this, stream), pointer, bytes);
+    ref().deallocate(stream_of(*this, stream), pointer, bytes);
   }
 
   /// Usable at once, on every stream.
   [[nodiscard]] void* allocate_sync(std::size_t bytes, std::size_t alignment = default_alignment) const {
-    return allocate_from(state(), nullptr, bytes, alignment);
+    return ref().allocate(nullptr, bytes, alignment);
   }
 
   /// The caller's own work on the memory must have ended.
   void deallocate_sync(void* pointer, std::size_t bytes,
                        std::size_t /*alignment*/ = default_alignment) const noexcept {
-    deallocate_to(state(), nullptr, pointer, bytes);
+    ref().deallocate(nullptr, pointer, bytes);
   }
 
   // The names of CCCL 2.8 and 3.0.
@@ -66,14 +66,14 @@ class basic_resource {
   /// Makes the reuse of the block that contains `pointer` also wait for what `other` has queued now. `other`
   /// is never touched again.
   void record_use(const void* pointer, cuda::stream_ref other) const {
-    state().record_use(pointer, stream_of(*this, other));
+    record_use_in_pool(ref(), pointer, stream_of(*this, other));
   }
 
   /// Like `record_use`, but for what `other` has queued at the block's free. `other` must live until then,
   /// and cannot be a per-thread default stream. No other thread may begin or end a capture on it during that
   /// free.
   void record_stream(const void* pointer, cuda::stream_ref other) const {
-    state().record_stream(pointer, stream_of(*this, other));
+    record_stream_in_pool(ref(), pointer, stream_of(*this, other));
   }
 
   [[nodiscard]] Pool& pool() noexcept { return pool_; }
@@ -93,16 +93,12 @@ class basic_resource {
   }
 
  protected:
-  basic_resource(const Pool& pool, null_stream meaning) noexcept : pool_{pool}, null_stream_{meaning} {
-    process();  // Lets `has_known_layout` say yes, also in a program whose pools come from a shared library.
-  }
+  basic_resource(const Pool& pool, null_stream meaning) noexcept : pool_{pool}, null_stream_{meaning} {}
   basic_resource(pool_ref&& pool, null_stream meaning) noexcept
-      : pool_{std::move(pool)}, null_stream_{meaning} {
-    process();
-  }
+      : pool_{std::move(pool)}, null_stream_{meaning} {}
 
  private:
-  [[nodiscard]] pool_interface& state() const noexcept { return *interface_of(pool_); }
+  [[nodiscard]] const pool_ref& ref() const noexcept { return ref_of(pool_); }
 
   Pool pool_;
   null_stream null_stream_;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cstddef>
-#include <cupool/resources.hpp>
+#include <cupool/cupool.hpp>
 #include <rmm/error.hpp>
 #include <stdexcept>
 

@@ -5,13 +5,21 @@
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
-#include <cupool/detail/driver/null_stream.hpp>
-#include <cupool/detail/pool/drop_in.hpp>
+#include <cupool/detail/base/compiler.hpp>
+#include <cupool/detail/base/memory_kind.hpp>
+#include <cupool/detail/hit/null_stream.hpp>
+#include <optional>
 #include <type_traits>
 
 CUPOOL_BEGIN_NAMESPACE
 
 namespace detail {
+
+// These two give nothing if the call is the runtime's to answer: the machine has no such pool, the stream is
+// capturing, or the pointer is not cupool's. A null `stream` means synchronous.
+CUPOOL_API std::optional<cudaError_t> drop_in_allocate(void** result, std::size_t bytes, memory_kind kind,
+                                                       CUstream stream) noexcept;
+CUPOOL_API std::optional<cudaError_t> drop_in_free(void* pointer, CUstream stream) noexcept;
 
 /// Lets cudaGetLastError show a failure, by making a call that the runtime refuses in the same way.
 inline cudaError_t as_last_error(cudaError_t status) noexcept {

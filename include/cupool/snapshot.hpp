@@ -53,7 +53,3 @@ struct pool_snapshot {
 CUPOOL_API std::ostream& operator<<(std::ostream& out, const pool_snapshot& snapshot);
 
 CUPOOL_END_NAMESPACE
-
-#ifndef CUPOOL_COMPILED
-#include <cupool/detail/pool/snapshot.ipp>
-#endif

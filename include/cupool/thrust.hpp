@@ -11,10 +11,10 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cupool/cupool.hpp>
 #include <cupool/detail/adapters/elements.hpp>
 #include <cupool/detail/adapters/runtime.hpp>
 #include <cupool/detail/adapters/stream_resource.hpp>
-#include <cupool/resources.hpp>
 #include <iterator>
 #include <nv/target>
 #include <type_traits>

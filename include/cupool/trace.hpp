@@ -16,14 +16,4 @@ CUPOOL_API void start_trace(const std::string& path);
 /// Ends the trace and returns its files. A program need not call this: each row is written as it happens.
 CUPOOL_API std::vector<std::string> stop_trace();
 
-namespace detail {
-
-/// Called whenever a pool is created.
-CUPOOL_API void trace_if_environment_asks();
-
-}  // namespace detail
 CUPOOL_END_NAMESPACE
-
-#ifndef CUPOOL_COMPILED
-#include <cupool/detail/trace/control.ipp>
-#endif

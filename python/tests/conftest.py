@@ -30,20 +30,6 @@ def pytest_runtest_setup(item):
                 pytest.skip(f"needs {module}")
 
 
-@pytest.fixture
-def no_compiler(monkeypatch, tmp_path):
-    """Makes `cupool.torch.install` fall back to the plug-in."""
-    monkeypatch.setenv("CUPOOL_BUILD_DIR", str(tmp_path / "builds"))
-    monkeypatch.setenv("CXX", str(tmp_path / "no-compiler"))
-    monkeypatch.setenv("PYTHONWARNINGS", "ignore:cupool")
-
-
-@pytest.fixture(params=["backend", "plug-in"])
-def either_interface(request):
-    if request.param == "plug-in":
-        request.getfixturevalue("no_compiler")
-
-
 def pytest_pyfunc_call(pyfuncitem):
     from children import Child
 

@@ -11,7 +11,8 @@ import weakref
 import pytest
 
 import cupool
-from simulated_gpu import Stream, allocate, machine, simulated
+from simulated_gpu import Stream, machine, simulated
+from simulated_torch import allocate
 
 pytestmark = [simulated, pytest.mark.needs("cupy")]
 
@@ -140,7 +141,7 @@ def test_gpus_without_peer_access_get_plain_memory_or_a_warning(gpus, peer_acces
     with machine(gpus=gpus, peer_access=peer_access) as gpu, warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
         if obstacle == "an earlier pool":
-            allocate(1, 0, None)
+            allocate(1)
         cupy = cupy_on_cupool()
         for device in [*range(gpus)] * 2:
             gpu.set_device(device)

@@ -9,7 +9,7 @@ from both import MIB, block, keep_busy
 from children import run_script
 
 torch = pytest.importorskip("torch")
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("either_interface")]
+pytestmark = pytest.mark.gpu
 
 
 def install_and_load_kernels():

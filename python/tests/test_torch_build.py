@@ -1,4 +1,4 @@
-"""Building the backend for the installed PyTorch, and the plug-in that stands in where that cannot be done.
+"""Building the backend for the installed PyTorch.
 
 A small installation stands for PyTorch, and a few lines for the backend's source. The compiler is real.
 """

@@ -7,7 +7,7 @@ import pytest
 import cupool
 
 torch = pytest.importorskip("torch")
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("either_interface")]
+pytestmark = pytest.mark.gpu
 
 COUNT = 2**22
 

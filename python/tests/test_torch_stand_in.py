@@ -8,6 +8,7 @@ import warnings
 
 import pytest
 
+import cupool
 from cupool import _torch_receiving, _torch_settings
 
 STAND_IN = """
@@ -70,6 +71,29 @@ def test_each_ignored_key_warns_once_and_pytorch_never_sees_the_backend():
     ]
     assert given[0] == "roundup_power2_divisions:[256:1,>:4],expandable_segments:True"
     assert not any("backend" in text for text in given)
+
+
+@pytest.mark.parametrize("limit", [None, 2**30])
+def test_without_a_backend_install_warns_once_with_the_reason_and_changes_nothing(limit):
+    # It has nothing that could be patched, so any attempt raises.
+    torch = sys.modules["torch"] = types.SimpleNamespace(
+        __file__="torch/__init__.py",
+        __version__="2.10.0",
+        version=types.SimpleNamespace(cuda="13.0", git_version="", debug=False),
+        cuda=types.SimpleNamespace(is_initialized=lambda: False),
+    )
+    environment = dict(os.environ)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        cupool.torch.install(max_pool_size=limit)
+        torch.cuda.is_initialized = lambda: True
+        cupool.torch.install()
+    [warning] = caught
+    assert (warning.category, warning.filename) == (RuntimeWarning, __file__)
+    assert "keeps its own allocator" in str(warning.message)
+    assert "this is 2.10.0" in str(warning.message)
+    assert ("max_pool_size" in str(warning.message)) == bool(limit)
+    assert dict(os.environ) == environment
 
 
 @pytest.mark.parametrize("first", ["cupool", "torch"])

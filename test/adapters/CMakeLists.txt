@@ -11,8 +11,8 @@ cupool_add_test(test_containers SANITIZE VERSIONS SOURCES containers.cpp LIBRARI
 
 function(add_misuse number adapter promise)
   add_library(misuse_${number} OBJECT EXCLUDE_FROM_ALL misuse.cpp)
-  target_link_libraries(misuse_${number} PRIVATE cupool::cupool)
-  target_compile_definitions(misuse_${number} PRIVATE CUPOOL_COMPILED MISUSE=${number})
+  target_link_libraries(misuse_${number} PRIVATE cupool::headers)
+  target_compile_definitions(misuse_${number} PRIVATE MISUSE=${number})
   set_target_properties(misuse_${number} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
   add_test(NAME "misuse: ${promise}" COMMAND ${CMAKE_COMMAND} --build ${PROJECT_BINARY_DIR} -t misuse_${number})
   set_tests_properties("misuse: ${promise}" PROPERTIES LABELS host RESOURCE_LOCK build_folder

@@ -1,4 +1,5 @@
 #include <thrust/scan.h>
+#include <src/base/surroundings.hpp>
 
 #include <catch2/catch_template_test_macros.hpp>
 #include <cstdint>

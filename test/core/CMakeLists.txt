@@ -1,9 +1,9 @@
 # What is written against `rig` is compiled once, and linked with the simulated driver and with the GPU.
 function(cupool_add_objects name)
   add_library(${name} OBJECT ${ARGN})
-  target_compile_definitions(${name} PRIVATE CUPOOL_COMPILED CUPOOL_ASSERTIONS)
+  target_compile_definitions(${name} PRIVATE CUPOOL_ASSERTIONS)
   target_include_directories(${name} PUBLIC ${PROJECT_SOURCE_DIR}/test)
-  target_link_libraries(${name} PUBLIC cupool::cupool cupool_options Catch2::Catch2)
+  target_link_libraries(${name} PUBLIC cupool::headers cupool_options Catch2::Catch2)
   if(ARGN MATCHES [.]cpp)
     target_precompile_headers(${name} REUSE_FROM cupool_test_prefix)
   endif()
@@ -72,7 +72,7 @@ set_tests_properties("scenario: no-driver" PROPERTIES LABELS host ENVIRONMENT CU
 
 if(TARGET CUDA::nvtx3)
   add_library(profiler_tool MODULE profiler_tool.cpp)
-  target_link_libraries(profiler_tool PRIVATE cupool::cupool cupool_options)
+  target_link_libraries(profiler_tool PRIVATE cupool::headers cupool_options)
   add_test(NAME "scenario: growth, waits and trims are NVTX ranges" COMMAND scenario_simulated ranges)
   set_tests_properties("scenario: growth, waits and trims are NVTX ranges" PROPERTIES LABELS host
     ENVIRONMENT NVTX_INJECTION64_PATH=$<TARGET_FILE:profiler_tool>
@@ -93,16 +93,18 @@ add_test(NAME "core_gpu: compute-sanitizer reports misuse and nothing else"
 set_tests_properties("core_gpu: compute-sanitizer reports misuse and nothing else" PROPERTIES
                      LABELS gpu SKIP_RETURN_CODE 4 TIMEOUT 600)
 
-# For plant_faults.py: only the library and the hit are built again, against broken headers, and are linked first.
-cupool_add_objects(core_faulty_library EXCLUDE_FROM_ALL subject.cpp ${PROJECT_SOURCE_DIR}/include/cupool/compiled/pools.cpp)
-target_include_directories(core_faulty_library BEFORE PRIVATE ${PROJECT_BINARY_DIR}/faulty)
-target_compile_options(core_faulty_library PRIVATE -w)
+# For plant_faults.py: only the library and the hit are built again, from its broken copy, and are linked first.
+set(faulty ${PROJECT_BINARY_DIR}/faulty)
+file(CONFIGURE OUTPUT faulty_pools.cpp CONTENT "#include <src/parts/pools.cpp>\n")
+cupool_add_objects(core_faulty_library EXCLUDE_FROM_ALL subject.cpp ${CMAKE_CURRENT_BINARY_DIR}/faulty_pools.cpp)
+target_include_directories(core_faulty_library BEFORE PRIVATE ${faulty} ${faulty}/include)
+target_compile_options(core_faulty_library PRIVATE -w -O1)
 cupool_add_executable(core_faulty LIBRARIES core_faulty_library core_conformance core_common core_simulated_only
-                                            core_rig_simulated Catch2::Catch2WithMain CUPOOL cupool::cupool)
+                                            core_rig_simulated Catch2::Catch2WithMain CUPOOL cupool::headers)
 cupool_add_executable(scenario_faulty LIBRARIES core_faulty_library core_scenarios core_rig_simulated
-                      CUPOOL cupool::cupool)
+                      CUPOOL cupool::headers)
 cupool_add_executable(host_failures_faulty SOURCES host_failures.cpp
-                      LIBRARIES core_faulty_library core_rig_simulated Catch2::Catch2WithMain CUPOOL cupool::cupool)
-target_compile_definitions(host_failures_faulty PRIVATE CUPOOL_COMPILED CUPOOL_ASSERTIONS)
+                      LIBRARIES core_faulty_library core_rig_simulated Catch2::Catch2WithMain CUPOOL cupool::headers)
+target_compile_definitions(host_failures_faulty PRIVATE CUPOOL_ASSERTIONS)
 set_target_properties(core_faulty scenario_faulty host_failures_faulty PROPERTIES EXCLUDE_FROM_ALL ON EXPORT_COMPILE_COMMANDS OFF)
-set_target_properties(core_faulty_library PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+set_target_properties(core_faulty_library PROPERTIES EXPORT_COMPILE_COMMANDS OFF DISABLE_PRECOMPILE_HEADERS ON)

@@ -1,7 +1,7 @@
 // Which backing a pool gets, and what its figures say on pages.
 #include <core/fixture.hpp>
 #include <core/settings.hpp>
-#include <cupool/detail/driver/native_pool.hpp>
+#include <src/driver/native_pool.hpp>
 
 using namespace cupool;
 using namespace cupool::test;

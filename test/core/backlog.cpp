@@ -1,6 +1,7 @@
 // A stream whose launch queue is full holds up only the threads that use it.
 #include <atomic>
 #include <core/steps.hpp>
+#include <src/base/surroundings.hpp>
 #include <thread>
 
 using namespace cupool;

@@ -1,6 +1,7 @@
 // What a pool gives back without being asked, what a trim leaves, and what graphs take.
 #include <core/probe.hpp>
 #include <core/steps.hpp>
+#include <src/base/surroundings.hpp>
 
 using namespace cupool;
 using namespace cupool::test;

@@ -1,5 +1,6 @@
 // The program's own contexts. A regular one's work ends with it, and a green one's does not.
 #include <core/steps.hpp>
+#include <src/base/surroundings.hpp>
 
 using namespace cupool;
 using namespace cupool::test;

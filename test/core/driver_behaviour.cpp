@@ -1,5 +1,6 @@
 // What cupool relies on the driver to do. These run on the GPU and in simulation, so that the two stay alike.
 #include <core/fixture.hpp>
+#include <src/base/surroundings.hpp>
 #include <thread>
 
 using namespace cupool;

@@ -1,6 +1,7 @@
 // The dedicated blocks behind `cupool::malloc` and its relatives.
 #include <core/steps.hpp>
 #include <cupool/runtime.hpp>
+#include <src/base/surroundings.hpp>
 #include <thread>
 
 using namespace cupool;

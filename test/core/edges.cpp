@@ -1,5 +1,6 @@
 // Graph edges that fire while their kernel still runs.
 #include <core/steps.hpp>
+#include <src/base/surroundings.hpp>
 
 using namespace cupool;
 using namespace cupool::test;

@@ -8,6 +8,7 @@
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <core/rig.hpp>
 #include <core/subject.hpp>
+#include <src/base/surroundings.hpp>
 #include <vector>
 
 namespace cupool::test {

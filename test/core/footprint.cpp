@@ -2,6 +2,7 @@
 #include <catch2/generators/catch_generators_range.hpp>
 #include <core/fixture.hpp>
 #include <core/pool_stage.hpp>
+#include <src/base/surroundings.hpp>
 #include <thread>
 
 using namespace cupool;

@@ -1,5 +1,6 @@
 // What the simulated driver has no counterpart for: the runtime, textures, and races inside the driver.
 #include <cuda_runtime_api.h>
+#include <src/base/surroundings.hpp>
 
 #include <atomic>
 #include <core/steps.hpp>

@@ -1,6 +1,7 @@
 // What pages do that the driver's pool does not: moving, passing between streams, and waiting for the GPU.
 #include <core/scattered.hpp>
 #include <core/steps.hpp>
+#include <src/base/surroundings.hpp>
 
 using namespace cupool;
 using namespace cupool::test;

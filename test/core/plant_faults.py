@@ -1,20 +1,23 @@
-"""Breaks the headers in one way at a time, and shows which simulated tests notice."""
+"""Breaks the library in one way at a time, and shows which simulated tests notice.
+
+A fault is caught by a test that passes without it and fails with it. A test that runs out of time has shown
+neither.
+"""
 
 import argparse
+import dataclasses
+import enum
 import os
-import shutil
 import subprocess
 import sys
+import time
 import tomllib
-from collections.abc import Iterator
-from itertools import islice
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
-HEADERS = ROOT / "include" / "cupool"
-# The files of the PyTorch backend's engine are named from the root, and have tests of their own.
-ENGINE = "python/native"
+COPIED = ["include", "src", "python/native"]
 SCENARIOS = [
     "globals",
     "fork",
@@ -26,6 +29,11 @@ SCENARIOS = [
     "thread-exit",
 ]
 PROPERTY_TEST = "random programs"
+SKIPPED = 4  # Catch2's exit status.
+# A test may take this many times as long as it does without the fault, and then some seconds.
+PATIENCE, GRACE = 10, 5
+LONGEST_TEST = 300
+
 SWITCH = "CUPOOL_PLANTED_FAULT"
 SWITCH_CODE = f"""#ifndef {SWITCH}
 #define {SWITCH}
@@ -36,43 +44,88 @@ inline int cupool_planted_fault() noexcept {{
 }}
 #endif
 """
+NO_FAULT = -1
 
 
-def in_engine(fault: dict) -> bool:
-    return fault["file"].startswith(ENGINE)
+class Outcome(enum.Enum):
+    PASSED = enum.auto()
+    FAILED = enum.auto()
+    TIMED_OUT = enum.auto()
+
+
+@dataclasses.dataclass
+class Test:
+    name: str
+    command: list[str]
+    seconds: float = 0  # Without a fault.
+
+    def run(self, fault: int, timeout: float) -> Outcome:
+        environment = os.environ | {SWITCH: str(fault)}
+        quiet = subprocess.DEVNULL
+        try:
+            status = subprocess.call(
+                self.command, env=environment, stdout=quiet, stderr=quiet, timeout=timeout
+            )
+        except subprocess.TimeoutExpired:
+            return Outcome.TIMED_OUT
+        return Outcome.PASSED if status in (0, SKIPPED) else Outcome.FAILED
 
 
 def suite_of(fault: dict) -> str:
-    return fault.get("suite", "torch" if in_engine(fault) else "core")
+    return fault.get("suite", "torch" if fault["file"].startswith("python/") else "core")
 
 
 def misfits(faults: list[dict]) -> list[str]:
     return [
         f"{fault['name']}: {fault['file']} does not contain this exactly once: {fault['old']}"
         for fault in faults
-        if ((ROOT if in_engine(fault) else HEADERS) / fault["file"]).read_text().count(fault["old"]) != 1
+        if (ROOT / fault["file"]).read_text().count(fault["old"]) != 1
     ]
 
 
-def switched(fault: dict, number: int) -> dict:
-    """The fault, in force only where the environment has its number."""
-    on, old, new = f"::cupool_planted_fault() == {number}", fault["old"], fault["new"]
-    if old.endswith(";"):
-        return fault | {"new": f"{{ if ({on}) {{ {new} }} else {{ {old} }} }}"}
-    return fault | {"new": f"({on} ? ({new}) : ({old}))"}
+def span_of(fault: dict) -> range:
+    start = (ROOT / fault["file"]).read_text().index(fault["old"])
+    return range(start, start + len(fault["old"]))
 
 
-def plant(faults: list[dict], build: Path, preamble: str = "") -> None:
-    copy = build / "faulty" / "cupool"
-    shutil.copytree(HEADERS, copy, copy_function=shutil.copyfile, dirs_exist_ok=True)
-    shutil.copytree(ROOT / ENGINE, copy / ENGINE, copy_function=shutil.copyfile, dirs_exist_ok=True)
+def builds_for(faults: list[dict]) -> list[list[dict]]:
+    """Faults share a build unless their texts overlap. In the first build, all can be switched off."""
+    shared: list[list[dict]] = [[]]
     for fault in faults:
-        header = copy / fault["file"]
-        text = header.read_text()
-        if text.count(fault["old"]) != 1:
-            sys.exit(f"{fault['name']}: overlaps another fault of the sample")
-        header.write_text(preamble + text.replace(fault["old"], fault["new"]))
-    suites = {suite_of(fault) for fault in faults}
+        if not fault.get("alone"):
+            span = set(span_of(fault))
+            for build in shared:
+                if not any(span & set(span_of(other)) for other in build if other["file"] == fault["file"]):
+                    build.append(fault)
+                    break
+            else:
+                shared.append([fault])
+    return shared + [[fault] for fault in faults if fault.get("alone")]
+
+
+def replacement(fault: dict, number: int) -> str:
+    """Unless the fault is `alone`, it is in force only where the environment has its number."""
+    on, old, new = f"::cupool_planted_fault() == {number}", fault["old"], fault["new"]
+    if fault.get("alone"):
+        return new
+    if old.endswith(";"):
+        return f"{{ if ({on}) {{ {new} }} else {{ {old} }} }}"
+    return f"({on} ? ({new}) : ({old}))"
+
+
+def plant(faults: list[dict], suites: set[str], build: Path) -> None:
+    texts = {file: file.read_text() for folder in COPIED for file in (ROOT / folder).rglob("*.?pp")}
+    for number, fault in sorted(enumerate(faults), key=lambda entry: -span_of(entry[1]).start):
+        text, span = texts[ROOT / fault["file"]], span_of(fault)
+        texts[ROOT / fault["file"]] = text[: span.start] + replacement(fault, number) + text[span.stop :]
+    for file in {ROOT / fault["file"] for fault in faults}:
+        texts[file] = SWITCH_CODE + texts[file]
+    for file, text in texts.items():
+        copy = build / "faulty" / file.relative_to(ROOT)
+        if not copy.exists() or copy.read_text() != text:
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_text(text)
+
     targets = [f"{name}_faulty" for name in suites | ({"scenario"} if "core" in suites else set())]
     command = ["cmake", "--build", str(build), "--target", *targets]
     built = subprocess.run(command, capture_output=True, text=True, check=False)
@@ -80,30 +133,49 @@ def plant(faults: list[dict], build: Path, preamble: str = "") -> None:
         sys.exit(built.stdout + built.stderr)
 
 
-def fails(command: list[str]) -> bool:
-    try:
-        return subprocess.run(command, capture_output=True, timeout=30, check=False).returncode not in (0, 4)
-    except subprocess.TimeoutExpired:
-        return True
+def tests_in(suite: str, build: Path) -> list[Test]:
+    program = str(build / "bin" / f"{suite}_faulty")
+    names = subprocess.check_output([program, "--list-tests", "--verbosity", "quiet"], text=True).splitlines()
+    tests = [Test(name, [program, "--abort", name.replace(",", r"\,")]) for name in names]
+    scenarios = SCENARIOS if suite == "core" else []
+    return tests + [Test(f"scenario {s}", [str(build / "bin" / "scenario_faulty"), s]) for s in scenarios]
 
 
-def test_commands(build: Path, fault: dict) -> dict[str, list[str]]:
-    suite = str(build / "bin" / f"{suite_of(fault)}_faulty")
-    listing = [suite, "--list-tests", "--verbosity", "quiet", *([] if fault.get("slow") else ["~[slow]"])]
-    names = subprocess.check_output(listing, text=True).splitlines()
-    commands = {name: [suite, "--abort", name.replace(",", r"\,")] for name in names}
-    scenarios = SCENARIOS if suite_of(fault) == "core" else []
-    return commands | {f"scenario {s}": [str(build / "bin" / "scenario_faulty"), s] for s in scenarios}
+def may_catch(test: Test, fault: dict) -> bool:
+    return test.name.startswith(PROPERTY_TEST) or not fault.get("property")
 
 
-def catchers(fault: dict, build: Path) -> Iterator[str]:
-    """The tests that may count as catching the fault, and do."""
-    commands = test_commands(build, fault)
-    # A property test that passes takes long, so the one on the fault's own backing goes before the others.
+def passes_without_a_fault(test: Test) -> bool:
+    start = time.monotonic()
+    outcome = test.run(NO_FAULT, LONGEST_TEST)
+    test.seconds = time.monotonic() - start
+    return outcome is Outcome.PASSED
+
+
+def try_fault(fault: dict, number: int, tests: list[Test], every_test: bool) -> bool:
+    """Prints the verdict. The quickest tests go first, after the property test on the fault's own backing."""
     own = f"{PROPERTY_TEST} on {fault['name'].partition(':')[0]}"
-    for name in sorted(commands, key=lambda name: (name.startswith(PROPERTY_TEST), not name.startswith(own))):
-        if (name.startswith(PROPERTY_TEST) or not fault.get("property")) and fails(commands[name]):
-            yield name
+    caught, notes = False, []
+    for test in sorted(tests, key=lambda test: (not test.name.startswith(own), test.seconds)):
+        timeout = PATIENCE * test.seconds + GRACE
+        outcome = test.run(number, timeout)
+        if outcome is Outcome.TIMED_OUT:
+            notes.append(f"timed out, which is no catch: {test.name}")
+        elif outcome is Outcome.FAILED:
+            # A switch that is misplaced breaks the code even while it is off.
+            if not fault.get("alone") and test.run(NO_FAULT, timeout) is not Outcome.PASSED:
+                notes.append(f"fails without the fault too: {test.name}")
+                continue
+            caught = True
+            notes.append(f"by {test.name}")
+            if not every_test:
+                break
+    print(
+        "\n  ".join([f"{'caught' if caught else 'MISSED'}: {fault['name']}", *notes]) + "\n",
+        end="",
+        flush=True,
+    )
+    return caught
 
 
 def main() -> int:
@@ -112,7 +184,8 @@ def main() -> int:
     parser.add_argument("only", nargs="*", help="parts of the names of the faults to plant")
     parser.add_argument("--quick", action="store_true", help="plant only a sample")
     parser.add_argument("--every-test", action="store_true", help="list all tests that catch each fault")
-    args = parser.parse_args()
+    parser.add_argument("--jobs", type=int, default=1)
+    args = parser.parse_intermixed_args()
 
     faults = tomllib.loads((HERE / "faults.toml").read_text())["fault"]
     if stale := misfits(faults):
@@ -122,18 +195,31 @@ def main() -> int:
     if not faults:
         sys.exit(f"no fault has any of these in its name: {args.only}")
 
-    if args.quick:  # One build serves the whole sample.
-        plant([switched(fault, number) for number, fault in enumerate(faults)], args.build, SWITCH_CODE)
-    missed = 0
-    for number, fault in enumerate(faults):
-        if args.quick:
-            os.environ[SWITCH] = str(number)
-        else:
-            plant([fault], args.build)
-        failing = list(islice(catchers(fault, args.build), None if args.every_test else 1))
-        print(f"{'caught' if failing else 'MISSED'}: {fault['name']}", *failing, sep="\n  by ", flush=True)
-        missed += not failing
-    return 1 if missed else 0
+    builds = builds_for(faults)
+    suites = set(map(suite_of, faults))
+    plant(builds[0], suites, args.build)
+    all_tests = {suite: tests_in(suite, args.build) for suite in suites}
+
+    def tests_for(fault: dict) -> list[Test]:
+        return [test for test in all_tests[suite_of(fault)] if may_catch(test, fault)]
+
+    with ThreadPoolExecutor(args.jobs) as pool:
+        needed = list({id(test): test for fault in faults for test in tests_for(fault)}.values())
+        passed = pool.map(passes_without_a_fault, needed)
+        if broken := [test.name for test, good in zip(needed, passed, strict=True) if not good]:
+            sys.exit("\n  ".join(["Nothing can be shown, since these do not pass without a fault:", *broken]))
+        print(f"{len(needed)} tests pass without a fault.", flush=True)
+
+        caught = 0
+        for group in filter(None, builds):
+            plant(group, set(map(suite_of, group)), args.build)
+            tries = [
+                pool.submit(try_fault, fault, number, tests_for(fault), args.every_test)
+                for number, fault in enumerate(group)
+            ]
+            caught += sum(one.result() for one in tries)
+    print(f"{caught} of {len(faults)} faults were caught.")
+    return 0 if caught == len(faults) else 1
 
 
 if __name__ == "__main__":

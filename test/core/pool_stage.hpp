@@ -3,8 +3,8 @@
 #pragma once
 
 #include <core/subject.hpp>
-#include <cupool/detail/driver/native_pool.hpp>
 #include <patterns/patterns.hpp>
+#include <src/driver/native_pool.hpp>
 
 namespace cupool::test {
 

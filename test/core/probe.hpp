@@ -2,14 +2,15 @@
 #pragma once
 
 #include <core/subject.hpp>
-#include <cupool/detail/cache/state.hpp>
+#include <src/engine/state.hpp>
+#include <src/pool/pool_state.hpp>
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
 struct cache_probe {
   static cache_state& state_of(const test::subject& pool) {
-    return *with_known_layout(*interface_of(pool.pool())).cache.state_;
+    return *detail::state_of(pool.pool()).cache.state_;
   }
 };
 

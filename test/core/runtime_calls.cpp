@@ -1,8 +1,8 @@
 // What the real runtime makes of cupool's memory, and cupool of the runtime's.
 #include <core/steps.hpp>
-#include <cupool/detail/driver/free_wait.hpp>
-#include <cupool/detail/driver/page_sharing.hpp>
 #include <cupool/runtime.hpp>
+#include <src/driver/free_wait.hpp>
+#include <src/driver/page_sharing.hpp>
 
 using namespace cupool;
 using namespace cupool::test;

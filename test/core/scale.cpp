@@ -20,7 +20,7 @@ TEST_CASE("a hit asks the driver four questions and records no event") {
   CHECK(machine.calls() - before == 8);
 }
 
-TEST_CASE("heaps, events and memory stay bounded over a million short-lived streams", "[slow]") {
+TEST_CASE("heaps, events and memory stay bounded over a million short-lived streams") {
   simulator::machine_description description;
   description.recycle_stream_handles = GENERATE(true, false);
   description.check_order = false;

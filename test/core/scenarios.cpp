@@ -1,6 +1,7 @@
 // The life of a process. Each scenario needs a process of its own: `scenario <name>`.
 #include <sys/wait.h>
 #include <unistd.h>
+#include <src/base/surroundings.hpp>
 
 #include <core/rig.hpp>
 #include <core/subject.hpp>

@@ -1,6 +1,7 @@
 // Stream order: no new owner touches memory before the work of the old one has ended.
 #include <core/steps.hpp>
 #include <optional>
+#include <src/base/surroundings.hpp>
 #include <thread>
 
 using namespace cupool;

@@ -1,6 +1,6 @@
 #include <core/subject.hpp>
-#include <cupool/detail/pool/registry.hpp>
-#include <cupool/detail/source/native_creation.hpp>
+#include <src/backing/native_creation.hpp>
+#include <src/pool/registry.hpp>
 
 namespace cupool::test {
 namespace {
@@ -42,7 +42,7 @@ void subject::free(CUstream stream, void* pointer) const noexcept {
 }
 
 bool subject::resize(CUstream stream, void*& pointer, std::size_t old_bytes, std::size_t bytes) const {
-  return detail::interface_of(pool())->resize(stream, pointer, old_bytes, bytes);
+  return detail::resize_in_pool(detail::ref_of(pool()), stream, pointer, old_bytes, bytes);
 }
 
 void subject::record_stream(const void* pointer, CUstream stream) const {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cupool/cupool.hpp>
-#include <cupool/detail/pool/access.hpp>
+#include <src/pool/access.hpp>
 #include <string>
 
 namespace cupool::test {

@@ -1,7 +1,7 @@
 // Several GPUs, several NUMA nodes and older drivers, in simulation.
 #include <core/simulated.hpp>
-#include <cupool/detail/driver/native_pool.hpp>
 #include <optional>
+#include <src/driver/native_pool.hpp>
 
 using namespace cupool;
 using namespace cupool::test;

@@ -32,7 +32,6 @@ endforeach()
 
 if(sources)
   add_library(cupool_docs OBJECT EXCLUDE_FROM_ALL ${sources})
-  target_link_libraries(cupool_docs PRIVATE cupool::cupool cupool_options)
-  target_compile_definitions(cupool_docs PRIVATE CUPOOL_COMPILED)
+  target_link_libraries(cupool_docs PRIVATE cupool::headers cupool_options)
   target_compile_options(cupool_docs PRIVATE -O0)
 endif()

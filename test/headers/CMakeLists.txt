@@ -1,15 +1,16 @@
 # The target cupool_headers compiles each header on its own: with the host compiler, unless it needs nvcc.
 find_package(Python3 3.9 REQUIRED COMPONENTS Interpreter)
-file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/include
-     ${PROJECT_SOURCE_DIR}/include/*.hpp)
-list(REMOVE_ITEM headers cupool/rmm.hpp)  # test/rmm includes it first.
+file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
+     ${PROJECT_SOURCE_DIR}/include/*.hpp ${PROJECT_SOURCE_DIR}/src/*.hpp)
+list(REMOVE_ITEM headers include/cupool/rmm.hpp)  # test/rmm includes it first.
+set(internal "^src/|/detail/")
 if(CUPOOL_EXPECTED_CCCL)
   # The internal ones stand alone on one CCCL if they do on any.
-  list(FILTER headers EXCLUDE REGEX /detail/)
+  list(FILTER headers EXCLUDE REGEX ${internal})
 endif()
 
 add_library(cupool_headers OBJECT EXCLUDE_FROM_ALL)
-target_link_libraries(cupool_headers PRIVATE cupool::cupool cupool_options)
+target_link_libraries(cupool_headers PRIVATE cupool::headers cupool_options)
 target_compile_options(cupool_headers PRIVATE -O0 $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wshadow>)
 
 foreach(header IN LISTS headers)
@@ -19,21 +20,23 @@ foreach(header IN LISTS headers)
   else()
     string(APPEND source .cpp)
   endif()
-  if(CUPOOL_BATCH AND header MATCHES /detail/)
+  if(CUPOOL_BATCH AND header MATCHES ${internal})
     list(APPEND chained ${header})
     list(APPEND chain_sources ${source})
   else()
     file(CONFIGURE OUTPUT ${source} CONTENT "#include <${header}>\n")
   endif()
   target_sources(cupool_headers PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${source})
-  # These are compiled header-only. Between them, they bring in all that is left to the compiled library.
-  if(NOT header MATCHES "^cupool/(pools|ipc|runtime|snapshot|trace)[.]hpp$")
-    set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/${source} PROPERTIES COMPILE_DEFINITIONS CUPOOL_COMPILED)
-  endif()
 endforeach()
 
+# The library compiles its sources together, which would hide a missing include.
+if(NOT CUPOOL_BATCH)
+  file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/*/*.cpp)
+  target_sources(cupool_headers PRIVATE ${sources})
+endif()
+
 if(chained)
-  list(TRANSFORM headers PREPEND ${PROJECT_SOURCE_DIR}/include/ OUTPUT_VARIABLE files)
+  list(TRANSFORM headers PREPEND ${PROJECT_SOURCE_DIR}/ OUTPUT_VARIABLE files)
   add_custom_command(OUTPUT chains.stamp BYPRODUCTS ${chain_sources} DEPENDS chains.py ${files}
     COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/chains.py ${CMAKE_CURRENT_BINARY_DIR} ${chained}
     COMMAND ${CMAKE_COMMAND} -E touch chains.stamp)

@@ -9,17 +9,16 @@ import argparse
 import re
 from pathlib import Path
 
-INCLUDE = Path(__file__).resolve().parent.parent.parent / "include"
+from layers import ROOT, included_by
 
 
 def leading_includes(header: str) -> list[str]:
     """What the header includes before any code or condition."""
     found = []
-    for line in (INCLUDE / header).read_text().splitlines():
-        if match := re.match(r"#include <(cupool/.*)>", line):
-            found.append(match[1])
-        elif line and not line.startswith(("//", "#pragma once", "#include")):
+    for line in (ROOT / header).read_text().splitlines():
+        if line and not line.startswith(("//", "#pragma once", "#include")):
             break
+        found += included_by(header, line)
     return found
 
 
@@ -57,7 +56,7 @@ def fewest_chains(headers: list[str]) -> dict[str, list[str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where the sources go")
-    parser.add_argument("headers", nargs="+", help="as they are included")
+    parser.add_argument("headers", nargs="+", help="from the root")
     args = parser.parse_args()
 
     chains = fewest_chains(args.headers)

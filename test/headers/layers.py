@@ -1,79 +1,117 @@
 """Holds the sources to the layers of docs/architecture.md."""
 
+import os
 import re
 import unittest
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-LAYERS = ["base", "driver", "heap", "order", "source", "cache", "pool"]
-VALUES = ["errors.hpp", "properties.hpp", "snapshot.hpp"]
-FACADE = ["detail/cache/block_cache.hpp"]
-PUBLIC = r"(ipc/)?\w+\.hpp"
-ACCESS = r"detail/pool/access\.hpp"
-PAGES = r"detail/source/page_map\.hpp"
+LAYERS = ["base", "driver", "heap", "order", "backing", "engine", "pool"]
+PYTHON_LAYERS = ["frameworks", "buffers", "torch", "bindings"]
+
+PUBLIC = r"include/cupool/(ipc/)?\w+\.hpp"
+VALUES = r"include/cupool/(errors|properties|snapshot)\.hpp"
+BASE = r"(include/cupool/detail|src)/base/.*"
+HEAP = r"(include/cupool/detail|src)/heap/.*"
+HIT = r"include/cupool/detail/hit/.*"
+FACADE = r"src/engine/block_cache\.hpp"
+CLIENT = [PUBLIC, BASE, r".*/hit/null_stream\.hpp", r"src/(pool/access\.hpp|ipc/.*|driver/(?!table).*)"]
+
+
+def included_by(path, text):
+    """The files of the project that `text` includes, from the root."""
+    found = [f"include/{name}" for name in re.findall("#include <(cupool/.*)>", text)]
+    found += re.findall("#include <(src/.*)>", text)
+    names = re.findall(r'#include "(\S*)"', text)
+    return found + [os.path.normpath(Path(path).parent / name) for name in names]
 
 
 def patterns_for(path):
-    """What the file at `path`, from the root, may include of cupool's. None if there is no rule."""
-    inside = path.removeprefix("include/cupool/")
-    if layer := re.match(rf"detail/({'|'.join(LAYERS)})/", inside):
-        name = layer[1]
-        if name in ("base", "heap"):
-            return [f"detail/(base|{name})/.*"]
-        below = [other for other in LAYERS[: LAYERS.index(name)] if other != "cache"]
-        allowed = [f"detail/({'|'.join([*below, name])})/.*", *VALUES]
-        return [*allowed, *FACADE, PUBLIC] if name == "pool" else allowed
-    if re.match("(detail/)?ipc", inside) or path.startswith("tools/replay/"):
-        return [PUBLIC, ACCESS, r"detail/(base|ipc)/.*", r"detail/driver/(?!table).*"]
-    if path.startswith("python/native/"):
-        return [PUBLIC, ACCESS, r"detail/(base|ipc)/.*", r"detail/driver/(?!table).*", PAGES]
-    if inside.startswith(("detail/trace/", "detail/adapters/")):
-        return [PUBLIC, "detail/(base|trace|adapters)/.*", r"detail/pool/stream_calls\.hpp"]
-    if re.fullmatch(PUBLIC, inside):
-        return [PUBLIC, r"detail/(base|pool|trace|adapters)/.*", r"detail/driver/(?!table).*"]
-    return None if inside.startswith("compiled/") else []
+    """What the file at `path`, from the root, may include."""
+    if re.fullmatch(BASE, path):
+        patterns = [BASE]
+    elif re.fullmatch(HEAP, path):
+        patterns = [BASE, HEAP]
+    elif re.fullmatch(HIT, path):
+        patterns = [BASE, HEAP, HIT]
+    elif re.match(rf"include/cupool/detail/adapters/|{PUBLIC}", path):
+        patterns = [".*"]
+    elif layer := re.match(rf"src/({'|'.join(LAYERS)})/", path):
+        below = [other for other in LAYERS[: LAYERS.index(layer[1])] if other != "engine"]
+        patterns = [BASE, HEAP, HIT, VALUES, f"src/({'|'.join([*below, layer[1]])})/.*"]
+        patterns += [FACADE, "include/.*"] if layer[1] == "pool" else []
+    elif layer := re.match(rf"python/native/({'|'.join(PYTHON_LAYERS)})/", path):
+        reached = "|".join(PYTHON_LAYERS[: PYTHON_LAYERS.index(layer[1]) + 1])
+        patterns = [*CLIENT, r"src/backing/page_map\.hpp", f"python/native/({reached})/.*"]
+    elif path.startswith(("src/ipc/", "tools/replay/")):
+        patterns = [*CLIENT, "tools/replay/.*"]
+    elif path.startswith("src/trace/"):
+        patterns = [PUBLIC, BASE, "src/trace/.*"]
+    else:
+        patterns = [r"src/.*\.cpp"] if re.match(r"src/(parts/|cupool\.cpp)", path) else []
+    # A program is built with only the first of these folders in reach.
+    return [f"(?=include/){pattern}" for pattern in patterns] if path.startswith("include/") else patterns
 
 
 def violations(path, text):
-    found = []
     patterns = patterns_for(path)
-    for header in re.findall(r"#include <cupool/(.*)>", text):
-        if patterns is not None and not any(re.fullmatch(pattern, header) for pattern in patterns):
-            found.append(f"{path} includes {header}")
+    found = [
+        f"{path} includes {header}"
+        for header in included_by(path, text)
+        if not any(re.fullmatch(pattern, header) for pattern in patterns)
+    ]
     code = re.sub(r'//.*|#include .*|"(\\.|[^"\\\n])*"', "", text)
-    if "/detail/driver/" not in path:
+    if not re.match(r"src/driver/|.*/hit/stream_query\.hpp", path):
         table = r"\b(?:the_)?(?:driver|sharing)\(\)|\bentry_point\b|\bcu[A-Z]\w+\("
         found += [f"{path} uses {use}" for use in re.findall(table, code)]
-    if not re.match(r"include/cupool/(detail/(pool|cache|adapters)/|\w+\.hpp)", path):
-        insides = r"\b(?:pool_state|block_cache|interface_of|with_known_layout)\b"
+    if not re.match(r"src/(pool|engine)/|include/", path):
+        insides = r"\b(?:pool_state|pool_front|block_cache|ref_of|state_of)\b"
         found += [f"{path} uses {use}" for use in re.findall(insides, code)]
     return found
 
 
+def files_in(*folders):
+    return [str(file.relative_to(ROOT)) for folder in folders for file in (ROOT / folder).rglob("*.?pp")]
+
+
+def reach(*paths):
+    found = list(paths)
+    for path in found:
+        found += [name for name in included_by(path, (ROOT / path).read_text()) if name not in found]
+    return set(found)
+
+
 class Layers(unittest.TestCase):
     def test_the_sources_keep_to_their_layers(self):
-        folders = [ROOT / "include", ROOT / "python/native", ROOT / "tools/replay"]
-        files = [file for folder in folders for file in folder.rglob("*.?pp")]
+        files = files_in("include", "src", "python/native", "tools/replay")
         assert len(files) > 100
-        found = [v for file in files for v in violations(str(file.relative_to(ROOT)), file.read_text())]
+        found = [v for file in files for v in violations(file, (ROOT / file).read_text())]
         assert not found, found
 
-    def test_the_compiled_library_has_every_definition(self):
-        sources = "".join(file.read_text() for file in (ROOT / "include/cupool/compiled").iterdir())
-        wanted = {str(file.relative_to(ROOT / "include")) for file in ROOT.glob("include/**/*.ipp")}
-        assert set(re.findall("#include <(.*)>", sources)) == wanted
+    def test_one_source_has_the_whole_library(self):
+        assert {file for file in files_in("src") if file.endswith(".cpp")} <= reach("src/cupool.cpp")
+
+    def test_one_header_has_all_but_thrust_and_rmm_and_each_of_those_has_it(self):
+        everything, thrust, rmm = (f"include/cupool/{name}.hpp" for name in ("cupool", "thrust", "rmm"))
+        left_out = set(files_in("include")) - reach(everything)
+        assert {file for file in left_out if re.fullmatch(PUBLIC, file)} == {thrust, rmm}
+        assert everything in reach(thrust) & reach(rmm)
+        assert left_out <= reach(thrust, rmm), "what no public header needs belongs in src/"
 
     def test_each_kind_of_breach_is_noticed(self):
-        detail = "include/cupool/detail"
         for path, text in [
-            (f"{detail}/heap/a.hpp", "#include <cupool/detail/driver/stream.hpp>"),
-            (f"{detail}/order/a.hpp", "#include <cupool/detail/cache/tuning.hpp>"),
-            (f"{detail}/pool/a.hpp", "#include <cupool/detail/cache/state.hpp>"),
-            (f"{detail}/new/a.hpp", "#include <cupool/detail/base/abi.hpp>"),
-            (f"{detail}/cache/a.hpp", "driver().event_query(event);"),
-            (f"{detail}/ipc/a.hpp", "#include <cupool/detail/pool/pool_state.hpp>"),
+            ("include/cupool/a.hpp", "#include <src/base/mutex.hpp>"),
+            ("include/cupool/detail/hit/a.hpp", '#include "../../../../src/base/mutex.hpp"'),
+            ("src/heap/a.hpp", '#include "../driver/stream.hpp"'),
+            ("src/order/a.hpp", '#include "../engine/tuning.hpp"'),
+            ("src/pool/a.hpp", '#include "../engine/state.hpp"'),
+            ("src/new/a.hpp", "#include <cupool/detail/base/abi.hpp>"),
+            ("src/engine/a.hpp", "driver().event_query(event);"),
+            ("src/ipc/a.hpp", '#include "../pool/pool_state.hpp"'),
             ("tools/replay/a.cpp", "cuCtxSynchronize();"),
-            ("python/native/a.hpp", "detail::interface_of(pool)"),
+            ("python/native/torch/a.hpp", "detail::state_of(pool)"),
+            ("python/native/frameworks/a.hpp", '#include "../torch/streams.hpp"'),
+            ("python/native/a.hpp", '#include "frameworks/blocking.hpp"'),
         ]:
             with self.subTest(text):
                 assert len(violations(path, text)) == 1

@@ -1,6 +1,5 @@
 // Mistakes that the lock annotations must catch. ci/lint fails unless exactly the marked lines are refused.
-#define CUPOOL_COMPILED
-#include <cupool/detail/cache/wait.hpp>
+#include <src/engine/wait.hpp>
 
 using namespace cupool::detail;
 

@@ -4,6 +4,7 @@
 #include <catch2/catch_test_macros.hpp>
 #include <cupool/detail/heap/heap.hpp>
 #include <list>
+#include <src/heap/record_depot.hpp>
 
 namespace cupool::test {
 

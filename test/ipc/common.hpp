@@ -1,8 +1,8 @@
 // Helpers for the sharing tests, with and without a GPU.
 #pragma once
 
-#include <cupool/detail/ipc/background.hpp>
 #include <cupool/ipc.hpp>
+#include <src/ipc/background.hpp>
 
 #include <catch2/catch_test_macros.hpp>
 

@@ -4,9 +4,9 @@
 #include <catch2/matchers/catch_matchers_string.hpp>
 
 #include <cstring>
-#include <cupool/detail/ipc/imports.hpp>
 #include <deque>
 #include <random>
+#include <src/ipc/imports.hpp>
 
 using namespace cupool;
 using namespace cupool::test;

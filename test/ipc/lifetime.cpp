@@ -1,9 +1,9 @@
 // Order, lifetime and devices, on the simulated driver.
 #include <catch2/generators/catch_generators.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
-#include <cupool/detail/ipc/grants.hpp>
 #include <deque>
 #include <random>
+#include <src/ipc/grants.hpp>
 
 #include "simulated_sharing.hpp"
 

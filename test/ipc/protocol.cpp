@@ -1,8 +1,8 @@
 // Sockets, trust, and what a channel does with messages that a test has damaged on their way.
 #include <catch2/generators/catch_generators.hpp>
-#include <cupool/detail/ipc/rendezvous.hpp>
 #include <fstream>
 #include <functional>
+#include <src/ipc/rendezvous.hpp>
 
 #include "sample_messages.hpp"
 #include "simulated_sharing.hpp"

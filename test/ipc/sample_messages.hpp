@@ -1,6 +1,6 @@
 #pragma once
 
-#include <cupool/detail/ipc/wire.hpp>
+#include <src/ipc/wire.hpp>
 
 namespace cupool::test {
 

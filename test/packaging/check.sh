@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# check.sh install|archive|subdirectory|fetch <version>: builds and runs consumer/ outside the checkout.
+# check.sh install|archive|subdirectory|fetch|command-line <version>: builds and runs consumer/ outside the checkout.
 set -euo pipefail
 way=$1
 version=$2
@@ -12,7 +12,7 @@ cd "$work"
 fail() { echo "FAILED: $*" >&2; exit 1; }
 
 mkdir cupool
-cp -r "$here"/../../{CMakeLists.txt,LICENSE,cmake,include,tools,test,examples} cupool
+cp -r "$here"/../../{CMakeLists.txt,LICENSE,cmake,include,src,tools,test,examples} cupool
 cp -r "$here/consumer" consumer
 
 configure_package() {
@@ -40,7 +40,8 @@ case $way in
     "$cmake" --build package --target package
     tar -xzf "package/cupool-$version.tar.gz"
     rm -rf cupool package
-    options=(-DCMAKE_PREFIX_PATH="$work/cupool-$version" -DWANTED_VERSION="$version" -DLANGUAGE=CUDA)
+    options=(-DCMAKE_PREFIX_PATH="$work/cupool-$version" -DWANTED_VERSION="$version")
+    "$cmake" -S consumer -B only-cuda "${options[@]}" -DLANGUAGE=CUDA
     ;;
   subdirectory)
     options=(-DSOURCE_FOLDER="$work/cupool")
@@ -49,7 +50,11 @@ case $way in
     git -C cupool init --quiet --initial-branch=main
     git -C cupool add .
     git -C cupool -c user.name=cupool -c user.email=cupool@localhost commit --quiet --no-gpg-sign -m Snapshot
-    options=(-DSOURCE_URL="file://$work/cupool")
+    options=(-DSOURCE_URL="file://$work/cupool" -DLANGUAGE=CUDA)
+    ;;
+  command-line)
+    "$CUDACXX" -std=c++17 -Icupool/include consumer/compiled.cpp cupool/src/cupool.cpp -o program
+    exec ./program
     ;;
   *) fail "unknown way: $way" ;;
 esac
@@ -57,23 +62,13 @@ esac
 "$cmake" -S consumer -B build "${options[@]}"
 "$cmake" --build build
 build/consumer
-
-extra=$(find build -name '*.o' -path '*.dir/*' ! -path '*/consumer.dir/*')
-[[ -z $extra ]] || fail "cupool::cupool added to the consumer's build: $extra"
-
-# From here on, a fetched copy is a subdirectory like any other.
-[[ $way != fetch ]] || exit 0
-
-"$cmake" --build build --target compiled_consumer
 build/compiled_consumer
+
+[[ $(readelf --dynamic build/consumer) != *libcupool* ]] || fail "cupool::cupool is not static"
 symbols=$(nm --demangle "$(find build -name compiled.cpp.o)")
 grep -q ' U cupool::.*allocate_on_miss' <<< "$symbols" || fail "the miss is not left to the library"
-! grep -E 'cupool::.*(cache_state|timeline|export_link)' <<< "$symbols" || fail "more than the hit is inline"
+! grep -E 'cupool::.*(pool_state|block_cache|export_link)' <<< "$symbols" || fail "more than the hit is inline"
 linked=$(readelf --dynamic build/compiled_consumer)
 [[ $linked == *"libcupool-consumer.so.${version%.*}]"* ]] && type=shared || type=static
 [[ $type == "${wanted_type:-static}" ]] || fail "the compiled library is $type"
-if [[ $type == shared ]]; then
-  exported=$(nm --dynamic --defined-only --demangle build/libcupool-consumer.so)
-  grep -q 'typeinfo for cupool::.*pool_state$' <<< "$exported" || fail "a hit cannot be built with UBSan"
-fi
 [[ $(readelf --dynamic build/consumer)$linked != *libcuda.so* ]] || fail "the consumer links the driver"

@@ -376,9 +376,9 @@ class Simulated(EitherDriver, Case):
         self.assertEqual(*flags)
 
 
-class Released(Case):
+class Stored(Case):
     def test_a_trace_of_release_1_0_is_read_whole(self):
-        answer = self.replay(Path(__file__).resolve().parents[1] / "released" / "1.0.csv")
+        answer = self.replay(Path(__file__).with_name("cupool-1.0.csv"))
         expected = {
             "events": 14,
             "allocations": 7,

@@ -5,9 +5,10 @@ cupool_add_test(test_torch SANITIZE SOURCES ${sources} LIBRARIES cupool_simulato
 target_include_directories(test_torch PRIVATE ${PROJECT_SOURCE_DIR}/python/native ${interface})
 
 # For plant_faults.py.
+set(faulty ${PROJECT_BINARY_DIR}/faulty)
 cupool_add_executable(torch_faulty SOURCES ${sources} LIBRARIES core_faulty_library cupool_simulator Catch2::Catch2WithMain
-                      CUPOOL cupool::cupool)
-target_compile_definitions(torch_faulty PRIVATE CUPOOL_COMPILED CUPOOL_ASSERTIONS)
-target_include_directories(torch_faulty BEFORE PRIVATE ${PROJECT_BINARY_DIR}/faulty ${PROJECT_BINARY_DIR}/faulty/cupool/python/native ${interface})
+                      CUPOOL cupool::headers)
+target_compile_definitions(torch_faulty PRIVATE CUPOOL_ASSERTIONS)
+target_include_directories(torch_faulty BEFORE PRIVATE ${faulty} ${faulty}/include ${faulty}/python/native ${interface})
 target_compile_options(torch_faulty PRIVATE -w)
 set_target_properties(torch_faulty PROPERTIES EXCLUDE_FROM_ALL ON EXPORT_COMPILE_COMMANDS OFF UNITY_BUILD ON)

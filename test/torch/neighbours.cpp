@@ -1,6 +1,6 @@
 // What other libraries expect of a tensor's memory.
 #include <core/settings.hpp>
-#include <cupool/detail/pool/environment.hpp>
+#include <src/pool/environment.hpp>
 
 #include "stage.hpp"
 

@@ -1,9 +1,9 @@
 // The two allocators that a trace is replayed through. A null stream means a synchronous call.
 #pragma once
 
-#include <cupool/detail/driver/native_pool.hpp>
-#include <cupool/detail/pool/access.hpp>
 #include <map>
+#include <src/driver/native_pool.hpp>
+#include <src/pool/access.hpp>
 #include <string>
 #include <vector>
 

@@ -2,8 +2,8 @@
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
-#include <cupool/detail/base/size_units.hpp>
 #include <functional>
+#include <src/base/size_units.hpp>
 #include <string_view>
 #include <vector>
 

@@ -1,7 +1,7 @@
 // The simulated driver's entry points. test/core/driver_behaviour.cpp holds them to the real ones.
-#include <cupool/detail/driver/device.hpp>
 #include <simulator/accesses.hpp>
 #include <simulator/entry_point.hpp>
+#include <src/driver/device.hpp>
 #include <thread>
 
 namespace cupool::simulator {

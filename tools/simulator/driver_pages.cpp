@@ -2,8 +2,8 @@
 // capture.
 #include <sys/mman.h>
 
-#include <cupool/detail/driver/page_sharing.hpp>
 #include <simulator/entry_point.hpp>
+#include <src/driver/page_sharing.hpp>
 #include <utility>
 
 namespace cupool::simulator {

@@ -2,11 +2,12 @@
 #pragma once
 
 #include <algorithm>
-#include <cupool/detail/base/mutex.hpp>
 #include <cupool/detail/base/process.hpp>
-#include <cupool/detail/driver/table.hpp>
 #include <set>
 #include <simulator/world.hpp>
+#include <src/base/mutex.hpp>
+#include <src/base/surroundings.hpp>
+#include <src/driver/table.hpp>
 
 namespace cupool::simulator {
 

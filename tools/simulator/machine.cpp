@@ -1,8 +1,8 @@
 // The program's side of the simulation: streams, kernels, graphs and injected failures.
-#include <cupool/detail/driver/free_wait.hpp>
-#include <cupool/detail/pool/default_table.hpp>
-#include <cupool/detail/pool/registry.hpp>
 #include <simulator/accesses.hpp>
+#include <src/driver/free_wait.hpp>
+#include <src/pool/default_table.hpp>
+#include <src/pool/registry.hpp>
 #include <stdexcept>
 
 namespace cupool::simulator {

@@ -2,13 +2,13 @@
 // address, so the machine's race check sees both sides of a channel whose ends are in one process.
 #pragma once
 
-#include <cupool/detail/driver/native_pool.hpp>
-#include <cupool/detail/ipc/board.hpp>
 #include <list>
 #include <map>
 #include <mutex>
 #include <set>
 #include <simulator/machine.hpp>
+#include <src/driver/native_pool.hpp>
+#include <src/ipc/board.hpp>
 #include <thread>
 
 namespace cupool::simulator {

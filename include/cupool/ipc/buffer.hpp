@@ -1,6 +1,6 @@
 #pragma once
 
-#include <cupool/detail/ipc/wire.hpp>
+#include <cupool/ipc/error.hpp>
 #include <cupool/resources.hpp>
 #include <memory>
 #include <string>
@@ -18,7 +18,7 @@ struct received_block;
 template <class T>
 std::string_view as_metadata(const T& value) noexcept {
   static_assert(std::is_trivially_copyable_v<T> && !std::is_pointer_v<T>, "metadata travels as plain bytes");
-  return detail::bytes_of(value);
+  return {reinterpret_cast<const char*>(&value), sizeof value};
 }
 
 /// Another process's block, usable by work that is queued on `stream()` after the receive. It goes back to
@@ -42,16 +42,21 @@ class buffer {
   template <class T>
   [[nodiscard]] T metadata_as() const {
     static_assert(std::is_trivially_copyable_v<T>, "metadata travels as plain bytes");
-    if (metadata().size() == sizeof(T)) return detail::read_record<T>(metadata());
-    throw error{errc::malformed_message, "the buffer has " + std::to_string(metadata().size()) +
-                                             " bytes of metadata, not " + std::to_string(sizeof(T))};
+    if (metadata().size() != sizeof(T)) {
+      throw error{errc::malformed_message, "the buffer has " + std::to_string(metadata().size()) +
+                                               " bytes of metadata, not " + std::to_string(sizeof(T))};
+    }
+    T value;
+    metadata().copy(reinterpret_cast<char*>(&value), sizeof value);
+    return value;
   }
 
   [[nodiscard]] cuda::stream_ref stream() const noexcept { return stream_handle(); }
 
   /// Releases on `stream` from now on, which the caller has ordered after all work on the buffer so far. Call
   /// it before the old stream is destroyed.
-  void set_stream(cuda::stream_ref stream, detail::null_stream meaning = detail::null_stream_here) {
+  void set_stream(cuda::stream_ref stream,
+                  cupool::detail::null_stream meaning = cupool::detail::null_stream_here) {
     move_to(meaning.resolve(stream.get()));
   }
 
@@ -82,7 +87,3 @@ class buffer {
 
 }  // namespace ipc
 CUPOOL_END_NAMESPACE
-
-#ifndef CUPOOL_COMPILED
-#include <cupool/detail/ipc/buffer.ipp>
-#endif

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <cupool/detail/base/descriptor.hpp>
 #include <cupool/ipc/buffer.hpp>
+#include <cupool/ipc/limits.hpp>
 #include <memory>
 #include <string>
 #include <utility>
@@ -17,11 +18,6 @@ namespace detail {
 class bound_socket;
 struct channel_end;
 }  // namespace detail
-
-inline constexpr std::size_t max_metadata_size = detail::metadata_limit;
-
-/// The most buffers that one direction of a channel can have out at once.
-inline constexpr std::size_t max_outstanding = detail::slot_count;
 
 /// Whom a channel may be with. A peer can reach the whole of every pool that it gets a block from.
 struct trust {
@@ -58,7 +54,7 @@ class channel {
   /// Waits for the next message, but not for the GPU: it is `stream` that waits for the sender's work. Throws
   /// `errc::peer_closed` after the last buffer.
   buffer receive(cuda::stream_ref stream, std::chrono::milliseconds timeout = forever,
-                 detail::null_stream meaning = detail::null_stream_here) {
+                 cupool::detail::null_stream meaning = cupool::detail::null_stream_here) {
     return receive_on(meaning.resolve(stream.get()), timeout);
   }
 
@@ -84,7 +80,7 @@ class channel {
     CUPOOL_API void operator()(detail::channel_end* end) const noexcept;
   };
 
-  CUPOOL_API explicit channel(detail::unique_fd socket);
+  CUPOOL_API explicit channel(cupool::detail::unique_fd socket);
 
   [[nodiscard]] CUPOOL_API detail::channel_end& opened() const;
   CUPOOL_API void send_block(const memory_pool_base& from, const void* pointer, std::size_t bytes,
@@ -116,7 +112,3 @@ class listener {
 
 }  // namespace ipc
 CUPOOL_END_NAMESPACE
-
-#ifndef CUPOOL_COMPILED
-#include <cupool/detail/ipc/channel.ipp>
-#endif

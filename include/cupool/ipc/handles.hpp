@@ -1,10 +1,9 @@
 // Sharing over a transport of the user's own, such as MPI. Order and lifetime are then the user's too.
 #pragma once
 
-#include <fcntl.h>
-
 #include <cupool/detail/base/descriptor.hpp>
-#include <cupool/detail/ipc/wire.hpp>
+#include <cupool/ipc/error.hpp>
+#include <cupool/ipc/limits.hpp>
 #include <cupool/resources.hpp>
 #include <memory>
 #include <type_traits>
@@ -19,17 +18,14 @@ class pool_import;
 class segment_import;
 }  // namespace detail
 
-/// The largest block that can be shared.
-inline constexpr std::size_t max_block_size = detail::segment_limit;
-
 /// Versioned bytes that name a pool and its GPU or NUMA node.
 struct pool_description {
-  alignas(8) unsigned char bytes[sizeof(detail::pool_record)];
+  alignas(8) unsigned char bytes[112];
 };
 
 /// Versioned bytes that name a block of a pool.
 struct block_handle {
-  alignas(8) unsigned char bytes[sizeof(detail::block_record)];
+  alignas(8) unsigned char bytes[128];
 };
 
 static_assert(std::is_trivially_copyable_v<pool_description> && std::is_trivially_copyable_v<block_handle>);
@@ -41,17 +37,14 @@ class pool_handle {
   pool_handle() = default;
 
   /// Takes over `fd`, and makes it close-on-exec.
-  explicit pool_handle(const pool_description& description, int fd = -1) noexcept
-      : description_{description}, fd_{fd} {
-    if (fd_) ::fcntl(fd, F_SETFD, FD_CLOEXEC);
-  }
+  CUPOOL_API explicit pool_handle(const pool_description& description, int fd = -1) noexcept;
 
   [[nodiscard]] const pool_description& description() const noexcept { return description_; }
   [[nodiscard]] int fd() const noexcept { return fd_.get(); }
 
  private:
   pool_description description_{};
-  detail::unique_fd fd_;
+  cupool::detail::unique_fd fd_;
 };
 
 /// `type` chooses for a pool that has both kinds of handle; by default the descriptor.
@@ -136,7 +129,3 @@ class imported_pool {
 
 }  // namespace ipc
 CUPOOL_END_NAMESPACE
-
-#ifndef CUPOOL_COMPILED
-#include <cupool/detail/ipc/handles.ipp>
-#endif

@@ -1,8 +1,8 @@
 // A block as a Python object. A buffer and each of its views hold a reference, and the last one frees it.
 #pragma once
 
-#include <cupool/detail/driver/capture_gate.hpp>
 #include <deque>
+#include <src/driver/capture_gate.hpp>
 
 #include "../buffers/block.hpp"
 #include "captures.hpp"

@@ -84,13 +84,6 @@ inline void bind_framework_pools(nb::module_& module) {
     return detail::name_of(pool->pool().backing());
   });
   module.def(
-      "reset_peaks",
-      [](int device) {
-        if (framework_pool* const pool = pools().find(memory_kind::device, device))
-          cache_books{*pool}.reset_peaks();
-      },
-      unlocked{});
-  module.def(
       "trim",
       [](std::size_t keep_bytes) {
         for (const memory_kind kind : {memory_kind::device, memory_kind::pinned})

@@ -1,7 +1,7 @@
 // The native half of `_pools.py`.
 #pragma once
 
-#include "../blocking.hpp"
+#include "../frameworks/blocking.hpp"
 #include "interpreter.hpp"
 
 namespace cupool::python {

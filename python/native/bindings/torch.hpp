@@ -1,7 +1,7 @@
-// What `cupool.torch` needs beside the backend and the plug-in's hooks.
+// What `cupool.torch` needs beside the backend .
 #pragma once
 
-#include "plugin_hooks.hpp"
+#include "framework_pools.hpp"
 
 namespace cupool::python {
 
@@ -10,23 +10,6 @@ inline void bind_torch(nb::module_& module) {
 
   module.def("torch_fix_graph_memory", [] { the_torch_engine().fix_graph_memory(); });
   module.def("torch_notice_ended_captures", [] { the_torch_engine().notice_ended_captures(); }, unlocked{});
-
-  // By the name of PyTorch's setter. It ignores in silence whatever has no hook.
-  module.def("torch_hooks", [] {
-    const auto address = [](auto* hook) { return reinterpret_cast<std::uintptr_t>(hook); };
-    nb::dict hooks;
-    hooks["set_record_stream_fn"] = address(cupool_torch_record_stream);
-    hooks["set_reset_fn"] = address(cupool_torch_empty_cache);
-    hooks["set_memory_fraction_fn"] = address(cupool_torch_set_memory_fraction);
-    hooks["set_begin_allocate_to_pool"] = address(cupool_torch_begin_capture);
-    hooks["set_end_allocate_to_pool_fn"] = address(cupool_torch_end_capture);
-    hooks["set_release_pool"] = address(cupool_torch_graph_destroyed);
-    return hooks;
-  });
-  module.def("torch_capture_failed", [](int device) {
-    if (framework_pool* const pool = pools().find(memory_kind::device, device))
-      pool->graphs().end_failed_capture();
-  });
 
   // For a receiver of tensors that does not run the backend.
   using mapping = ending_unlocked<std::shared_ptr<void>>;

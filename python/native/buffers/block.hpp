@@ -3,7 +3,7 @@
 
 #include <variant>
 
-#include "../blocking.hpp"
+#include "../frameworks/blocking.hpp"
 #include "claims.hpp"
 #include "offers.hpp"
 #include "pending_frees.hpp"

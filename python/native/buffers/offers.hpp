@@ -1,11 +1,11 @@
 // The sending side of questions.hpp. Its threads never need the GIL.
 #pragma once
 
-#include <cupool/detail/ipc/channel_end.hpp>
 #include <list>
+#include <src/ipc/channel_end.hpp>
 #include <unordered_map>
 
-#include "../blocking.hpp"
+#include "../frameworks/blocking.hpp"
 #include "questions.hpp"
 #include "work_order.hpp"
 

@@ -5,7 +5,7 @@
 #include <map>
 #include <thread>
 
-#include "../blocking.hpp"
+#include "../frameworks/blocking.hpp"
 #include "work_order.hpp"
 
 namespace cupool::python {

@@ -7,7 +7,7 @@
 
 #include <cupool/ipc.hpp>
 
-#include "../local_sockets.hpp"
+#include "local_sockets.hpp"
 
 namespace cupool::python {
 

@@ -1,12 +1,12 @@
 // Which streams may have work on a buffer, and how to get behind that work from any thread.
 #pragma once
 
-#include <cupool/detail/driver/null_stream.hpp>
-#include <cupool/detail/driver/service_context.hpp>
-#include <cupool/detail/driver/sharing.hpp>
+#include <cupool/detail/hit/null_stream.hpp>
+#include <src/driver/service_context.hpp>
+#include <src/driver/sharing.hpp>
 #include <vector>
 
-#include "../per_device.hpp"
+#include "../frameworks/per_device.hpp"
 
 namespace cupool::python {
 

@@ -1,10 +1,10 @@
 // The memory of one private pool for one stream and one size of block, and its kind that has fixed segments.
 #pragma once
 
-#include <cupool/detail/driver/plain_calls.hpp>
+#include <src/driver/plain_calls.hpp>
 
-#include "../free_ranges.hpp"
-#include "../reports.hpp"
+#include "../frameworks/free_ranges.hpp"
+#include "../frameworks/reports.hpp"
 
 namespace cupool::python {
 

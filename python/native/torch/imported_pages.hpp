@@ -1,7 +1,7 @@
 // Another process's pages, mapped side by side as they are there.
 #pragma once
 
-#include "../segment_map.hpp"
+#include "../frameworks/segment_map.hpp"
 #include "page_server.hpp"
 #include "streams.hpp"
 

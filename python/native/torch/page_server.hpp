@@ -5,11 +5,11 @@
 // block's pages stay where they are, so an address is enough to name a page and the server keeps no state.
 #pragma once
 
-#include <cupool/detail/driver/page_sharing.hpp>
-#include <cupool/detail/source/page_map.hpp>
 #include <functional>
+#include <src/backing/page_map.hpp>
+#include <src/driver/page_sharing.hpp>
 
-#include "../local_sockets.hpp"
+#include "../buffers/local_sockets.hpp"
 
 namespace cupool::python {
 

@@ -6,7 +6,7 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "../framework_pool.hpp"
+#include "../frameworks/framework_pool.hpp"
 #include "streams.hpp"
 
 namespace cupool::python {

@@ -1,12 +1,12 @@
 // Working with a stream of PyTorch's from a thread that may have any device current.
 #pragma once
 
-#include <cupool/detail/driver/capture_gate.hpp>
-#include <cupool/detail/driver/event.hpp>
-#include <cupool/detail/driver/null_stream.hpp>
-#include <cupool/detail/driver/service_context.hpp>
+#include <cupool/detail/hit/null_stream.hpp>
 #include <map>
 #include <mutex>
+#include <src/driver/capture_gate.hpp>
+#include <src/driver/event.hpp>
+#include <src/driver/service_context.hpp>
 
 #include "engine.hpp"
 

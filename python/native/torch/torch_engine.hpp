@@ -1,7 +1,7 @@
 // The engine behind the PyTorch backend: it finds each pointer's device, and has what spans all devices.
 #pragma once
 
-#include "../pool_table.hpp"
+#include "../frameworks/pool_table.hpp"
 #include "imported_pages.hpp"
 #include "torch_device.hpp"
 

@@ -16,44 +16,33 @@ _TOO_LATE = (
 )
 
 _lock = threading.Lock()
-_installed = False
+_settled = False
 
 
-def _replace_allocator(torch: Any) -> str | None:
-    """Gives the allocator settings that PyTorch had, or None if it is too late."""
-    from cupool import _torch_build, _torch_graphs, _torch_plugin
+def _replace_allocator(torch: Any, backend: ctypes.CDLL) -> None:
+    from cupool import _torch_graphs, _torch_sharing
 
-    try:
-        backend = _torch_build.load(_torch_build.Target.of(torch))
-    except _torch_build.UnavailableError as reason:
-        warnings.warn(
-            f"cupool: using the plug-in in place of the PyTorch backend, because {reason}. "
-            f"With it, {_torch_plugin.LACKS}.",
-            RuntimeWarning,
-            stacklevel=3,
-        )
-        return "" if _torch_plugin.install(torch) else None
     backend.cupool_backend_install.restype = ctypes.c_bool
     if not backend.cupool_backend_install(ctypes.c_void_p(_native.torch_engine())):
-        return None
+        raise RuntimeError(_TOO_LATE)
     _torch_graphs.install(torch)
-    backend.cupool_backend_settings.restype = ctypes.c_char_p
-    return os.fsdecode(backend.cupool_backend_settings())
+    _torch_sharing.install(torch)
+    _frameworks.keep_nccl_from_registering_pages()
 
 
 def install(*, max_pool_size: int | None = None) -> None:
     """Makes cupool allocate every CUDA and pinned tensor, for the rest of the process.
 
-    The first call for a PyTorch installation compiles the backend. If it cannot, it warns and uses a plug-in
-    with fewer features. A second call in a process is harmless.
+    The first call for a PyTorch installation compiles the backend. If it cannot, it warns and leaves PyTorch's
+    own allocator in place. A second call in a process is harmless.
 
     `max_pool_size` limits each device's pool, in bytes; 0 is no limit, and None leaves it as it is.
     Raises `RuntimeError` if PyTorch has already started CUDA. Does not start it.
     """
-    global _installed
+    global _settled
     import torch
 
-    from cupool import _torch_settings, _torch_sharing
+    from cupool import _torch_build, _torch_settings
 
     if torch.version.cuda is None:
         raise RuntimeError(
@@ -61,11 +50,22 @@ def install(*, max_pool_size: int | None = None) -> None:
         )
     with _lock:
         _frameworks.set_max_pool_size(max_pool_size)
-        if _installed:
+        if _settled:
             return
-        if torch.cuda.is_initialized() or (settings := _replace_allocator(torch)) is None:
+        if torch.cuda.is_initialized():
             raise RuntimeError(_TOO_LATE)
-        _torch_sharing.install(torch)
-        _frameworks.keep_nccl_from_registering_pages()
-        _installed = True
-        _torch_settings.install(torch, settings)
+        try:
+            backend = _torch_build.load(_torch_build.Target.of(torch))
+        except _torch_build.UnavailableError as reason:
+            limit = ", which max_pool_size does not limit" if max_pool_size else ""
+            warnings.warn(
+                f"cupool: PyTorch keeps its own allocator{limit}. There is no backend, because {reason}.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+            _settled = True
+            return
+        _replace_allocator(torch, backend)
+        _settled = True
+        backend.cupool_backend_settings.restype = ctypes.c_char_p
+        _torch_settings.install(torch, os.fsdecode(backend.cupool_backend_settings()))

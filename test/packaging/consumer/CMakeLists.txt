@@ -14,19 +14,19 @@ elseif(SOURCE_URL)
   FetchContent_MakeAvailable(cupool)
 else()
   find_package(cupool ${WANTED_VERSION} REQUIRED)
+  find_package(cupool REQUIRED)  # As a dependency of the project might.
 endif()
 
 set_source_files_properties(main.cpp PROPERTIES LANGUAGE ${LANGUAGE})
 add_executable(consumer main.cpp)
 target_link_libraries(consumer PRIVATE cupool::cupool)
 
-# Built on request, so that the plain build shows that cupool::cupool adds nothing to it.
 set_source_files_properties(compiled.cpp PROPERTIES LANGUAGE ${LANGUAGE})
-add_executable(compiled_consumer EXCLUDE_FROM_ALL compiled.cpp)
+add_executable(compiled_consumer compiled.cpp)
 target_link_libraries(compiled_consumer PRIVATE cupool::compiled)
 
-# A project must be able to export a target of its own that links it.
+# A project must be able to export a target of its own that links them.
 add_library(exported INTERFACE)
-target_link_libraries(exported INTERFACE cupool::compiled)
+target_link_libraries(exported INTERFACE cupool::cupool cupool::compiled)
 install(TARGETS exported EXPORT consumer-targets)
 install(EXPORT consumer-targets DESTINATION share)

@@ -1,11 +1,12 @@
 // First, because it fails on CCCL 2.8 and 3.0 unless the target brought its definition.
 #include <cuda/memory_resource>
 
-#include "try_allocation.hpp"
-
 #ifdef __CUDACC__
 #include <cupool/thrust.hpp>
+static_assert(sizeof(cupool::unique_buffer<int>) != 0, "it brings in the rest");
 #endif
+
+#include "try_allocation.hpp"
 
 static_assert(cuda::has_property<cupool::device_memory_resource, cuda::mr::device_accessible>);
 

@@ -1,6 +1,6 @@
 // Built several times with different settings, as unrelated libraries that all use cupool.
 
-#include <cupool/resources.hpp>
+#include <cupool/cupool.hpp>
 
 #include "library.hpp"
 
@@ -17,13 +17,7 @@ extern "C" __attribute__((visibility("default"))) const library* LIBRARY_NAME() 
       [](std::size_t bytes) { return cupool::device_memory_resource{}.allocate_sync(bytes); },
       [](void* block, std::size_t bytes) { cupool::device_memory_resource{}.deallocate_sync(block, bytes); },
       [] { return cupool::default_device_pool().statistics().live_bytes; },
-      [] {
-#ifdef CUPOOL_API
-        return cupool::detail::interface_of(cupool::device_memory_resource{}.pool())->has_known_layout();
-#else
-        return true;  // Release 1.0 has no other way.
-#endif
-      },
+
       [](const void* resource, cudaStream_t stream, std::size_t bytes) {
         return handed(resource).allocate(stream, bytes);
       },
@@ -36,6 +30,10 @@ extern "C" __attribute__((visibility("default"))) const library* LIBRARY_NAME() 
         return now.live_bytes + now.cached_bytes;
       },
       [](const void* resource) { return handed(resource).pool().snapshot().segments.size(); },
+      [](const void* resource, cudaStream_t stream, std::size_t bytes) {
+        return cupool::unique_buffer<char>{stream, handed(resource), bytes}.size();
+      },
+      [](const void* resource) { cupool::set_default_pool(handed(resource).pool()); },
   };
   return &entry_points;
 }

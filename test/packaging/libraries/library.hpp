@@ -10,14 +10,15 @@ struct library {
   void* (*allocate)(std::size_t bytes);
   void (*deallocate)(void* block, std::size_t bytes);
   std::size_t (*live_bytes)();
-  /// Whether its hits run in the library's own code.
-  bool (*inlines_hits)();
 
   void* (*allocate_through)(const void* resource, cudaStream_t stream, std::size_t bytes);
   void (*deallocate_through)(const void* resource, cudaStream_t stream, void* block);
   /// Trims first.
   std::size_t (*bytes_held_by)(const void* resource);
   std::size_t (*segments_of)(const void* resource);
+  /// Gives the size of a buffer, which has a copy of the resource.
+  std::size_t (*try_a_buffer)(const void* resource, cudaStream_t stream, std::size_t bytes);
+  void (*make_default)(const void* resource);
 };
 
 /// Whether a block from `first` is seen and can be freed by `second`.

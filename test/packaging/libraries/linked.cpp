@@ -12,9 +12,9 @@ TEST_CASE("two linked libraries with hidden visibility share the default pool") 
   CHECK(share_a_pool(*hidden_library(), *sealed_library()));
 }
 
-TEST_CASE("a user of the shared compiled library inlines its hits, and shares the default pool") {
+TEST_CASE("a user of the shared library shares the default pool") {
   const cupool::simulator::machine machine;
-  CHECK(client_library()->inlines_hits());
+
   CHECK(share_a_pool(*client_library(), *hidden_library()));
   CHECK(share_a_pool(*sealed_library(), *client_library()));
 }

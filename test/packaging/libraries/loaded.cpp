@@ -10,11 +10,10 @@ TEST_CASE("two libraries loaded with RTLD_LOCAL share the default pool") {
   CHECK(share_a_pool(load("hidden_library"), load("sealed_library")));
 }
 
-TEST_CASE("libraries of other releases and string ABIs keep apart, though they export everything") {
+TEST_CASE("libraries of unlike builds keep apart, though they export everything") {
   cupool::test::require_gpu();
   std::vector<const library*> all;
-  for (const char* name : {"released_library", "open_library", "old_abi_library"})
-    all.push_back(&load(name, RTLD_GLOBAL));
+  for (const char* name : {"open_library", "old_abi_library"}) all.push_back(&load(name, RTLD_GLOBAL));
   for (const library* first : all) {
     for (const library* second : all) CHECK(share_a_pool(*first, *second) == (first == second));
   }

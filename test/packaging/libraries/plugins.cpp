@@ -7,10 +7,9 @@
 using namespace cupool;
 using namespace cupool::test;
 
-TEST_CASE("a resource works in whatever library it reaches") {
+TEST_CASE("a resource works in whatever like library it reaches") {
   checked_rig gpu;
-  const std::string name =
-      GENERATE("hidden_library", "sealed_library", "client_library", "open_library", "old_abi_library");
+  const std::string name = GENERATE("hidden_library", "sealed_library", "client_library", "open_library");
   INFO(name);
   const library& plugin = load(name);
   const device_memory_resource resource{device_memory_pool{}};
@@ -33,11 +32,27 @@ TEST_CASE("a resource works in whatever library it reaches") {
   plugin.deallocate_through(&resource, stream, plugin.allocate_through(&resource, stream, size));
   CHECK(plugin.bytes_held_by(&resource) == 0);
 
-  if (name == "old_abi_library") {
-    CHECK_THROWS_SAYING(plugin.segments_of(&resource), std::invalid_argument, "another standard library ABI");
-  } else {
-    CHECK(plugin.segments_of(&resource) == 0);
-  }
+  CHECK(plugin.segments_of(&resource) == 0);
+  CHECK(plugin.try_a_buffer(&resource, stream, size) == size);
+}
+
+TEST_CASE("a library of an unlike build refuses a resource, and leaves its pool intact") {
+  checked_rig gpu;
+  const library& plugin = load("old_abi_library");
+  const device_memory_resource resource{device_memory_pool{}};
+  CUstream stream = gpu.stream();
+  void* const block = resource.allocate(stream, size);
+
+  constexpr const char* cause = "another standard library ABI";
+  CHECK_THROWS_SAYING(plugin.allocate_through(&resource, stream, size), std::invalid_argument, cause);
+  CHECK_THROWS_SAYING(plugin.try_a_buffer(&resource, stream, size), std::invalid_argument, cause);
+  CHECK_THROWS_SAYING(plugin.bytes_held_by(&resource), std::invalid_argument, cause);
+  CHECK_THROWS_SAYING(plugin.segments_of(&resource), std::invalid_argument, cause);
+  CHECK_THROWS_SAYING(plugin.make_default(&resource), std::invalid_argument, cause);
+  plugin.deallocate_through(&resource, stream, block);
+
+  CHECK(resource.pool().statistics().live_bytes == size);
+  resource.deallocate(stream, block, size);
 }
 
 TEST_CASE("a plug-in shares the program's default pool") {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <algorithm>
-#include <cupool/detail/pool/stream_calls.hpp>
+#include <cupool/detail/adapters/stream_calls.hpp>
 #include <cupool/resources.hpp>
 #include <memory>
 #include <type_traits>
@@ -76,10 +76,10 @@ class buffer_source {
   buffer_source(Resource&& resource, null_stream meaning) : null_stream_{meaning} {
     using type = std::decay_t<Resource>;
     if constexpr (decltype(is_own_resource(std::declval<type*>()))::value) {
-      pool_ = interface_of(resource.pool());
+      pool_ = ref_of(resource.pool());
       null_stream_ = null_stream_of(resource);
     } else if constexpr (std::is_base_of_v<memory_pool_base, type>) {
-      pool_ = interface_of(resource);
+      pool_ = ref_of(resource);
     } else {
       static_assert(is_synchronous_resource<type>,
                     "cupool: a buffer needs a pool, or a cuda::mr resource or reference");
@@ -114,18 +114,18 @@ class buffer_source {
   void* allocate(cudaStream_t stream, std::size_t bytes, std::size_t alignment) {
     if (other_) return other_->allocate(resolve(stream), bytes, alignment);
     if (!pool_) choose_default();
-    return allocate_from(*pool_, resolve(stream), bytes, alignment);
+    return pool_.allocate(resolve(stream), bytes, alignment);
   }
 
   void deallocate(cudaStream_t stream, void* block, std::size_t bytes, std::size_t alignment) noexcept {
     if (other_) return other_->deallocate(resolve(stream), block, bytes, alignment);
-    deallocate_to(*pool_, resolve(stream), block, bytes);
+    pool_.deallocate(resolve(stream), block, bytes);
   }
 
-  /// See `block_cache::resize`, which keeps only a block's place in its page.
+  /// A block that is resized keeps only its place in its page.
   bool resize(cudaStream_t stream, void*& block, std::size_t old_bytes, std::size_t bytes,
               std::size_t alignment) {
-    return pool_ && alignment <= zone && pool_->resize(resolve(stream), block, old_bytes, bytes);
+    return pool_ && alignment <= zone && resize_in_pool(pool_, resolve(stream), block, old_bytes, bytes);
   }
 
   void copy(cudaStream_t stream, void* to, const void* from, std::size_t bytes) const {
@@ -137,11 +137,11 @@ class buffer_source {
   }
 
   void record_use(const void* block, cudaStream_t own, cudaStream_t other) const {
-    pool_ ? pool_->record_use(block, resolve(other)) : order(other, own);
+    pool_ ? record_use_in_pool(pool_, block, resolve(other)) : order(other, own);
   }
 
   void record_stream(const void* block, cudaStream_t other) const {
-    if (pool_) return pool_->record_stream(block, resolve(other));
+    if (pool_) return record_stream_in_pool(pool_, block, resolve(other));
     if (resolve(other) == CU_STREAM_PER_THREAD)
       refuse("record cudaStreamPerThread",
              "it names another stream on the thread that frees: call record_use");
@@ -152,7 +152,7 @@ class buffer_source {
 
  private:
   [[nodiscard]] CUstream resolve(cudaStream_t stream) const noexcept { return null_stream_.resolve(stream); }
-  [[nodiscard]] int device() const noexcept { return pool_ ? pool_->device() : 0; }
+  [[nodiscard]] int device() const { return pool_ ? device_of_pool(pool_) : 0; }
 
   pool_ref pool_;
   std::unique_ptr<other_resource> other_;

@@ -9,18 +9,11 @@
 #define CUPOOL_LIKELY(condition) __builtin_expect(static_cast<bool>(condition), 1)
 #define CUPOOL_UNLIKELY(condition) __builtin_expect(static_cast<bool>(condition), 0)
 
+/// Marks a function that the headers call and the library defines, or an exception that it throws.
 #ifdef CUPOOL_DETAIL_BUILDING_SHARED
-#define CUPOOL_EXPORTED __attribute__((visibility("default")))
+#define CUPOOL_API __attribute__((visibility("default")))
 #else
-#define CUPOOL_EXPORTED
-#endif
-
-/// Marks a function that is defined in an .ipp file. Its header includes that file, unless CUPOOL_COMPILED
-/// says that the compiled library has it.
-#ifdef CUPOOL_COMPILED
-#define CUPOOL_API CUPOOL_EXPORTED
-#else
-#define CUPOOL_API inline
+#define CUPOOL_API
 #endif
 
 /// CUPOOL_API, for a method by which a hit leaves its inline code.

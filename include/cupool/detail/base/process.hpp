@@ -1,8 +1,6 @@
 // What all the pools of a process share: whether CUDA may be called, and who watches.
 #pragma once
 
-#include <cuda.h>
-
 #include <atomic>
 #include <cstdint>
 #include <cupool/detail/base/process_wide.hpp>
@@ -14,22 +12,15 @@ struct invalid_free;
 
 namespace detail {
 
-/// Hears of a free before it and of an allocation after it, so that an address never seems to be live twice.
-/// Synchronous calls give a null stream. Calls may still arrive after an observer was replaced.
-struct allocation_observer {
-  virtual void allocated(std::uint64_t pool, void* pointer, std::size_t bytes, CUstream stream) noexcept = 0;
-  virtual void freed(std::uint64_t pool, void* pointer, std::size_t bytes, CUstream stream) noexcept = 0;
-  virtual void failed(std::uint64_t pool, std::size_t bytes, CUstream stream) noexcept = 0;
-
- protected:
-  ~allocation_observer() = default;
-};
+struct allocation_observer;
+struct stream_queries;
 
 struct process_state {
   static constexpr const char* process_wide_name = "process";
   static constexpr unsigned exiting = 1, forked = 2, observed = 4;
 
-  std::atomic<unsigned> mode{0};  ///< One word, so that a hit tests it once.
+  std::atomic<unsigned> mode{0};            ///< One word, so that a hit tests it once.
+  const stream_queries* streams = nullptr;  ///< Set before the first pool is made.
   std::atomic<allocation_observer*> observer{nullptr};
   std::atomic<void (*)(const invalid_free&)> invalid_free_handler{nullptr};
   std::atomic<std::uint64_t> pools{0};  ///< How many have been made.
@@ -52,23 +43,5 @@ inline bool driver_usable() noexcept {
   return (process().mode.load(std::memory_order_relaxed) & ~process_state::observed) == 0;
 }
 
-inline void set_observer(allocation_observer* observer) noexcept {
-  process().observer = observer;
-  if (observer != nullptr) {
-    process().mode |= process_state::observed;
-  } else {
-    process().mode &= ~process_state::observed;
-  }
-}
-
-/// Call after the driver has started: exit handlers run in reverse, so this one precedes the driver's.
-CUPOOL_API void watch_exit_and_fork() noexcept;
-
-CUPOOL_API bool under_compute_sanitizer() noexcept;
-
 }  // namespace detail
 CUPOOL_END_NAMESPACE
-
-#ifndef CUPOOL_COMPILED
-#include <cupool/detail/base/process.ipp>
-#endif

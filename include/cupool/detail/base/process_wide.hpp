@@ -40,7 +40,3 @@ CUPOOL_INLINE T& process_wide() noexcept {
 
 }  // namespace detail
 CUPOOL_END_NAMESPACE
-
-#ifndef CUPOOL_COMPILED
-#include <cupool/detail/base/process_wide.ipp>
-#endif

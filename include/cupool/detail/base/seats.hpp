@@ -39,7 +39,3 @@ class seating {
 
 }  // namespace detail
 CUPOOL_END_NAMESPACE
-
-#ifndef CUPOOL_COMPILED
-#include <cupool/detail/base/seats.ipp>
-#endif

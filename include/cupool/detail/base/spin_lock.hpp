@@ -27,7 +27,3 @@ class CUPOOL_LOCKABLE spin_lock {
 
 }  // namespace detail
 CUPOOL_END_NAMESPACE
-
-#ifndef CUPOOL_COMPILED
-#include <cupool/detail/base/spin_lock.ipp>
-#endif

@@ -1,16 +1,22 @@
 // Every difference between toolkits and CCCL releases.
 #pragma once
 
+#include <cuda/version>
+
+#define CUPOOL_CCCL_AT_LEAST(major, minor) (CCCL_VERSION >= (major) * 1000000 + (minor) * 1000)
+
 #ifndef LIBCUDACXX_ENABLE_EXPERIMENTAL_MEMORY_RESOURCE
+// Once CCCL's header has been read without it, it is too late. Unlike #error, a missing file ends the
+// compilation.
+#if !CUPOOL_CCCL_AT_LEAST(3, 1) && defined(_CUDA_MEMORY_RESOURCE)
+#include "cupool: compile with -DLIBCUDACXX_ENABLE_EXPERIMENTAL_MEMORY_RESOURCE, or include cupool before CCCL"
+#endif
 #define LIBCUDACXX_ENABLE_EXPERIMENTAL_MEMORY_RESOURCE
 #endif
 
 #include <cuda/memory_resource>
-#include <cuda/version>
 #include <cupool/detail/base/abi.hpp>
 #include <type_traits>
-
-#define CUPOOL_CCCL_AT_LEAST(major, minor) (CCCL_VERSION >= (major) * 1000000 + (minor) * 1000)
 
 #if CUPOOL_CCCL_AT_LEAST(3, 2)
 #include <cuda/stream>

@@ -44,14 +44,14 @@ class block_table {
   }
 
   /// Makes room for records that are about to move here from another table.
-  CUPOOL_API void expect(std::size_t records);
+  void expect(std::size_t records);
 
   /// Accounts for records that have moved to another table, and sheds what that leaves unneeded.
-  CUPOOL_API void forget(std::size_t records) noexcept;
+  void forget(std::size_t records) noexcept;
 
   [[nodiscard]] std::size_t records_in_use() const noexcept { return records_ - spare_.size(); }
   /// Walks the whole table.
-  [[nodiscard]] CUPOOL_API std::size_t count_live() const noexcept;
+  [[nodiscard]] std::size_t count_live() const noexcept;
 
  private:
   /// Keeps most chains to one block, since each further one is a cache miss.
@@ -64,7 +64,7 @@ class block_table {
   }
 
   CUPOOL_SLOW_PATH void grow();
-  CUPOOL_API void rehash(std::size_t records);
+  void rehash(std::size_t records);
 
   unsigned shift_ = 0;
   std::vector<block*, huge_page_allocator<block*>> buckets_;
@@ -75,7 +75,3 @@ class block_table {
 
 }  // namespace detail
 CUPOOL_END_NAMESPACE
-
-#ifndef CUPOOL_COMPILED
-#include <cupool/detail/heap/block_table.ipp>
-#endif

@@ -68,7 +68,7 @@ class free_index {
   }
 
   /// Walks every bin, and returns the number of blocks. Throws `std::logic_error` if a rule is broken.
-  [[nodiscard]] CUPOOL_API std::size_t validate() const;
+  [[nodiscard]] std::size_t validate() const;
 
  private:
   /// Each doubling of size has 32 bins, so the blocks of a bin differ by at most 3%.
@@ -130,7 +130,3 @@ class free_index {
 
 }  // namespace detail
 CUPOOL_END_NAMESPACE
-
-#ifndef CUPOOL_COMPILED
-#include <cupool/detail/heap/free_index.ipp>
-#endif

@@ -41,9 +41,9 @@ class heap {
   CUPOOL_SLOW_PATH block* take(std::size_t size, std::size_t alignment);
 
   /// The free block that suits the request best, or null.
-  [[nodiscard]] CUPOOL_API block* best_fit(std::size_t size, std::size_t alignment) noexcept;
+  [[nodiscard]] block* best_fit(std::size_t size, std::size_t alignment) noexcept;
 
-  CUPOOL_API block& take_from(block& roomy, std::size_t size, std::size_t alignment);
+  block& take_from(block& roomy, std::size_t size, std::size_t alignment);
 
   [[nodiscard]] CUPOOL_INLINE block* find_live(std::uintptr_t address) noexcept {
     block* const found = table_.find(address);
@@ -51,7 +51,7 @@ class heap {
   }
 
   /// The live block that has `address`, which lies in `parent`, or null.
-  [[nodiscard]] CUPOOL_API block* find_live_around(segment& parent, std::uintptr_t address);
+  [[nodiscard]] block* find_live_around(segment& parent, std::uintptr_t address);
 
   /// Frees a live block for reuse by this heap.
   CUPOOL_INLINE void stash(block& item) noexcept {
@@ -72,19 +72,19 @@ class heap {
   }
 
   /// Frees a live block, but keeps it from reuse until `reinstate`.
-  CUPOOL_API void withhold(block& item) noexcept;
+  void withhold(block& item) noexcept;
 
   /// Keeps an idle segment from reuse until `reinstate` of its block, or `remove`.
-  CUPOOL_API void withhold(segment& idle) noexcept;
+  void withhold(segment& idle) noexcept;
 
   /// The same for a segment that has withheld blocks but no live ones. They become one, which has no hold.
-  CUPOOL_API void withhold_all(segment& unused) noexcept;
+  void withhold_all(segment& unused) noexcept;
 
   /// Makes a withheld block free, and merges it with its free neighbours.
-  CUPOOL_API void reinstate(block& item) noexcept;
+  void reinstate(block& item) noexcept;
 
   /// Takes on a new segment and hands out its first block. Cannot fail after `prepare_to_add`.
-  CUPOOL_API block& add(segment& fresh, std::uint64_t stamp, std::size_t size, std::size_t alignment);
+  block& add(segment& fresh, std::uint64_t stamp, std::size_t size, std::size_t alignment);
 
   /// For the segment, the gap before an aligned block, and the rest after it.
   void prepare_to_add() { table_.reserve(3); }
@@ -92,37 +92,37 @@ class heap {
   void prepare_to_carry() { table_.reserve(6); }
 
   /// Forgets a segment whose only block is withheld.
-  CUPOOL_API void remove(segment& gone) noexcept;
+  void remove(segment& gone) noexcept;
 
   /// Moves a segment here with all its blocks, and clears their stamps. Both heaps must be settled.
-  CUPOOL_API void adopt(segment& moved);
+  void adopt(segment& moved);
 
   /// Takes on a run that is all free, with its stamps. Needs `prepare_to_add`.
-  CUPOOL_API void add_run(segment& fresh) noexcept;
+  void add_run(segment& fresh) noexcept;
 
   /// Gives the blank record `upper` the part of a run from `at`, which is at an end of `roomy`, or inside
   /// it if it is free. If it throws, nothing has changed. It cannot if there is a spare record, and `upper`
   /// has room for the run's stamps.
-  CUPOOL_API void split_run(block& roomy, std::uintptr_t at, segment& upper);
+  void split_run(block& roomy, std::uintptr_t at, segment& upper);
 
   /// Makes `upper` a part of `lower`, and forgets its record. If it throws, nothing has changed.
-  CUPOOL_API void join_runs(segment& lower, segment& upper);
+  void join_runs(segment& lower, segment& upper);
 
   /// Gives a live block in a run `size` bytes. False if the free block above it has too few. It cannot shrink
   /// by more than its padding.
-  CUPOOL_API bool extend(block& item, std::size_t size);
+  bool extend(block& item, std::size_t size);
 
   /// Cuts a live block in a run, which has no hold, after `size` bytes. Returns the rest, which is live too.
-  CUPOOL_API block& split_live(block& item, std::size_t size);
+  block& split_live(block& item, std::size_t size);
 
   /// Turns an idle run into an ordinary segment, and gives its block.
-  CUPOOL_API block& solidify(segment& idle_run, segment_kind kind) noexcept;
+  block& solidify(segment& idle_run, segment_kind kind) noexcept;
 
   /// The reverse, for an idle segment that was cut from a run.
-  CUPOOL_API void dissolve(segment& idle) noexcept;
+  void dissolve(segment& idle) noexcept;
 
   /// Gives another address to a run of whole zones, which is one withheld block.
-  CUPOOL_API static void relocate(segment& withheld_run, std::uintptr_t base) noexcept;
+  static void relocate(segment& withheld_run, std::uintptr_t base) noexcept;
 
   /// Visits the free blocks of at least `size` in runs, roughly from the smallest up, until `visit` returns
   /// true. It must not change the heap before that.
@@ -145,7 +145,7 @@ class heap {
     if (CUPOOL_UNLIKELY(item.parent->is_run)) stamp_zones(item);
   }
 
-  CUPOOL_API void stamp_every_block() noexcept;
+  void stamp_every_block() noexcept;
 
   void advance_stamp() noexcept {
     ++stamp_;
@@ -191,7 +191,7 @@ class heap {
   [[nodiscard]] const segment_list& segments() const noexcept { return segments_; }
 
   /// Walks every record, and throws `std::logic_error` with the first rule that is broken.
-  CUPOOL_API void validate() const;
+  void validate() const;
 
  private:
   [[nodiscard]] bool owns(const block& item) const noexcept { return item.parent->owner == this; }
@@ -346,10 +346,10 @@ class heap {
   }
 
   /// Takes on a new segment, and gives its one free block, which is in no bin.
-  CUPOOL_API block& open(segment& fresh, extent span, std::uint64_t stamp) noexcept;
+  block& open(segment& fresh, extent span, std::uint64_t stamp) noexcept;
 
   /// Moves `first` and the blocks above it to the end of `to`.
-  CUPOOL_API static void hand_blocks(block& first, segment& to) noexcept;
+  static void hand_blocks(block& first, segment& to) noexcept;
 
   void own(segment& item) noexcept {
     item.owner = this;
@@ -393,8 +393,3 @@ class heap {
 
 }  // namespace detail
 CUPOOL_END_NAMESPACE
-
-#ifndef CUPOOL_COMPILED
-#include <cupool/detail/heap/heap.ipp>
-#include <cupool/detail/heap/runs.ipp>
-#endif

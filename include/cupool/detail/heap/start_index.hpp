@@ -15,12 +15,12 @@ class start_index {
  public:
   static constexpr std::size_t none = SIZE_MAX;
 
-  CUPOOL_API explicit start_index(std::size_t positions);
-  CUPOOL_API ~start_index();
+  explicit start_index(std::size_t positions);
+  ~start_index();
 
   CUPOOL_SLOW_PATH void insert(std::size_t position) noexcept;
   CUPOOL_SLOW_PATH void erase(std::size_t position) noexcept;
-  [[nodiscard]] CUPOOL_API std::size_t at_or_below(std::size_t position) const noexcept;
+  [[nodiscard]] std::size_t at_or_below(std::size_t position) const noexcept;
 
  private:
   static std::uint64_t bit(std::size_t position) noexcept { return std::uint64_t{1} << position % 64; }
@@ -31,7 +31,3 @@ class start_index {
 
 }  // namespace detail
 CUPOOL_END_NAMESPACE
-
-#ifndef CUPOOL_COMPILED
-#include <cupool/detail/heap/start_index.ipp>
-#endif

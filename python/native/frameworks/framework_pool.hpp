@@ -1,0 +1,161 @@
+// One pool, with what PyTorch and CuPy expect of an allocator on top of it.
+#pragma once
+
+#include <atomic>
+#include <src/backing/page_map.hpp>
+
+#include "blocking.hpp"
+#include "loose_blocks.hpp"
+
+namespace cupool::python {
+
+/// Keeps memory that a trim or a shortage should get back.
+struct memory_keeper {
+  /// Says whether it gave any. It may wait for the device, unless it knows of an open capture.
+  virtual bool reclaim() = 0;
+
+ protected:
+  ~memory_keeper() = default;
+};
+
+/// A pool, as the frameworks use it. To them the null stream is the legacy one.
+class framework_pool {
+ public:
+  /// The PyTorch backend's part of this pool, if it has one.
+  std::atomic<memory_keeper*> keeper{nullptr};
+
+  framework_pool(const pool_access& pool, capture_log& captures)
+      : pool_{pool}, captures_{captures}, books_{pool.settings().device} {
+    // A data loader's workers can read what `cudaHostAlloc` gave their parent.
+    pool.share_with_children();
+    pool.set_observer(&books_);
+    pool.set_out_of_memory_handler([this](const out_of_memory&) {
+      const bool helped = reclaim();
+      if (helped) books_.count(&figures::retries);
+      return helped;
+    });
+  }
+  framework_pool(const framework_pool&) = delete;
+  framework_pool& operator=(const framework_pool&) = delete;
+  ~framework_pool() { pool_.set_observer(nullptr); }
+
+  [[nodiscard]] const pool_access& pool() const noexcept { return pool_; }
+  [[nodiscard]] int device() const noexcept { return pool_.settings().device; }
+
+  [[nodiscard]] inventory& books() noexcept { return books_; }
+  [[nodiscard]] loose_blocks& loose() noexcept { return loose_; }
+  [[nodiscard]] capture_log& captures() noexcept { return captures_; }
+
+  /// With the private pools.
+  pool_statistics statistics() {
+    pool_statistics now = pool_.statistics();
+    if (!detail::driver_usable()) return now;
+    const inventory::totals all = books_.read_totals();
+    const pool_statistics dedicated = pool_.dedicated_statistics();
+    now.live_bytes = all.live.current + dedicated.live_bytes;
+    now.cached_bytes = all.reserved.current - all.live.current + dedicated.cached_bytes;
+    now.reserved_bytes += all.in_arenas;
+    now.peak_reserved_bytes =
+        std::max({now.peak_reserved_bytes, now.reserved_bytes, static_cast<std::size_t>(all.reserved.peak)});
+    now.peak_live_bytes = all.live.peak + dedicated.peak_live_bytes;
+    now.allocations = all.allocations + dedicated.allocations;
+    return now;
+  }
+
+  /// Both frameworks' own allocators give multiples of 512 bytes, so aligned, and kernels may count on it.
+  /// Without the cache the size stays exact, for compute-sanitizer.
+  [[nodiscard]] std::size_t padded(std::size_t bytes) const noexcept {
+    return pool_.settings().caching && bytes <= SIZE_MAX / 2 ? detail::round_up(bytes, 512) : bytes;
+  }
+
+  /// Enters a block that the cache has just given.
+  receipt enter(void* pointer, block_entry entry, const call_site& site = {}) {
+    entry.size = detail::round_up(padded(entry.requested), detail::granule);
+    return books_.add_block(address_of(pointer), entry, site);
+  }
+
+  /// Under the rules of `loose_blocks`. Takes any size but zero.
+  template <class Blocking = as_it_is>
+  void* allocate_loosely(torch_stream stream, std::size_t bytes, Blocking blocking = {}) {
+    detail::require_driver_usable();
+    const pool_access::stream_on_device on{pool_, stream.handle};
+    block_entry entry{0, bytes, stream.handle};
+    entry.stream_lasts = stream.lasts;
+    entry.stream_id = loose_blocks::id_of(on.get());
+    void* const pointer = loose_.allocate(entry, padded(bytes), blocking);
+    enter(pointer, entry);
+    return pointer;
+  }
+
+  template <class Blocking = as_it_is>
+  void deallocate_loosely(void* pointer, Blocking blocking = {}) noexcept {
+    if (pointer == nullptr || !detail::driver_usable()) return;
+    try {
+      const std::optional<inventory::freed_block> freed = books_.begin_free(address_of(pointer));
+      if (!freed) return blocking([&] { pool_.deallocate(nullptr, pointer, 0); });
+      loose_.free(pointer, freed->entry, blocking);
+    } catch (const std::exception& error) {
+      detail::report({pointer, 0, error.what()});
+    }
+  }
+
+  /// In stream order.
+  template <class Blocking>
+  void* allocate(CUstream stream, std::size_t bytes, Blocking blocking) {
+    detail::require_driver_usable();
+    const pool_access::stream_on_device on{pool_, stream};
+    void* const pointer = allocate_from(pool_, on.get(), padded(bytes), blocking);
+    if (pointer != nullptr) enter(pointer, {0, bytes, stream});
+    return pointer;
+  }
+
+  template <class Blocking>
+  void* allocate_sync(std::size_t bytes, Blocking blocking) {
+    void* const pointer = allocate_from(pool_, nullptr, padded(bytes), blocking);
+    if (pointer != nullptr) enter(pointer, {0, bytes});
+    return pointer;
+  }
+
+  template <class Blocking = as_it_is>
+  void deallocate(CUstream stream, void* pointer, std::size_t bytes, Blocking blocking = {}) noexcept {
+    if (!detail::driver_usable()) return;
+    try {
+      books_.begin_free(address_of(pointer));
+      const pool_access::stream_on_device on{pool_, stream};
+      deallocate_to(pool_, on.get(), pointer, padded(bytes), blocking);
+    } catch (const std::exception& error) {
+      detail::report({pointer, bytes, error.what()});
+    }
+  }
+
+  void trim_to(std::size_t bytes) {
+    detail::require_driver_usable();
+    reclaim();
+    trim_cache_to(bytes);
+  }
+
+  /// Until it and the private pools reserve at most `bytes`.
+  void trim_cache_to(std::size_t bytes) {
+    pool_.trim_to(detail::saturating_minus(bytes, books_.read_totals().in_arenas));
+  }
+
+  void wait_for_device() {
+    books_.count(&figures::device_waits);
+    pool_.wait_for_device();
+  }
+
+ private:
+  bool reclaim() {
+    memory_keeper* const backend = keeper;
+    if (backend != nullptr) return backend->reclaim();
+    const detail::between_captures pass;
+    return pass && loose_.reclaim();
+  }
+
+  pool_access pool_;
+  capture_log& captures_;
+  inventory books_;
+  loose_blocks loose_{pool_, books_, captures_};
+};
+
+}  // namespace cupool::python

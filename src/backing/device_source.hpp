@@ -1,0 +1,121 @@
+// The source of a device pool: a driver pool, beside the pages of its graph groups.
+#pragma once
+
+#include "driver_pool.hpp"
+#include "high_water.hpp"
+#include "page_map.hpp"
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+/// Once it has had any pages, its figures are the sums of both.
+class device_source : public owned_pool_source {
+ public:
+  device_source(int device, const memory_pool_properties& properties)
+      : owned_pool_source{memory_kind::device, location::device(device), device, properties} {
+    const driver_scope scope{service};
+    // Another process could not import a block on pages.
+    if (properties.allocation_handle_type == cudaMemHandleTypeNone && why_no_pages(device).empty())
+      scratch_.emplace(service, SIZE_MAX, scratch_range);
+  }
+
+  [[nodiscard]] page_map* scratch() noexcept override { return scratch_ ? &*scratch_ : nullptr; }
+
+  std::uintptr_t acquire(std::size_t bytes, CUstream stream) override {
+    if (!has_used_pool_) has_used_pool_ = true;
+    const std::uintptr_t base = owned_pool_source::acquire(bytes, stream);
+    if (has_had_pages_) note_growth();
+    return base;
+  }
+
+  bool reserve(std::size_t bytes) override {
+    has_used_pool_ = true;
+    return owned_pool_source::reserve(bytes);
+  }
+
+  void note_growth() noexcept override {
+    has_had_pages_ = true;
+    const relaxed_capture relaxed;
+    for (figure* one : {&reserved_, &used_}) {
+      std::size_t now = page_bytes();
+      try {
+        if (has_used_pool_) now += owned_pool_source::attribute(one->current);
+      } catch (...) {  // NOLINT(bugprone-empty-catch): the next reading makes up for it.
+      }
+      one->peak.raise_to(now);
+    }
+  }
+
+  void trim_to(std::size_t keep) override {
+    for (page_map* map : maps()) map->finish_unmapping();
+    owned_pool_source::trim_to(saturating_minus(keep, page_bytes()));
+  }
+
+  std::size_t attribute(CUmemPool_attribute which) override {
+    const std::size_t native = owned_pool_source::attribute(which);
+    for (figure* one : {&reserved_, &used_}) {
+      if (which == one->current) return native + page_bytes();
+      if (which == one->high && has_had_pages_)
+        return one->peak.raise_to(std::max(native, attribute(one->current)));
+    }
+    return native;
+  }
+
+  void set_attribute(CUmemPool_attribute which, std::size_t value) override {
+    owned_pool_source::set_attribute(which, value);
+    for (figure* one : {&reserved_, &used_}) {
+      if (which != one->high) continue;
+      one->peak.reset();
+      attribute(which);
+    }
+  }
+
+  bool is_accessible_from(int device) override {
+    for (page_map* map : maps()) {
+      if (!map->is_accessible_from(device)) return false;
+    }
+    return owned_pool_source::is_accessible_from(device);
+  }
+
+  void set_access_from(int device, permission wanted) override {
+    for (page_map* map : maps()) map->set_access_from(device, wanted);
+    owned_pool_source::set_access_from(device, wanted);
+  }
+
+  bool has_ended(waiting for_users) override {
+    for (page_map* map : maps()) {
+      if (!map->finish_unmapping()) return false;
+    }
+    return owned_pool_source::has_ended(for_users);
+  }
+
+ private:
+  /// Each block of a group's graphs has addresses of its own.
+  static constexpr std::size_t scratch_range = std::size_t{16} << 30;
+
+  struct figure {
+    const CUmemPool_attribute current, high;
+    high_water peak{};
+  };
+
+  std::vector<page_map*> maps() {
+    std::vector<page_map*> all;
+    for (page_map* map : {pages(), scratch()}) {
+      if (map != nullptr) all.push_back(map);
+    }
+    return all;
+  }
+
+  std::size_t page_bytes() noexcept {
+    return (pages() != nullptr ? pages()->bytes() : 0) + (scratch_ ? scratch_->bytes() : 0);
+  }
+
+  std::optional<page_map> scratch_;
+  std::atomic<bool> has_used_pool_{false};
+  std::atomic<bool> has_had_pages_{false};
+  figure reserved_{CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH};
+  figure used_{CU_MEMPOOL_ATTR_USED_MEM_CURRENT, CU_MEMPOOL_ATTR_USED_MEM_HIGH};
+};
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE

@@ -1,0 +1,121 @@
+// A pool's plain allocations: `cudaMalloc`, registered host memory, or `cudaMallocManaged`.
+#pragma once
+
+#include <atomic>
+#include <map>
+
+#include "../driver/plain_calls.hpp"
+#include "../driver/service_context.hpp"
+#include "high_water.hpp"
+#include "run_memory.hpp"
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+/// Thread-safe. The allocations belong to one life of a primary context, and end with it.
+class plain_memory final : public run_memory {
+ public:
+  enum class method { device, managed, registered, host };
+
+  /// For later allocations of registered memory.
+  std::atomic<inheritance> in_child{inheritance::none};
+
+  /// It can never have more than `most_bytes`.
+  plain_memory(method how, location place, context_ref context, std::size_t most_bytes) noexcept
+      : how_{how}, place_{place}, context_{context}, most_bytes_{most_bytes} {}
+
+  [[nodiscard]] location place() const noexcept { return place_; }
+  [[nodiscard]] context_ref context() const noexcept { return context_; }
+  [[nodiscard]] std::size_t bytes() const noexcept { return bytes_; }
+  /// The size of the largest allocation that it has had.
+  [[nodiscard]] std::size_t largest() noexcept { return largest_.raise_to(0); }
+
+  [[nodiscard]] bool could_ever_hold(std::size_t bytes) const noexcept override {
+    return bytes <= most_bytes_;
+  }
+  [[nodiscard]] std::uint64_t calls() const noexcept override { return calls_; }
+
+  /// No run spans two allocations.
+  [[nodiscard]] extent whole_pages_in(extent span, std::size_t /*enough*/) const noexcept override {
+    const mutex_lock lock{mutex_};
+    const auto found = table_.find(span.base);
+    return found != table_.end() && found->second == span.size ? span : extent{};
+  }
+
+  /// Usable at once. Zero if there is no room.
+  std::uintptr_t allocate(std::size_t bytes) CUPOOL_UNLOCKED {
+    // The kernel would rather kill the process than refuse.
+    if (bytes > saturating_minus(most_bytes_, bytes_)) return 0;
+    table made{{0, bytes}};
+    table::node_type entry = made.extract(made.begin());
+    const context_scope scope{context_.handle};
+    const std::uintptr_t base = entry.key() = how_ == method::device    ? allocate_on_device(bytes)
+                                              : how_ == method::managed ? allocate_managed(bytes, place_)
+                                              : how_ == method::registered
+                                                  ? allocate_registered(bytes, place_, in_child)
+                                                  : allocate_on_host(bytes);
+    if (base == 0) return 0;
+    ++calls_;
+    bytes_ += bytes;
+    largest_.raise_to(bytes);
+    const mutex_lock lock{mutex_};
+    table_.insert(std::move(entry));
+    return base;
+  }
+
+  /// Frees the allocation that starts there, which waits for the whole device.
+  void unmap(extent allocation) noexcept override CUPOOL_UNLOCKED {
+    {
+      const mutex_lock lock{mutex_};
+      leftovers_.insert(table_.extract(allocation.base));
+    }
+    finish_unmapping();
+  }
+
+  /// Says whether all that was given to `unmap` is gone.
+  bool finish_unmapping() noexcept CUPOOL_UNLOCKED {
+    table taken;
+    mutex_lock lock{mutex_};
+    taken.swap(leftovers_);
+    lock.unlock();
+    for (auto entry = taken.begin(); entry != taken.end();)
+      entry = try_free({entry->first, entry->second}) ? taken.erase(entry) : std::next(entry);
+    lock.lock();
+    leftovers_.merge(taken);
+    return leftovers_.empty();
+  }
+
+ private:
+  using table = std::map<std::uintptr_t, std::size_t>;
+
+  bool try_free(extent allocation) noexcept try {
+    if (!context_.destroyed()) {  // Otherwise the address may be someone else's by now.
+      const context_scope scope{context_.handle};
+      const auto call = how_ == method::registered ? try_unregister
+                        : how_ == method::host     ? try_free_on_host
+                                                   : try_free_on_device;
+      if (!call(allocation.base)) return false;
+    }
+    if (how_ == method::registered)
+      unmap_host_pages(reinterpret_cast<void*>(allocation.base), allocation.size);
+    ++calls_;
+    bytes_ -= allocation.size;
+    return true;
+  } catch (...) {
+    return false;
+  }
+
+  const method how_;
+  const location place_;
+  const context_ref context_;
+  const std::size_t most_bytes_;
+  std::atomic<std::size_t> bytes_{0};
+  std::atomic<std::uint64_t> calls_{0};
+  high_water largest_;
+  mutable mutex mutex_;
+  table table_ CUPOOL_GUARDED_BY(mutex_);
+  table leftovers_ CUPOOL_GUARDED_BY(mutex_);  ///< Out of use, but not yet freed.
+};
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE

@@ -1,0 +1,36 @@
+// How one listener, such as the trace, hears of every allocation and free.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+#include <cupool/detail/base/process.hpp>
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+/// Hears of a free before it and of an allocation after it, so that an address never seems to be live twice.
+/// Synchronous calls give a null stream. Calls may still arrive after an observer was replaced.
+struct allocation_observer {
+  virtual void allocated(std::uint64_t pool, void* pointer, std::size_t bytes, CUstream stream) noexcept = 0;
+  virtual void freed(std::uint64_t pool, void* pointer, std::size_t bytes, CUstream stream) noexcept = 0;
+  virtual void failed(std::uint64_t pool, std::size_t bytes, CUstream stream) noexcept = 0;
+
+ protected:
+  ~allocation_observer() = default;
+};
+
+inline void set_observer(allocation_observer* observer) noexcept {
+  process().observer = observer;
+  if (observer != nullptr) {
+    process().mode |= process_state::observed;
+  } else {
+    process().mode &= ~process_state::observed;
+  }
+}
+
+/// Called whenever a pool is created. The trace defines it.
+void trace_if_environment_asks();
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE

@@ -1,0 +1,114 @@
+// The engine's facade: all of a pool's cache but its hits. Nothing outside this folder includes any other
+// header of it.
+#pragma once
+
+#include <cupool/detail/hit/stream_caches.hpp>
+#include <cupool/properties.hpp>
+#include <cupool/snapshot.hpp>
+#include <memory>
+
+#include "../backing/waiting.hpp"
+#include "terms.hpp"
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+class memory_source;
+class scratch_group;
+struct cache_state;
+
+/// Thread-safe. Everywhere here, a null stream means a synchronous call.
+class block_cache {
+ public:
+  /// `reclaim_ended_pools` is a last resort for memory.
+  block_cache(stream_caches& hits, std::unique_ptr<memory_source> source, const cache_settings& settings,
+              void (*reclaim_ended_pools)(waiting) noexcept);
+  block_cache(const block_cache&) = delete;
+  block_cache& operator=(const block_cache&) = delete;
+  ~block_cache();
+
+  [[nodiscard]] memory_source& source() const noexcept;
+
+  /// Takes any size but zero, and throws `out_of_memory`.
+  void* allocate_on_miss(CUstream stream, std::size_t bytes, std::size_t alignment);
+  /// `bytes` serves only to describe an invalid free.
+  void deallocate_on_miss(CUstream stream, bool known_eager, void* pointer, std::size_t bytes) noexcept;
+
+  /// The miss of `stream_caches::try_deallocate_loosely`.
+  void deallocate_loosely(unsigned long long id, void* pointer) noexcept;
+  /// Records a context fence if much memory waits for one, and no announced capture is open.
+  void fence_loose_memory();
+
+  /// Changes a live block's size in the order of `stream`, with its contents and without copying all of them.
+  /// False if it cannot. Even then, or if it throws, the block may have moved, which `pointer` shows.
+  bool resize(CUstream stream, void*& pointer, std::size_t bytes);
+
+  /// Null if this pool's graphs cannot share memory.
+  [[nodiscard]] std::shared_ptr<scratch_group> make_group();
+  /// Throws `std::invalid_argument` unless `stream` captures, and that capture has not allocated yet.
+  void join_group(const std::shared_ptr<scratch_group>& group, CUstream stream);
+
+  // These three throw `std::invalid_argument` unless the memory is inside a live block.
+  void record_use(const void* pointer, CUstream stream);
+  void record_stream(const void* pointer, CUstream stream);
+  loan lend(const void* pointer, std::size_t bytes);
+
+  /// Makes a running loan take one more `end_loan`. Its block may have been freed.
+  void lend_again(const loan& running) noexcept;
+  /// The borrower's work on the block must have ended.
+  void end_loan(const loan& ended) noexcept;
+  /// Keeps the segment of a running loan from the source, though not from reuse, until as many `end_export`.
+  void begin_export(const loan& running) noexcept;
+  void end_export(const loan& earlier) noexcept;
+  void add_reclaimer(std::weak_ptr<reclaimer> added);
+
+  /// Whether `pointer` lies in a segment.
+  [[nodiscard]] bool spans(const void* pointer) const;
+  /// Whether it lies in a live block.
+  [[nodiscard]] bool owns(const void* pointer) const;
+  /// Whether a live block starts there.
+  [[nodiscard]] bool has_block_at(const void* pointer) const;
+
+  /// Whether a block starts there that is live, or is freed and still has a hold.
+  [[nodiscard]] bool is_taken(const void* pointer) const;
+  void set_observer(segment_observer* observer);
+
+  /// Sets a limit of at most `max_pool_size`. A pool that has more stops growing, and a trim shrinks it.
+  void set_capacity(std::size_t bytes);
+  [[nodiscard]] std::size_t capacity() const;
+  /// Counts memory from elsewhere against the limit, if there is room. Waits for no work.
+  [[nodiscard]] bool charge(std::size_t bytes);
+  /// The same for what `acquire` gets, which says false if the machine has no room. The pool gives up all
+  /// that it can for that, asks its handler, and at last throws `out_of_memory`.
+  void charge_for(std::size_t bytes, const std::function<bool()>& acquire);
+  void discharge(std::size_t bytes) noexcept;
+
+  void set_threshold(std::size_t bytes);
+  void set_handler(out_of_memory_handler handler);
+  void trim_to(std::size_t bytes);
+  /// Waits for all work in every context. Invalidates any open capture.
+  void wait_for_device();
+
+  /// For a pool that nobody can use any more. Returns what it can, and says whether the cache can be
+  /// destroyed. Blocks that were never freed stay allocated, as they do when a driver pool is destroyed.
+  /// Needs a `driver_scope`.
+  bool wind_down(waiting for_users);
+
+  /// Takes back what has become free, as far as the driver will say. The three calls below do not.
+  void refresh();
+  [[nodiscard]] pool_statistics statistics() const;
+  [[nodiscard]] pool_snapshot snapshot() const;
+  /// Makes no driver call.
+  [[nodiscard]] std::size_t live_bytes() const;
+
+  /// Walks every record, and throws `std::logic_error` with the first rule that is broken.
+  void validate() const;
+
+ private:
+  friend struct cache_probe;  // For the cache's own tests.
+
+  std::unique_ptr<cache_state> state_;
+};
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE

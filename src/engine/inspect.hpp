@@ -1,0 +1,125 @@
+// Statistics and snapshots.
+#pragma once
+
+#include <cupool/properties.hpp>
+#include <cupool/snapshot.hpp>
+
+#include "page_release.hpp"
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+/// Brings the cache up to date for a reader, who still gets an answer if the driver is failing.
+inline void try_collect(cache_state& cache) CUPOOL_UNLOCKED {
+  try {
+    const driver_scope scope{cache.source->service};
+    pool_lock lock{cache};
+    collect(lock);
+    shrink_to_threshold(lock);
+  } catch (const cuda_error&) {  // NOLINT(bugprone-empty-catch)
+  }
+}
+
+/// Makes no driver call, so the reserved bytes are only those of the segments.
+inline pool_statistics count_blocks(cache_state& cache) CUPOOL_UNLOCKED {
+  pool_statistics result;
+  const pool_guard guard{cache};
+  for (stream_heap& item : cache.heaps.all()) {
+    const hit_lock lock{item};  // Unlike a heap_lock, it leaves the stash alone.
+    result.live_bytes += item.blocks().live_bytes();
+    result.allocations += item.blocks().allocations();
+  }
+  result.reserved_bytes = cache.store.bytes() + cache.store.shared_bytes();
+  result.cached_bytes = result.reserved_bytes - result.live_bytes;
+  result.driver_calls = cache.store.source_calls + (cache.runs != nullptr ? cache.runs->calls() : 0) +
+                        (cache.scratch != nullptr ? cache.scratch->calls() : 0);
+  result.peak_reserved_bytes = std::max(cache.store.peak_bytes(), result.reserved_bytes);
+  result.peak_live_bytes = std::max(cache.gauge.peak(), result.live_bytes);
+  return result;
+}
+
+inline pool_statistics read_statistics(cache_state& cache) CUPOOL_UNLOCKED {
+  pool_statistics result = count_blocks(cache);
+  if (const std::optional<memory_source::reservation> reserved = cache.source->usage()) {
+    result.reserved_bytes = reserved->bytes;
+    result.peak_reserved_bytes = std::max(reserved->peak_bytes, reserved->bytes);
+  }
+  return result;
+}
+
+/// The start of the live block that has `pointer`, or null.
+inline const void* live_block_around(cache_state& cache, const void* pointer) CUPOOL_UNLOCKED {
+  const auto address = reinterpret_cast<std::uintptr_t>(pointer);
+  const pool_guard guard{cache};
+  segment* const parent = cache.store.containing(address);
+  if (parent == nullptr) return nullptr;
+  stream_heap& owner = owner_of(*parent);
+  const heap_lock lock{owner};
+  const block* const item = owner.blocks().find_live_around(*parent, address);
+  return item != nullptr ? item->pointer() : nullptr;
+}
+
+/// Whether a block starts at `address` that is not free.
+inline bool is_taken(cache_state& cache, std::uintptr_t address) CUPOOL_UNLOCKED {
+  const pool_guard guard{cache};
+  const segment* const parent = cache.store.containing(address);
+  if (parent == nullptr) return false;
+  const heap_lock lock{owner_of(*parent)};
+  const block* const item = parent->find_block([&](const block& piece) { return piece.address >= address; });
+  return item != nullptr && item->address == address && item->state != block::status::free;
+}
+
+/// Of those that are not a graph's.
+inline std::size_t largest_free_block(cache_state& cache) CUPOOL_UNLOCKED {
+  std::size_t largest = 0;
+  const pool_guard guard{cache};
+  for (stream_heap& item : cache.heaps.all()) {
+    if (item.role == heap_role::lane) continue;
+    const heap_lock lock{item};
+    for (const segment& owned : item.segments()) {
+      if (owned.free_bytes <= largest) continue;
+      owned.for_each_block([&](const block& piece) {
+        if (piece.state == block::status::free) largest = std::max(largest, piece.size);
+      });
+    }
+  }
+  return largest;
+}
+
+inline segment_info describe(const segment& item) CUPOOL_LOCKED {
+  stream_heap& owner = owner_of(item);
+  segment_info info{reinterpret_cast<void*>(item.base), item.size, segment_owner::none, nullptr, {}};
+  if (owner.role == heap_role::synchronous) info.owner = segment_owner::synchronous;
+  if (owner.role == heap_role::lane) info.owner = segment_owner::graph;
+  if (owner.role == heap_role::stream) info.owner = segment_owner::stream;
+  if (owner.role == heap_role::stream || owner.role == heap_role::lane) info.stream = owner.stream;
+
+  // A live block's padding shows as free memory, joined to any that follows.
+  const auto add = [&](std::uintptr_t address, std::size_t size, block_state state) {
+    if (state == block_state::free && !info.blocks.empty() && info.blocks.back().state == state) {
+      info.blocks.back().size += size;
+    } else {
+      info.blocks.push_back({reinterpret_cast<void*>(address), size, state, info.stream});
+    }
+  };
+  const heap_lock lock{owner};
+  item.for_each_block([&](const block& piece) {
+    const block_state state = piece.state == block::status::live   ? block_state::live
+                              : piece.state == block::status::free ? block_state::free
+                                                                   : block_state::pending;
+    const std::size_t size = state == block_state::live ? piece.live_size() : piece.size;
+    add(piece.address, size, state);
+    if (size != piece.size) add(piece.address + size, piece.size - size, block_state::free);
+  });
+  return info;
+}
+
+inline pool_snapshot take_snapshot(cache_state& cache) CUPOOL_UNLOCKED {
+  pool_snapshot result;
+  const pool_guard guard{cache};
+  for (const auto& [base, item] : cache.store.all()) result.segments.push_back(describe(item));
+  return result;
+}
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE

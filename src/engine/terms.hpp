@@ -1,0 +1,63 @@
+// The values that pass through the cache's facade.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cupool/detail/base/extent.hpp>
+#include <cupool/errors.hpp>
+#include <functional>
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+struct block;
+struct segment;
+
+/// What a pool's properties mean to its cache.
+struct cache_settings {
+  /// If false, each block outside a capture takes the uncached path.
+  bool caching = true;
+  /// The limit on all segments together, unless it is lowered.
+  std::size_t capacity = SIZE_MAX;
+  /// At first, the limit on the segments that stay when they are idle.
+  std::size_t threshold = SIZE_MAX;
+  /// What the source keeps ready from the start.
+  std::size_t initial_size = 0;
+  bool shareable = false;
+};
+
+using out_of_memory_handler = std::function<bool(const out_of_memory&)>;
+
+/// A hold for someone outside the cache, such as another process. Only the cache may look at the two records.
+struct loan {
+  block* item;
+  segment* parent;
+  std::uintptr_t segment_base;
+  std::size_t segment_size;
+  std::uint64_t segment_id;  ///< Never repeats within a pool.
+  bool uncached;             ///< The segment has only this block, and goes back to the source after it.
+};
+
+/// Something outside the cache that keeps its memory, such as a channel to another process.
+struct reclaimer {
+  enum class occasion { miss, exhaustion_or_trim };
+
+  virtual ~reclaimer() = default;
+
+  /// Gives back what it can without waiting, and says whether more may follow soon. Runs with no lock held.
+  virtual bool reclaim(occasion why) noexcept = 0;
+};
+
+/// Follows which addresses lie in a pool's segments. Pages that move are removed, and then added elsewhere.
+/// It is called under the pool's mutex, so it must neither block nor call the pool.
+struct segment_observer {
+  virtual void added(extent span, bool for_small_blocks) noexcept = 0;
+  virtual void removed(extent span) noexcept = 0;
+  virtual void repurposed(extent span, bool for_small_blocks) noexcept = 0;
+
+ protected:
+  ~segment_observer() = default;
+};
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE

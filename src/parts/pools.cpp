@@ -1,0 +1,27 @@
+// The pools. Their sources are compiled as one, and so parse their headers once.
+
+// NOLINTBEGIN(bugprone-suspicious-include)
+#include "../base/process_wide.cpp"
+#include "../base/seats.cpp"
+#include "../base/spin_lock.cpp"
+#include "../base/surroundings.cpp"
+#include "../driver/load.cpp"
+#include "../driver/table.cpp"
+#include "../engine/block_cache.cpp"
+#include "../engine/live_gauge.cpp"
+#include "../heap/block_table.cpp"
+#include "../heap/free_index.cpp"
+#include "../heap/heap.cpp"
+#include "../heap/runs.cpp"
+#include "../heap/start_index.cpp"
+#include "../pool/access.cpp"
+#include "../pool/creation.cpp"
+#include "../pool/defaults.cpp"
+#include "../pool/drop_in.cpp"
+#include "../pool/handle.cpp"
+#include "../pool/handle_counts.cpp"
+#include "../pool/pool_state.cpp"
+#include "../pool/snapshot.cpp"
+#include "../pool/stream_calls.cpp"
+#include "../trace/control.cpp"
+// NOLINTEND(bugprone-suspicious-include)

@@ -1,0 +1,44 @@
+// The methods of `pool_access` that need a source or the driver.
+
+#include "access.hpp"
+#include "../backing/memory_source.hpp"
+#include "../base/observer.hpp"
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+pool_access pool_access::create(memory_kind kind, int device, const memory_pool_properties& properties,
+                                cupool::backing usual) {
+  CUPOOL_ASSERT(kind != memory_kind::managed);
+  load_driver();
+  require_device(device, "allocate on device " + std::to_string(device));
+  return pool_access{kind, device, properties, usual};
+}
+
+std::optional<int> pool_access::device_in_use() {
+  return driver_started() && driver_usable() ? std::optional{current_device()} : std::nullopt;
+}
+
+location pool_access::place() const noexcept { return state().source().place(); }
+bool pool_access::is_wrapped() const noexcept { return state().source().has_other_users(); }
+service_context& pool_access::service() const noexcept { return state().source().service; }
+page_map* pool_access::pages() const noexcept { return state().source().pages(); }
+void pool_access::share_with_children() const noexcept { state().source().share_with_children(); }
+
+void pool_access::deallocate_loosely(CUstream stream, unsigned long long id, void* pointer,
+                                     std::size_t bytes) const noexcept {
+  if (!driver_usable()) return;
+  if (allocation_observer* observer = process().observer) observer->freed(this->id(), pointer, bytes, stream);
+  state().cache.deallocate_loosely(id, pointer);
+}
+
+bool pool_access::try_enable_access_from(int peer) const try {
+  if (!can_access_peer(peer, settings().device)) return false;
+  enable_access_from(peer);
+  return true;
+} catch (const cuda_error&) {
+  return false;
+}
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE

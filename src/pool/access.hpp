@@ -1,0 +1,151 @@
+// All that sharing, the Python package and the tools may ask of a pool, beyond its public methods.
+#pragma once
+
+#include <cupool/detail/hit/null_stream.hpp>
+#include <cupool/pools.hpp>
+#include <memory>
+#include <optional>
+
+#include "../driver/service_context.hpp"
+#include "pool_state.hpp"
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+class page_map;
+
+/// A handle like any other: it keeps its pool alive, and is thread-safe. No method needs a lock of the
+/// caller's.
+class pool_access : public memory_pool_base {
+ public:
+  class stream_on_device;
+
+  /// Throws `std::invalid_argument` for an unlike build's pool.
+  explicit pool_access(const memory_pool_base& pool) : memory_pool_base(pool), pool_{&state_of(pool)} {}
+
+  /// A new device pool on `device`, or pinned pool near it, whichever device is current. Unless the
+  /// properties or the environment name a backing, it has the `usual` one if it can.
+  static pool_access create(memory_kind kind, int device, const memory_pool_properties& properties,
+                            cupool::backing usual);
+
+  /// The current device. Empty if cupool has not started the driver, or may no longer call it.
+  static std::optional<int> device_in_use();
+
+  /// Never repeats within a process.
+  [[nodiscard]] std::uint64_t id() const noexcept { return state().id; }
+  [[nodiscard]] const pool_settings& settings() const noexcept { return state().settings; }
+  [[nodiscard]] location place() const noexcept;
+  [[nodiscard]] bool is_wrapped() const noexcept;
+  [[nodiscard]] service_context& service() const noexcept;
+  /// Null unless the pool is on pages.
+  [[nodiscard]] page_map* pages() const noexcept;
+  /// See `memory_source`.
+  void share_with_children() const noexcept;
+  /// Expires with the pool.
+  [[nodiscard]] std::weak_ptr<const void> lifetime() const noexcept { return state().lifetime; }
+
+  // As a resource's, but a null stream means the synchronous call.
+  [[nodiscard]] void* allocate(CUstream stream, std::size_t bytes,
+                               std::size_t alignment = default_alignment) const {
+    return state().allocate(stream, bytes, alignment);
+  }
+  void deallocate(CUstream stream, void* pointer, std::size_t bytes) const noexcept {
+    state().deallocate(stream, pointer, bytes);
+  }
+
+  // Only the hits, which never block.
+  [[nodiscard]] void* try_allocate(CUstream stream, std::size_t bytes) const {
+    return may_hit(bytes) ? state().hits.try_allocate(stream, bytes, default_alignment) : nullptr;
+  }
+  [[nodiscard]] bool try_deallocate(CUstream stream, void* pointer) const noexcept {
+    return takes_hits() && state().hits.try_deallocate_if_eager(stream, pointer);
+  }
+
+  /// The same for an eager stream whose id the caller knows. It makes no driver call.
+  [[nodiscard]] void* try_allocate(CUstream stream, unsigned long long id, std::size_t bytes) const {
+    return may_hit(bytes) ? state().hits.try_allocate_known(stream, id, bytes, default_alignment) : nullptr;
+  }
+
+  /// In place of a stream's id, where there is none.
+  static constexpr unsigned long long no_stream_id = locked_heap::no_stream;
+  // The hit of a loose free, which `stream_caches` describes, and the whole of one.
+  [[nodiscard]] bool try_deallocate_loosely(CUstream stream, unsigned long long id,
+                                            void* pointer) const noexcept {
+    return state().is_undisturbed() && state().hits.try_deallocate_loosely(stream, id, pointer);
+  }
+  void deallocate_loosely(CUstream stream, unsigned long long id, void* pointer,
+                          std::size_t bytes) const noexcept;
+  void fence_loose_memory() const { state().cache.fence_loose_memory(); }
+
+  // These are described in `pool_state`.
+  [[nodiscard]] void* allocate_dedicated(std::size_t bytes) const {
+    return state().allocate_dedicated(bytes);
+  }
+  bool free_dedicated_in_batch(void* pointer) const { return state().free_dedicated_in_batch(pointer); }
+  [[nodiscard]] pool_statistics dedicated_statistics() const { return state().dedicated_statistics(); }
+
+  void record_stream(const void* pointer, CUstream stream) const {
+    record_stream_in_pool(ref_of(*this), pointer, stream);
+  }
+  void record_use(const void* pointer, CUstream stream) const {
+    record_use_in_pool(ref_of(*this), pointer, stream);
+  }
+
+  /// For a device pool. False if `peer` cannot reach its device, or the driver refuses.
+  bool try_enable_access_from(int peer) const;
+
+  // These are described in `block_cache`.
+  [[nodiscard]] loan lend(const void* pointer, std::size_t bytes) const {
+    return state().cache.lend(pointer, bytes);
+  }
+  void lend_again(const loan& running) const noexcept { state().cache.lend_again(running); }
+  void end_loan(const loan& ended) const noexcept { state().cache.end_loan(ended); }
+  void begin_export(const loan& running) const noexcept { state().cache.begin_export(running); }
+  void end_export(const loan& earlier) const noexcept { state().cache.end_export(earlier); }
+  void add_reclaimer(std::weak_ptr<reclaimer> added) const { state().cache.add_reclaimer(std::move(added)); }
+  [[nodiscard]] bool spans(const void* pointer) const { return state().cache.spans(pointer); }
+  [[nodiscard]] bool is_taken(const void* pointer) const { return state().cache.is_taken(pointer); }
+  void set_observer(segment_observer* observer) const { state().cache.set_observer(observer); }
+  void set_capacity(std::size_t bytes) const { state().cache.set_capacity(bytes); }
+  [[nodiscard]] std::size_t capacity() const { return state().cache.capacity(); }
+  [[nodiscard]] bool charge(std::size_t bytes) const { return state().cache.charge(bytes); }
+  void discharge(std::size_t bytes) const noexcept { state().cache.discharge(bytes); }
+  void wait_for_device() const { state().cache.wait_for_device(); }
+  void validate() const { state().cache.validate(); }
+
+  // Unlike `statistics` and `snapshot`, these take nothing back first, so that looking changes nothing.
+  [[nodiscard]] pool_statistics peek_statistics() const { return state().cache.statistics(); }
+  [[nodiscard]] pool_snapshot peek_snapshot() const { return state().cache.snapshot(); }
+
+ private:
+  pool_access(memory_kind kind, int device, const memory_pool_properties& properties, cupool::backing usual)
+      : memory_pool_base{kind, location::device(device), properties, usual}, pool_{&state_of(*this)} {}
+
+  [[nodiscard]] bool takes_hits() const noexcept { return state().is_undisturbed() && !state().can_be_lost; }
+  [[nodiscard]] bool may_hit(std::size_t bytes) const noexcept {
+    return bytes - 1 < largest_request && takes_hits();
+  }
+  [[nodiscard]] pool_state& state() const noexcept { return *pool_; }
+
+  pool_state* pool_;
+};
+
+/// For callers that may have any device current, or none. While this lives, a default stream means that of
+/// the pool's device, and the null stream is the legacy one.
+class pool_access::stream_on_device {
+ public:
+  stream_on_device(const pool_access& pool, CUstream stream)
+      : stream_{legacy_null_stream.resolve(stream)},
+        guard_{is_default_stream(stream) && !is_current_device(pool.settings().device)
+                   ? pool.service().context()
+                   : nullptr} {}
+
+  [[nodiscard]] CUstream get() const noexcept { return stream_; }
+
+ private:
+  CUstream stream_;
+  context_guard guard_;
+};
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE

@@ -1,0 +1,150 @@
+// A pool's allocations and frees, besides the hit.
+
+#include "pool_state.hpp"
+#include "../backing/memory_source.hpp"
+#include "../base/observer.hpp"
+#include "dedicated.hpp"
+#include "environment.hpp"
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+inline cache_settings cache_settings_for(const pool_settings& pool, bool is_plain,
+                                         const memory_pool_properties& properties) noexcept {
+  cache_settings result;
+  result.caching = pool.caching;
+  if (properties.max_pool_size != 0) result.capacity = properties.max_pool_size;
+  // Plain allocations go back only at a trim or exhaustion.
+  if (!is_plain) result.threshold = properties.release_threshold;
+  result.initial_size = properties.initial_pool_size;
+  result.shareable = pool.handle_types != cudaMemHandleTypeNone;
+  return result;
+}
+
+/// Runs `allocate`, and tells the process's observer of the result.
+template <class Allocate>
+void* observed(std::uint64_t pool, std::size_t bytes, CUstream stream, Allocate allocate) {
+  allocation_observer* const observer = process().observer;
+  try {
+    void* const found = allocate();
+    if (observer != nullptr) observer->allocated(pool, found, bytes, stream);
+    return found;
+  } catch (const out_of_memory&) {
+    if (observer != nullptr) observer->failed(pool, bytes, stream);
+    throw;
+  }
+}
+
+pool_state::pool_state(memory_kind kind, std::unique_ptr<memory_source> source,
+                       const memory_pool_properties& properties,
+                       void (*reclaim_ended_pools)(waiting) noexcept,
+                       void (*after_last_handle)(pool_state*) noexcept)
+    : pool_front{source->kind() == backing::plain},
+      settings{kind, source->service.device(), properties.allocation_handle_type,
+               properties.cache && environment_allows_cache(), properties.max_pool_size},
+      cache{hits, std::move(source), cache_settings_for(settings, can_be_lost, properties),
+            reclaim_ended_pools},
+      dedicated{std::make_shared<dedicated_blocks>(kind, settings.caching, properties.release_threshold,
+                                                   cache, cache.source().service)},
+      after_last_handle_{after_last_handle} {}
+
+pool_state::~pool_state() = default;
+
+void* pool_front::allocate_on_miss(CUstream stream, std::size_t bytes, std::size_t alignment) {
+  return static_cast<pool_state*>(this)->cache.allocate_on_miss(stream, bytes, alignment);
+}
+
+void pool_front::deallocate_on_miss(CUstream stream, bool known_eager, void* pointer,
+                                    std::size_t bytes) noexcept {
+  static_cast<pool_state*>(this)->cache.deallocate_on_miss(stream, known_eager, pointer, bytes);
+}
+
+void* pool_front::allocate_with_care(CUstream stream, std::size_t bytes, std::size_t alignment) {
+  if (alignment == 0 || (alignment & (alignment - 1)) != 0) {
+    refuse("allocate with alignment " + std::to_string(alignment), "it must be a power of two");
+  }
+  if (bytes == 0) return nullptr;
+  const pool_state& pool = *static_cast<pool_state*>(this);
+  pool.require_usable();
+  return observed(pool.id, bytes, stream, [&] {
+    const bool sane = bytes <= largest_request && alignment <= largest_request;
+    void* const found = sane ? hits.try_allocate(stream, bytes, alignment) : nullptr;
+    return found != nullptr ? found : allocate_on_miss(stream, bytes, alignment);
+  });
+}
+
+void pool_front::deallocate_with_care(CUstream stream, void* pointer, std::size_t bytes) noexcept {
+  if (!driver_usable()) return;
+  if (allocation_observer* observer = process().observer)
+    observer->freed(static_cast<pool_state*>(this)->id, pointer, bytes, stream);
+  deallocate_unobserved(stream, pointer, bytes);
+}
+
+void pool_front::drop_handle(handle_share& share) noexcept {
+  auto* const pool = static_cast<pool_state*>(this);
+  // After exit has begun, or in a forked child, even destroying the state would call the driver.
+  if (driver_usable() && handles.drop(share)) pool->after_last_handle_(pool);
+}
+
+void* pool_state::allocate_dedicated(std::size_t bytes) {
+  if (bytes == 0) return nullptr;
+  require_usable();
+  return observed(id, bytes, nullptr, [&] { return dedicated->allocate(bytes); });
+}
+
+void pool_state::observe_dedicated_free(void* pointer, CUstream stream) {
+  if (allocation_observer* const observer = process().observer; observer != nullptr && owns(pointer))
+    observer->freed(id, pointer, 0, stream);
+}
+
+bool pool_state::free_dedicated(void* pointer, CUstream stream) {
+  observe_dedicated_free(pointer, stream);
+  return dedicated->free(pointer, stream);
+}
+
+bool pool_state::free_dedicated_in_batch(void* pointer) {
+  observe_dedicated_free(pointer, nullptr);
+  return dedicated->free_in_batch(pointer);
+}
+
+pool_statistics pool_state::dedicated_statistics() const {
+  return dedicated->inspect([](const dedicated_table& table) { return table.figures(); });
+}
+
+bool pool_state::has_dedicated_around(const void* pointer) const {
+  const auto address = reinterpret_cast<std::uintptr_t>(pointer);
+  return dedicated->was_used() &&
+         dedicated->inspect([&](const dedicated_table& table) { return table.around(address) != nullptr; });
+}
+
+bool pool_state::is_accessible_from(int device) const {
+  require_driver_usable();
+  const driver_scope scope{source().service};
+  require_device(device, "query access from device " + std::to_string(device));
+  return settings.kind == memory_kind::managed || source().is_accessible_from(device);
+}
+
+bool pool_state::owns(const void* pointer) const {
+  const auto is_live = [address = reinterpret_cast<std::uintptr_t>(pointer)](const dedicated_table& table) {
+    const dedicated_allocation* const found = table.around(address);
+    return found != nullptr && address - found->span.base < found->live_size;
+  };
+  return driver_usable() && (cache.owns(pointer) || (dedicated->was_used() && dedicated->inspect(is_live)));
+}
+
+bool pool_state::is_lost() const noexcept {
+  if (!can_be_lost || !driver_usable()) return false;
+  const std::optional<context_ref> owner = source().owning_context();
+  return owner && owner->status() == CUDA_ERROR_CONTEXT_IS_DESTROYED;
+}
+
+void pool_state::require_usable() const {
+  require_driver_usable();
+  if (!is_lost()) return;
+  throw cuda_error{
+      cudaErrorContextIsDestroyed,
+      "cupool: a device reset has destroyed the memory of this pool with backing::plain: create a new pool"};
+}
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE

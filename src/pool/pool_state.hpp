@@ -1,0 +1,71 @@
+// What all handles and resources of one pool share: its settings and its cache.
+#pragma once
+
+#include <cupool/detail/base/memory_kind.hpp>
+#include <cupool/pools.hpp>
+
+#include "../engine/block_cache.hpp"
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+class dedicated_blocks;
+
+struct pool_settings {
+  memory_kind kind;
+  int device;  ///< The GPU that the pool is for.
+  cudaMemAllocationHandleType handle_types;
+  bool caching;  ///< In effect, which the environment has a say in.
+  std::size_t max_pool_size;
+};
+
+class pool_state : public pool_front {
+ public:
+  const std::uint64_t id = process().pools++;
+  const pool_settings settings;
+  block_cache cache;
+  const std::shared_ptr<dedicated_blocks> dedicated;
+  /// The drop-in functions give its dedicated blocks, unless the program has made the pool itself.
+  bool is_own_default = false;
+
+  /// Expires with the pool.
+  const std::shared_ptr<const void> lifetime = std::make_shared<char>();
+
+  pool_state(memory_kind kind, std::unique_ptr<memory_source> source,
+             const memory_pool_properties& properties, void (*reclaim_ended_pools)(waiting) noexcept,
+             void (*after_last_handle)(pool_state*) noexcept);
+  ~pool_state();
+
+  [[nodiscard]] memory_source& source() const noexcept { return cache.source(); }
+
+  /// Whether a device reset has destroyed its memory.
+  [[nodiscard]] bool is_lost() const noexcept;
+  /// Throws if it is lost, or if CUDA may no longer be called.
+  void require_usable() const;
+
+  [[nodiscard]] bool owns(const void* pointer) const;
+  [[nodiscard]] bool is_accessible_from(int device) const;
+
+  /// Usable at once. Null for zero bytes.
+  void* allocate_dedicated(std::size_t bytes);
+  // See `dedicated_blocks::free` and `free_in_batch`.
+  bool free_dedicated(void* pointer, CUstream stream);
+  bool free_dedicated_in_batch(void* pointer);
+  [[nodiscard]] pool_statistics dedicated_statistics() const;
+  /// Whether `pointer` lies in a dedicated block, be it live or not.
+  [[nodiscard]] bool has_dedicated_around(const void* pointer) const;
+
+ private:
+  friend pool_front;
+
+  void observe_dedicated_free(void* pointer, CUstream stream);
+
+  void (*const after_last_handle_)(pool_state*) noexcept;
+};
+
+// These throw `std::invalid_argument` for an unlike build's pool.
+inline pool_state& state_of(const pool_ref& pool) { return static_cast<pool_state&>(*pool); }
+inline pool_state& state_of(const memory_pool_base& pool) { return state_of(ref_of(pool)); }
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE
