@@ -6,7 +6,6 @@
 #include <cstdio>
 #include <vector>
 
-#include <cupool/cub.hpp>
 #include <cupool/cupool.hpp>
 
 #include "common.hpp"

@@ -13,7 +13,6 @@
 #include <random>
 #include <vector>
 
-#include <cupool/cub.hpp>
 #include <cupool/cupool.hpp>
 #include <cupool/thrust.hpp>
 

@@ -2,7 +2,7 @@
 
 #include <cstdio>
 
-#include <cupool/runtime.hpp>
+#include <cupool/cupool.hpp>
 
 #include "common.hpp"
 

@@ -5,7 +5,6 @@
 #include "frame.hpp"
 
 #include <cupool/cupool.hpp>
-#include <cupool/ipc.hpp>
 
 #include <iostream>
 

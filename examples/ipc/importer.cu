@@ -2,7 +2,6 @@
 #include "frame.hpp"
 
 #include <cupool/cupool.hpp>
-#include <cupool/ipc.hpp>
 
 #include <iostream>
 

@@ -1,6 +1,7 @@
 # fuzz_decoder.cpp needs clang++, so ci/fuzz builds it.
 cupool_add_test(test_ipc SANITIZE SOURCES dead_peers.cpp elsewhere.cpp lifetime.cpp protocol.cpp
                 LIBRARIES cupool_simulator)
+target_compile_definitions(test_ipc PRIVATE CUPOOL_STORED_MESSAGES="${CMAKE_CURRENT_SOURCE_DIR}/protocol-1.bin")
 if(CUPOOL_SANITIZE MATCHES undefined)
   target_compile_definitions(test_ipc PRIVATE CUPOOL_TEST_UBSAN)
 endif()

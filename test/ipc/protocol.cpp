@@ -138,6 +138,15 @@ TEST_CASE_METHOD(simulated_channel, "a receiver that hung up keeps its buffers u
   CHECK(failure_of([&] { sender.wait_released(patience); }) == errc::peer_lost);
 }
 
+TEST_CASE("messages are byte for byte those that release 1.0 wrote") {
+  std::ifstream file{CUPOOL_STORED_MESSAGES, std::ios::binary};
+  const std::string stored{std::istreambuf_iterator<char>{file}, {}};
+  const std::string_view first = std::string_view{stored}.substr(0, 280),
+                         second = std::string_view{stored}.substr(280);
+  CHECK(bytes_of(decode_buffer(first, 3).message) == bytes_of(sample_message()));
+  CHECK(bytes_of(decode_control(second, 0)) == bytes_of(make_control(message_type::unmap, 8)));
+}
+
 TEST_CASE("every cut-off message is refused as short") {
   const buffer_message message = sample_message();
   CHECK(decode_buffer(bytes_of(message), 3).message.block.size == 512);

@@ -78,7 +78,7 @@ class buffer {
     CUPOOL_API void operator()(detail::received_block* block) const noexcept;
   };
 
-  // No type of CCCL's reaches the compiled library, whose names would then depend on CCCL's release.
+  // No type of CCCL's reaches the library, whose names would then depend on CCCL's release.
   [[nodiscard]] CUPOOL_API CUstream stream_handle() const noexcept;
   CUPOOL_API void move_to(CUstream stream);
 

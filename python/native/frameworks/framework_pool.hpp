@@ -46,7 +46,7 @@ class framework_pool {
   [[nodiscard]] loose_blocks& loose() noexcept { return loose_; }
   [[nodiscard]] capture_log& captures() noexcept { return captures_; }
 
-  /// With the private pools.
+  /// With the private pools, except in the live peak.
   pool_statistics statistics() {
     pool_statistics now = pool_.statistics();
     if (!detail::driver_usable()) return now;
@@ -57,7 +57,6 @@ class framework_pool {
     now.reserved_bytes += all.in_arenas;
     now.peak_reserved_bytes =
         std::max({now.peak_reserved_bytes, now.reserved_bytes, static_cast<std::size_t>(all.reserved.peak)});
-    now.peak_live_bytes = all.live.peak + dedicated.peak_live_bytes;
     now.allocations = all.allocations + dedicated.allocations;
     return now;
   }
