@@ -108,3 +108,10 @@ cupool_add_executable(host_failures_faulty SOURCES host_failures.cpp
 target_compile_definitions(host_failures_faulty PRIVATE CUPOOL_ASSERTIONS)
 set_target_properties(core_faulty scenario_faulty host_failures_faulty PROPERTIES EXCLUDE_FROM_ALL ON EXPORT_COMPILE_COMMANDS OFF)
 set_target_properties(core_faulty_library PROPERTIES EXPORT_COMPILE_COMMANDS OFF DISABLE_PRECOMPILE_HEADERS ON)
+
+find_package(Python3 3.11 COMPONENTS Interpreter)
+if(Python3_FOUND)
+  set(name "faults: only a failure that the fault causes is a catch")
+  add_test(NAME "${name}" COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/plant_faults_test.py)
+  set_tests_properties("${name}" PROPERTIES LABELS host)
+endif()

@@ -98,3 +98,21 @@ TEST_CASE("a block that was freed in a capture comes back with the stream's next
   CHECK(pool.drains());
   CHECK(machine.calls("cuCtxSynchronize") == 0);
 }
+
+TEST_CASE("a capture does not get back a block of its own that a stream outside it frees in a batch") {
+  checked_machine machine;
+  const subject pool{{kind::device, true}};
+  CUstream owner = machine.create_stream(), user = machine.create_stream(),
+           capturing = machine.create_stream();
+  pool.earn_batches(owner, user);
+  machine.begin_capture(capturing);
+  void* const freed = pool.allocate(capturing, 16 * KiB);
+  pool.free(user, freed);
+  pool.earn_batches(owner, user);  // These frees end that batch.
+  machine.advance(10);
+  std::vector<void*> later(200);
+  for (void*& block : later) block = pool.allocate(capturing, 16 * KiB);
+  CHECK(std::count(later.begin(), later.end(), freed) == 0);
+  for (void* block : later) pool.free(capturing, block);
+  machine.destroy_graph(machine.end_capture(capturing));
+}

@@ -44,29 +44,57 @@ void check_allocation(simulator::machine& machine, const subject& pool, std::siz
 
 }  // namespace
 
-TEST_CASE("an active stream does not keep a full pool from a dead stream's memory") {
+TEST_CASE("streams that keep freeing do not keep a full pool from a dead stream's memory") {
   checked_machine machine;
   const subject pool{{kind::device, true}, capped_at(1024 * MiB)};
+  std::vector<void*> small(1024);
+  for (void*& block : small) block = pool.allocate(cpu, 256);
+  const std::size_t rest = 1024 * MiB - pool.statistics().live_bytes - pool.statistics().cached_bytes;
   CUstream dead = machine.create_stream();
-  CUstream active = machine.create_stream();
-  void* const small = pool.allocate(active, 256);
-  void* const most = pool.allocate(cpu, 900 * MiB);
-  for (int i = 0; i < 200; ++i) use_briefly(machine, pool, dead, 70 * MiB);
-  machine.synchronize(dead);
+  for (int i = 0; i < 200; ++i) use_briefly(machine, pool, dead, MiB);
   machine.destroy_stream(dead);
-  const meanwhile other{[&] { use_briefly(machine, pool, active, 256); }};
-  check_allocation(machine, pool, 64 * MiB);
-  pool.free(active, small);
-  pool.free(cpu, most);
+  const meanwhile others{[&] {
+    if (small.size() == 1) return;
+    CUstream newcomer = machine.create_stream();
+    machine.keep_busy(newcomer, 1);
+    pool.free(newcomer, small.back());
+    small.pop_back();
+  }};
+  check_allocation(machine, pool, rest);
+  CHECK(machine.calls("cuCtxSynchronize") == 1);
+  CHECK(small.size() > 512);  // It did not just wait for them to run out.
+  for (void* block : small) pool.free(cpu, block);
 }
 
 TEST_CASE("a stream that keeps freeing one block does not keep its whole segment from a full pool") {
   checked_machine machine;
-  const subject pool{{kind::device, true}, capped_at(1024 * MiB)};
+  const subject pool{{kind::device, true}, capped_at(64 * MiB)};
   CUstream active = machine.create_stream();
-  use_briefly(machine, pool, active, 1000 * MiB);
-  const meanwhile other{[&] { use_briefly(machine, pool, active, 2 * MiB); }};
-  check_allocation(machine, pool, 100 * MiB);
+  use_briefly(machine, pool, active, MiB);
+  int steps = 0;
+  const meanwhile other{[&] { ++steps, use_briefly(machine, pool, active, 256); }};
+  check_allocation(machine, pool, 64 * MiB - 512 * KiB);
+  CHECK(steps < 10);
+}
+
+TEST_CASE("a pool with a limit does not put finished memory behind the work of the stream that returns it") {
+  checked_machine machine;
+  const subject pool{{kind::device, true}, capped_at(1024 * MiB)};
+  CUstream stream = machine.create_stream();
+  for (int i = 0; i < 2; ++i) use_briefly(machine, pool, stream, 8 * MiB);
+  machine.synchronize(stream);
+  inside(pool, [](auto& cache) CUPOOL_LOCKED {
+    for (detail::stream_heap& item : cache.heaps.all()) detail::poll_fences(item);
+  });
+  REQUIRE(pool.statistics().cached_bytes == 8 * MiB);
+  machine.keep_busy(stream, 1000);
+  void* const other_size = pool.allocate(stream, 4 * MiB);
+  REQUIRE(pool.statistics().cached_bytes == 0);
+  void* const rest = pool.allocate(cpu, 900 * MiB);
+  pool.trim();
+  CHECK(machine.is_busy(stream));
+  pool.free(cpu, rest);
+  pool.free(stream, other_size);
 }
 
 TEST_CASE("a full pool waits for the segment that another thread is getting") {

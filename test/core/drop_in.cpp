@@ -45,9 +45,13 @@ TEST_CASE("a drop-in free waits for every stream, and leaves another thread's ca
   checked_rig gpu;
   if (detail::under_compute_sanitizer()) SKIP("compute-sanitizer takes only a synchronise for a wait");
   CUstream doomed = gpu.stream(), user = gpu.stream(), capturing = gpu.stream();
-  void* block = nullptr;
-  REQUIRE((GENERATE(true, false) ? cupool::malloc(&block, size) : malloc_async(&block, size, user)) ==
-          cudaSuccess);
+  const bool is_async = GENERATE(true, false);
+  const auto allocate = [&] {
+    void* made = nullptr;
+    REQUIRE((is_async ? malloc_async(&made, size, user) : cupool::malloc(&made, size)) == cudaSuccess);
+    return made;
+  };
+  void* const block = allocate();
   gpu.wait(doomed, user);
   write_late(gpu, doomed, block);
   gpu.destroy(doomed);
@@ -57,7 +61,7 @@ TEST_CASE("a drop-in free waits for every stream, and leaves another thread's ca
   CHECK(status == cudaSuccess);
   gpu.destroy(finish(gpu, capturing));
 
-  void* const next = malloc_or_fail(size);
+  void* const next = allocate();
   gpu.write(user, next, size, 7);
   CHECK(gpu.faults() == nothing);
   gpu.expect(user, next, size, 7);

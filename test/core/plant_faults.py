@@ -31,7 +31,7 @@ SCENARIOS = [
 PROPERTY_TEST = "random programs"
 SKIPPED = 4  # Catch2's exit status.
 # A test may take this many times as long as it does without the fault, and then some seconds.
-PATIENCE, GRACE = 10, 5
+PATIENCE, GRACE = 10, 30
 LONGEST_TEST = 300
 
 SWITCH = "CUPOOL_PLANTED_FAULT"

@@ -98,3 +98,17 @@ TEST_CASE("a free that returns another stream's segment records the fence that i
   CHECK(machine.calls("cuMemFreeAsync") == frees + 1);
   CHECK(machine.calls("cuEventRecord") == records + 1);
 }
+
+TEST_CASE("a segment that another process may have mapped does not go back with a free on another stream") {
+  checked_machine machine;
+  const subject pool{{kind::device, true}};
+  const detail::pool_access access = pool.access();
+  void* const p = pool.allocate(cpu, large);
+  const detail::loan lent = access.lend(p, large);
+  access.begin_export(lent);
+  access.end_loan(lent);
+  pool.free(machine.create_stream(), p);
+  CHECK(access.spans(p));
+  access.end_export(lent);
+  CHECK(pool.drains());
+}

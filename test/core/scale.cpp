@@ -70,6 +70,36 @@ TEST_CASE("short-lived streams that each leave a block behind share segments") {
   for (void* block : blocks) pool.free(cpu, block);
 }
 
+TEST_CASE(
+    "short-lived streams leave no heaps behind, even if their blocks live on in segments of their own") {
+  checked_machine machine;
+  const subject pool{{kind::device, true}};
+  std::vector<void*> blocks(500);
+  for (void*& block : blocks) {
+    CUstream stream = machine.create_stream();
+    block = pool.allocate(stream, 2 * MiB);
+    machine.destroy_stream(stream);
+    machine.advance(1);
+  }
+  CHECK(inside(pool, [](auto& cache) CUPOOL_LOCKED { return cache.heaps.all().size(); }) < 50);
+  for (void* block : blocks) pool.free(cpu, block);
+}
+
+TEST_CASE("streams that only free reuse the events of the fences that have completed") {
+  checked_machine machine;
+  const subject pool{{kind::device, true}};
+  std::vector<CUstream> streams(100);
+  for (CUstream& stream : streams) stream = machine.create_stream();
+  std::vector<void*> blocks(1000);
+  for (void*& block : blocks) block = pool.allocate(cpu, 256);
+  const std::size_t at_first = machine.count().events;
+  for (std::size_t i = 0; i < blocks.size(); ++i) {
+    pool.free(streams[i % streams.size()], blocks[i]);
+    machine.synchronize_all();
+  }
+  CHECK(machine.count().events == at_first);
+}
+
 TEST_CASE("a producer and a consumer use a bounded number of events and segments") {
   checked_machine machine;
   const subject pool{{kind::device, true}};

@@ -122,6 +122,18 @@ TEST_CASE("empty_cache waits for a stream that uses a freed tensor without havin
   CHECK(stage.reserved() == 0);
 }
 
+TEST_CASE("empty_cache waits for that stream even if a neighbour keeps the tensor's memory in the pool") {
+  torch_stage stage;
+  void* const block = stage.fill({stage.main}, 512);
+  stage.allocate({stage.main}, 512);
+  stage.machine.wait(stage.side, stage.main);
+  stage.machine.keep_busy(stage.side, 1'000'000);
+  stage.machine.expect(stage.side, block, 512, 1);
+  stage.free(block);
+  stage.engine.empty_cache(no_private_pool);
+  CHECK(!stage.machine.is_busy(stage.side));
+}
+
 TEST_CASE("a block that waits for a recorded stream is active but not allocated") {
   torch_stage stage;
   void* const block = stage.allocate({stage.main}, 3 * MiB + 1);

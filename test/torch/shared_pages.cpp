@@ -119,9 +119,12 @@ TEST_CASE("a sender that is stopped holds up only its own tensors") {
       std::launch::async, [&] { static_cast<void>(stage.engine.open_shared(bytes_in(silent), 0)); });
   detail::unique_fd unanswered = accept_next(listener.get());
 
-  CHECK(stage.engine.open_shared(sent.handle, 0) != nullptr);
+  std::future<bool> other =
+      std::async(std::launch::async, [&] { return stage.engine.open_shared(sent.handle, 0) != nullptr; });
+  CHECK(other.wait_for(std::chrono::seconds{10}) == std::future_status::ready);
   CHECK(stuck.wait_for(std::chrono::seconds{0}) == std::future_status::timeout);
   listener = {};
   unanswered = {};
+  CHECK(other.get());
   CHECK_THROWS_SAYING(stuck.get(), std::runtime_error, "has ended");
 }
