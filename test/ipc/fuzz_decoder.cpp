@@ -23,9 +23,9 @@ void decode_as_buffer(std::string_view bytes, std::size_t descriptors) {
   std::uint64_t end = 0;
   require(!__builtin_add_overflow(block.offset, block.size, &end) && end <= block.segment_size,
           "an accepted block lies inside its segment");
-  require(block.segment_size <= max_block_size, "an accepted segment is safe to import");
+  require(block.segment_size <= cupool::ipc::max_block_size, "an accepted segment is safe to import");
   require(message.slot < slot_count, "an accepted slot is on the board");
-  require(metadata.size() <= max_metadata_size, "accepted metadata is within the limit");
+  require(metadata.size() <= cupool::ipc::max_metadata_size, "accepted metadata is within the limit");
   require(descriptors == (message.sequence == 0 ? 2 : 0) + message.header.flags / opens_grant,
           "an accepted message has the descriptors that the receiver takes");
   require(std::string{bytes_of(message)}.append(metadata) == bytes, "decoding loses nothing");
@@ -67,7 +67,7 @@ void write_seeds(const std::string& folder) {
   message.pool.memory = memory_kind::pinned;
   message.pool.device = {};
   message.pool.numa_node = 0;
-  write(0, bytes_of(message), std::string(max_metadata_size, 'm'));
+  write(0, bytes_of(message), std::string(cupool::ipc::max_metadata_size, 'm'));
   message.header.length = sizeof message;
   message.grant = 0;
   message.block = make_null_block(message.pool.id);
