@@ -9,7 +9,6 @@ from ctypes import c_int, c_size_t, c_uint, c_void_p
 
 import pytest
 
-
 LIBRARY = os.environ.get("CUPOOL_SIMULATED_GPU")
 LEGACY_STREAM = 1
 
