@@ -9,6 +9,10 @@ function(cupool_add_library name type folder)
   endif()
   add_library(${name} ${type} EXCLUDE_FROM_ALL ${sources})
   target_link_libraries(${name} PUBLIC cupool::headers)
+  if(NOT TARGET cupool_options)  # Another project's warnings and checks are for its own code.
+    target_compile_options(${name} PRIVATE -w)
+    set_target_properties(${name} PROPERTIES CXX_CLANG_TIDY "")
+  endif()
   set_target_properties(${name} PROPERTIES DEFINE_SYMBOL CUPOOL_DETAIL_BUILDING_SHARED POSITION_INDEPENDENT_CODE ON
                         CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden CUDA_RUNTIME_LIBRARY None)
 endfunction()
@@ -19,7 +23,7 @@ function(cupool_define_targets headers sources)
   target_include_directories(cupool::headers INTERFACE ${headers})
   target_compile_features(cupool::headers INTERFACE cxx_std_17 cuda_std_17)
   target_link_libraries(cupool::headers INTERFACE cupool::dependencies)
-  if(PROJECT_NAME STREQUAL cupool)  # A copy of the source comes before any installed one.
+  if(PROJECT_NAME STREQUAL "cupool")  # A copy of the source comes before any installed one.
     set_target_properties(cupool::headers PROPERTIES SYSTEM OFF)
   endif()
 

@@ -16,7 +16,7 @@
 CUPOOL_BEGIN_NAMESPACE
 
 /// A CUDA call failed, or CUDA cannot be used in this process.
-class CUPOOL_API cuda_error : public std::runtime_error {
+class CUPOOL_VISIBLE cuda_error : public std::runtime_error {
  public:
   cuda_error(cudaError_t code, const std::string& message) : std::runtime_error{message}, code_{code} {}
 
@@ -28,7 +28,7 @@ class CUPOOL_API cuda_error : public std::runtime_error {
 };
 
 /// A pool could not serve a request even after reclaiming everything idle. It stays usable.
-class CUPOOL_API out_of_memory : public std::bad_alloc {
+class CUPOOL_VISIBLE out_of_memory : public std::bad_alloc {
  public:
   /// `limit` is the pool's `max_pool_size`, or zero.
   out_of_memory(std::size_t requested, std::size_t live, std::size_t cached, std::size_t reserved,

@@ -28,7 +28,8 @@ case $way in
     "$cmake" --install package --prefix staged
     mv staged prefix
     rm -rf cupool package
-    options=(-DCMAKE_PREFIX_PATH="$work/prefix" -DWANTED_VERSION="$version" -DBUILD_SHARED_LIBS=ON)
+    options=(-DCMAKE_PREFIX_PATH="$work/prefix" -DWANTED_VERSION="$version" -DBUILD_SHARED_LIBS=ON
+      -DCMAKE_CXX_FLAGS="${CXXFLAGS:-} -Wconversion -Wsign-conversion -Werror")
     wanted_type=shared
     if "$cmake" -S consumer -B too-new "${options[@]}" -DWANTED_VERSION=99 > log 2>&1; then
       fail "version $version was accepted for version 99"

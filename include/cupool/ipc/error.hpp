@@ -31,7 +31,7 @@ enum class errc {
 
 /// A failure of the peer, the transport or the machine. The caller's own mistakes throw
 /// std::invalid_argument, and driver failures cupool::cuda_error.
-class CUPOOL_API error : public std::runtime_error {
+class CUPOOL_VISIBLE error : public std::runtime_error {
  public:
   error(errc code, const std::string& what) : std::runtime_error{"cupool: " + what}, code_{code} {}
 

@@ -9,9 +9,12 @@
 #define CUPOOL_LIKELY(condition) __builtin_expect(static_cast<bool>(condition), 1)
 #define CUPOOL_UNLIKELY(condition) __builtin_expect(static_cast<bool>(condition), 0)
 
-/// Marks a function that the headers call and the library defines, or an exception that it throws.
+/// For an exception. libc++ matches types by address, so each library's copy must be merged with the others.
+#define CUPOOL_VISIBLE __attribute__((visibility("default")))
+
+/// Marks a function that the headers call and the library defines.
 #ifdef CUPOOL_DETAIL_BUILDING_SHARED
-#define CUPOOL_API __attribute__((visibility("default")))
+#define CUPOOL_API CUPOOL_VISIBLE
 #else
 #define CUPOOL_API
 #endif
