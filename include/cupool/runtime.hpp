@@ -64,13 +64,14 @@ inline cudaError_t free_host(void* pointer) {
 // Each file has its own copy of these, since the null stream's meaning can differ between files.
 
 /// From the default pool of the stream's device. In a capture, the runtime adds a memory node instead.
-static inline cudaError_t malloc_async(void** pointer, std::size_t bytes, cudaStream_t stream) {
+[[maybe_unused]] static inline cudaError_t malloc_async(void** pointer, std::size_t bytes,
+                                                        cudaStream_t stream) {
   const auto status = detail::drop_in_allocate(pointer, bytes, detail::memory_kind::device,
                                                detail::null_stream_here.resolve(stream));
   return status ? detail::as_last_error(*status) : cudaMallocAsync(pointer, bytes, stream);
 }
 
-static inline cudaError_t free_async(void* pointer, cudaStream_t stream) {
+[[maybe_unused]] static inline cudaError_t free_async(void* pointer, cudaStream_t stream) {
   const auto status = detail::drop_in_free(pointer, detail::null_stream_here.resolve(stream));
   return status ? detail::as_last_error(*status) : cudaFreeAsync(pointer, stream);
 }
