@@ -33,7 +33,9 @@ extern "C" __attribute__((visibility("default"))) const library* LIBRARY_NAME() 
       [](const void* resource, cudaStream_t stream, std::size_t bytes) {
         return cupool::unique_buffer<char>{stream, handed(resource), bytes}.size();
       },
-      [](const void* resource) { cupool::set_default_pool(handed(resource).pool()); },
+      [](const void* pool) {
+        cupool::set_default_pool(*static_cast<const cupool::pinned_memory_pool*>(pool), 0);
+      },
   };
   return &entry_points;
 }

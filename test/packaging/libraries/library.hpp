@@ -18,7 +18,7 @@ struct library {
   std::size_t (*segments_of)(const void* resource);
   /// Gives the size of a buffer, which has a copy of the resource.
   std::size_t (*try_a_buffer)(const void* resource, cudaStream_t stream, std::size_t bytes);
-  void (*make_default)(const void* resource);
+  void (*make_default)(const void* pinned_pool);
 };
 
 /// Whether a block from `first` is seen and can be freed by `second`.

@@ -48,7 +48,8 @@ TEST_CASE("a library of an unlike build refuses a resource, and leaves its pool 
   CHECK_THROWS_SAYING(plugin.try_a_buffer(&resource, stream, size), std::invalid_argument, cause);
   CHECK_THROWS_SAYING(plugin.bytes_held_by(&resource), std::invalid_argument, cause);
   CHECK_THROWS_SAYING(plugin.segments_of(&resource), std::invalid_argument, cause);
-  CHECK_THROWS_SAYING(plugin.make_default(&resource), std::invalid_argument, cause);
+  const pinned_memory_pool pinned;
+  CHECK_THROWS_SAYING(plugin.make_default(&pinned), std::invalid_argument, cause);
   plugin.deallocate_through(&resource, stream, block);
 
   CHECK(resource.pool().statistics().live_bytes == size);
