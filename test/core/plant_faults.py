@@ -152,8 +152,9 @@ def passes_without_a_fault(test: Test) -> bool:
     return outcome is Outcome.PASSED
 
 
-def try_fault(fault: dict, number: int, tests: list[Test], every_test: bool) -> bool:
-    """Prints the verdict. The quickest tests go first, after the property test on the fault's own backing."""
+def try_fault(fault: dict, number: int, tests: list[Test], *, confirm: bool, every_test: bool) -> bool:
+    """Prints the verdict. With `confirm`, a test that fails must also pass with the switch off."""
+    # The quickest tests go first, after the property test on the fault's own backing.
     own = f"{PROPERTY_TEST} on {fault['name'].partition(':')[0]}"
     caught, notes = False, []
     for test in sorted(tests, key=lambda test: (not test.name.startswith(own), test.seconds)):
@@ -162,8 +163,7 @@ def try_fault(fault: dict, number: int, tests: list[Test], every_test: bool) -> 
         if outcome is Outcome.TIMED_OUT:
             notes.append(f"timed out, which is no catch: {test.name}")
         elif outcome is Outcome.FAILED:
-            # A switch that is misplaced breaks the code even while it is off.
-            if not fault.get("alone") and test.run(NO_FAULT, timeout) is not Outcome.PASSED:
+            if confirm and test.run(NO_FAULT, timeout) is not Outcome.PASSED:
                 notes.append(f"fails without the fault too: {test.name}")
                 continue
             caught = True
@@ -213,8 +213,13 @@ def main() -> int:
         caught = 0
         for group in filter(None, builds):
             plant(group, set(map(suite_of, group)), args.build)
+            # A misplaced switch breaks the code even while it is off, and only the first build is cleared.
+            options = {
+                "confirm": group is not builds[0] and not group[0].get("alone"),
+                "every_test": args.every_test,
+            }
             tries = [
-                pool.submit(try_fault, fault, number, tests_for(fault), args.every_test)
+                pool.submit(try_fault, fault, number, tests_for(fault), **options)
                 for number, fault in enumerate(group)
             ]
             caught += sum(one.result() for one in tries)

@@ -9,7 +9,9 @@ from plant_faults import SWITCH, Test, passes_without_a_fault, try_fault
 
 def catches(script):
     with mock.patch.object(plant_faults, "GRACE", 1):
-        return try_fault({"name": script}, 7, [Test("a test", ["sh", "-c", script])], every_test=False)
+        return try_fault(
+            {"name": script}, 7, [Test("a test", ["sh", "-c", script])], confirm=True, every_test=False
+        )
 
 
 class Verdicts(unittest.TestCase):

@@ -1,12 +1,11 @@
 # The target cupool_headers compiles each header on its own: with the host compiler, unless it needs nvcc.
 find_package(Python3 3.9 REQUIRED COMPONENTS Interpreter)
 file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
-     ${PROJECT_SOURCE_DIR}/include/*.hpp ${PROJECT_SOURCE_DIR}/src/*.hpp)
-list(REMOVE_ITEM headers include/cupool/rmm.hpp)  # test/rmm includes it first.
-set(internal "^src/|/detail/")
-if(CUPOOL_EXPECTED_CCCL)
-  # The internal ones stand alone on one CCCL if they do on any.
-  list(FILTER headers EXCLUDE REGEX ${internal})
+     ${PROJECT_SOURCE_DIR}/include/*.hpp ${PROJECT_SOURCE_DIR}/src/*.hpp ${PROJECT_SOURCE_DIR}/src/*.cpp)
+list(REMOVE_ITEM headers include/cupool/rmm.hpp src/cupool.cpp)  # test/rmm includes the first alone.
+list(FILTER headers EXCLUDE REGEX ^src/parts/)
+if(CUPOOL_BATCH)  # No user includes an internal one.
+  list(FILTER headers EXCLUDE REGEX "^src/|/detail/")
 endif()
 
 add_library(cupool_headers OBJECT EXCLUDE_FROM_ALL)
@@ -20,29 +19,9 @@ foreach(header IN LISTS headers)
   else()
     string(APPEND source .cpp)
   endif()
-  if(CUPOOL_BATCH AND header MATCHES ${internal})
-    list(APPEND chained ${header})
-    list(APPEND chain_sources ${source})
-  else()
-    file(CONFIGURE OUTPUT ${source} CONTENT "#include <${header}>\n")
-  endif()
+  file(CONFIGURE OUTPUT ${source} CONTENT "#include <${header}>\n")
   target_sources(cupool_headers PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${source})
 endforeach()
-
-# The library compiles its sources together, which would hide a missing include.
-if(NOT CUPOOL_BATCH)
-  file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/*/*.cpp)
-  target_sources(cupool_headers PRIVATE ${sources})
-endif()
-
-if(chained)
-  list(TRANSFORM headers PREPEND ${PROJECT_SOURCE_DIR}/ OUTPUT_VARIABLE files)
-  add_custom_command(OUTPUT chains.stamp BYPRODUCTS ${chain_sources} DEPENDS chains.py ${files}
-    COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/chains.py ${CMAKE_CURRENT_BINARY_DIR} ${chained}
-    COMMAND ${CMAKE_COMMAND} -E touch chains.stamp)
-  add_custom_target(cupool_header_chains DEPENDS chains.stamp)
-  add_dependencies(cupool_headers cupool_header_chains)
-endif()
 
 # ci/versions sets this. A toolkit's own CCCL easily shadows the one that was asked for.
 if(CUPOOL_EXPECTED_CCCL MATCHES "([0-9]+)[.]([0-9]+)")
