@@ -2,7 +2,7 @@
 
 option(CUPOOL_WERROR "Treat warnings in the project's own programs as errors" OFF)
 option(CUPOOL_BATCH "Compile the sources of a test program or tool together" OFF)
-option(CUPOOL_NO_GPU "Build the benchmarks  only on request" OFF)
+option(CUPOOL_NO_GPU "Build the benchmarks only on request" OFF)
 set(CUPOOL_SANITIZE "" CACHE STRING "Value of -fsanitize for host code, such as address,undefined or thread")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -93,6 +93,10 @@ endif()
 # After the settings above, so that it gets them.
 cupool_define_targets(${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(cupool_compiled PRIVATE cupool_options)
+get_target_property(compiled_type cupool_compiled TYPE)
+if(compiled_type STREQUAL SHARED_LIBRARY)
+  target_link_libraries(cupool_static PRIVATE cupool_options)
+endif()
 
 # cupool_add_executable(<name> SOURCES <file>... [LIBRARIES <target>...] [CUPOOL <target>]): a program in <build>/bin.
 # CUPOOL is the build of cupool that it links, by default the static one.

@@ -210,7 +210,9 @@ def test_peaks_last_until_they_are_reset():
         empty_cache()
         assert engine().peak_bytes(False) == SIZE + 256 * MIB
         assert engine().peak_bytes(True) >= SIZE + 256 * MIB
+        assert cupool.statistics().live_bytes == SIZE
         engine().reset_peaks()
+        assert cupool.statistics().live_bytes == SIZE
         assert engine().peak_bytes(False) == SIZE
         assert engine().peak_bytes(True) < 256 * MIB
 

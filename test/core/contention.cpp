@@ -44,6 +44,31 @@ void check_allocation(simulator::machine& machine, const subject& pool, std::siz
 
 }  // namespace
 
+TEST_CASE("an active stream does not keep a full pool from a dead stream's memory") {
+  checked_machine machine;
+  const subject pool{{kind::device, true}, capped_at(1024 * MiB)};
+  CUstream dead = machine.create_stream();
+  CUstream active = machine.create_stream();
+  void* const small = pool.allocate(active, 256);
+  void* const most = pool.allocate(cpu, 900 * MiB);
+  for (int i = 0; i < 200; ++i) use_briefly(machine, pool, dead, 70 * MiB);
+  machine.synchronize(dead);
+  machine.destroy_stream(dead);
+  const meanwhile other{[&] { use_briefly(machine, pool, active, 256); }};
+  check_allocation(machine, pool, 64 * MiB);
+  pool.free(active, small);
+  pool.free(cpu, most);
+}
+
+TEST_CASE("a stream that keeps freeing one large block does not keep its memory from a full pool") {
+  checked_machine machine;
+  const subject pool{{kind::device, true}, capped_at(1024 * MiB)};
+  CUstream active = machine.create_stream();
+  use_briefly(machine, pool, active, 1000 * MiB);
+  const meanwhile other{[&] { use_briefly(machine, pool, active, 2 * MiB); }};
+  check_allocation(machine, pool, 100 * MiB);
+}
+
 TEST_CASE("streams that keep freeing do not keep a full pool from a dead stream's memory") {
   checked_machine machine;
   const subject pool{{kind::device, true}, capped_at(1024 * MiB)};

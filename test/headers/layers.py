@@ -43,7 +43,9 @@ def patterns_for(path):
     elif layer := re.match(rf"python/native/({'|'.join(PYTHON_LAYERS)})/", path):
         reached = "|".join(PYTHON_LAYERS[: PYTHON_LAYERS.index(layer[1]) + 1])
         patterns = [*CLIENT, r"src/backing/page_map\.hpp", f"python/native/({reached})/.*"]
-    elif path.startswith(("src/ipc/", "tools/replay/")):
+    elif path.startswith("src/ipc/"):
+        patterns = CLIENT
+    elif path.startswith("tools/replay/"):
         patterns = [*CLIENT, "tools/replay/.*"]
     elif path.startswith("src/trace/"):
         patterns = [PUBLIC, BASE, "src/trace/.*"]
@@ -108,6 +110,7 @@ class Layers(unittest.TestCase):
             ("src/new/a.hpp", "#include <cupool/detail/base/abi.hpp>"),
             ("src/engine/a.hpp", "driver().event_query(event);"),
             ("src/ipc/a.hpp", '#include "../pool/pool_state.hpp"'),
+            ("src/ipc/a.hpp", '#include "../../tools/replay/text.hpp"'),
             ("tools/replay/a.cpp", "cuCtxSynchronize();"),
             ("python/native/torch/a.hpp", "detail::state_of(pool)"),
             ("python/native/frameworks/a.hpp", '#include "../torch/streams.hpp"'),

@@ -1,4 +1,4 @@
-// What `cupool.torch` needs beside the backend .
+// What `cupool.torch` needs beside the backend.
 #pragma once
 
 #include "framework_pools.hpp"
