@@ -100,7 +100,8 @@ class NewProcess(Carrier):
         popen = self._popen()
         if popen is None or popen.returncode is not None:
             return 0
-        if (sentinel := getattr(popen, "sentinel", None)) is None:
+        # A fork server sends the process's id through the sentinel, which so is readable until that is known.
+        if not hasattr(popen, "pid") or (sentinel := getattr(popen, "sentinel", None)) is None:
             return CLAIM_TIME  # It is still being started, or that has failed.
         ended = select.poll()
         ended.register(sentinel, select.POLLIN)
