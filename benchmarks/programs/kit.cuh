@@ -5,7 +5,6 @@
 #include <cstring>
 #include <cub/device/device_reduce.cuh>
 #include <cub/device/device_scan.cuh>
-#include <random>
 #include <utility>
 
 #include "program.hpp"
@@ -103,12 +102,6 @@ inline std::pair<array<unsigned>, unsigned> ends_of(const worker& self, const ar
   });
   const unsigned total = read(self, ends.data() + counts.size() - 1);
   return {std::move(ends), total};
-}
-
-/// Log-uniform.
-inline unsigned draw_size(std::mt19937& random, unsigned least, unsigned most) {
-  return static_cast<unsigned>(
-      std::exp2(std::uniform_real_distribution<double>{std::log2(least), std::log2(most)}(random)));
 }
 
 __host__ __device__ inline unsigned scramble(unsigned value) {

@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <future>
 
+#include "handles.hpp"
 #include "program.hpp"
 
 namespace cupool::programs {
@@ -42,21 +43,12 @@ std::vector<program> all_programs() {
 /// One thread's streams and mailbox.
 class station {
  public:
-  station() {
-    for (cudaStream_t& stream : streams_) check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-  }
-  station(const station&) = delete;
-  station& operator=(const station&) = delete;
-  ~station() {
-    for (cudaStream_t stream : streams_) cudaStreamDestroy(stream);
-  }
-
   [[nodiscard]] worker equip(provider& memory, std::uint64_t* mailbox, unsigned seed) const {
     return {memory, streams_[0], streams_[1], mailbox, seed};
   }
 
  private:
-  cudaStream_t streams_[2]{};
+  owned_stream streams_[2];
 };
 
 /// Each has a cache line.
@@ -122,10 +114,7 @@ int main(int argc, char** argv) {
   benchmark::AddCustomContext("gpu", gpu.name);
   mailbox(0);
 
-  std::vector<contender> contenders = built_in_contenders();
-#ifdef CUPOOL_WITH_RMM
-  for (const contender& added : rmm_contenders()) contenders.push_back(added);
-#endif
+  const std::vector<contender> contenders = all_contenders();
   bool failed = false;
   for (const program& what : all_programs()) {
     for (const contender& who : contenders) {

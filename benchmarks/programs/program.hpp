@@ -1,8 +1,10 @@
 // A whole program, which checks its own results.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <functional>
+#include <random>
 
 #include "provider.hpp"
 
@@ -34,6 +36,12 @@ job upload_pipeline(unsigned most_bytes, unsigned batches);
 enum class calls { runtime_style, stream_ordered };
 /// A loop that allocates all its buffers in each pass, as with cudaMalloc and cudaMallocHost.
 job malloc_loop(calls style, unsigned passes);
+
+/// Log-uniform.
+inline unsigned draw_size(std::mt19937& random, unsigned least, unsigned most) {
+  return static_cast<unsigned>(
+      std::exp2(std::uniform_real_distribution<double>{std::log2(least), std::log2(most)}(random)));
+}
 
 inline void require_result(bool right) {
   if (!right) throw std::runtime_error{"wrong result"};

@@ -18,6 +18,7 @@ class provider {
  public:
   virtual ~provider() = default;
 
+  /// Throws `std::bad_alloc` if the allocator refuses.
   virtual void* allocate(cudaStream_t stream, std::size_t bytes) = 0;
   virtual void deallocate(cudaStream_t stream, void* block, std::size_t bytes) = 0;
   /// The CPU may write to it at once.
@@ -45,9 +46,15 @@ class provider {
 
 enum class needs { device_memory, pinned_too, runtime_calls };
 
+struct size_limit {
+  std::size_t bytes;
+};
+
 struct contender {
   std::string name;
   std::unique_ptr<provider> (*make)(needs);
+  /// For device memory only. Null if the allocator takes no limit.
+  std::unique_ptr<provider> (*make_limited)(size_limit) = nullptr;
 };
 
 template <class Provider>
@@ -56,8 +63,17 @@ contender make_contender(std::string name) {
           [](needs wanted) -> std::unique_ptr<provider> { return std::make_unique<Provider>(wanted); }};
 }
 
-/// cupool on each backing, the runtime's allocators, and the floor.
-std::vector<contender> built_in_contenders();
+template <class Provider>
+contender make_contender_with_limit(std::string name) {
+  contender made = make_contender<Provider>(std::move(name));
+  made.make_limited = [](size_limit limit) -> std::unique_ptr<provider> {
+    return std::make_unique<Provider>(limit);
+  };
+  return made;
+}
+
+/// cupool on each backing, the runtime's allocators, the floor, and RMM's if the build has it.
+std::vector<contender> all_contenders();
 __attribute__((visibility("default"))) std::vector<contender> rmm_contenders();
 
 }  // namespace cupool::programs

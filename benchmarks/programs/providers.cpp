@@ -12,10 +12,17 @@
 namespace cupool::programs {
 namespace {
 
-memory_pool_properties backed_by(backing source) {
+memory_pool_properties backed_by(backing source, size_limit limit = {}) {
   memory_pool_properties properties;
   properties.backing = source;
+  properties.max_pool_size = limit.bytes;
   return properties;
+}
+
+void check_allocation(cudaError_t status) {
+  if (status != cudaErrorMemoryAllocation) return check(status);
+  cudaGetLastError();  // The caller may carry on.
+  throw std::bad_alloc{};
 }
 
 /// Those that a program gets if it sets none. Call this before setting any.
@@ -41,6 +48,7 @@ class from_cupool final : public provider {
     set_default_pool(device_.pool());
     set_default_pool(pinned_->pool());
   }
+  explicit from_cupool(size_limit limit) : device_{device_memory_pool{backed_by(Source, limit)}} {}
   ~from_cupool() override {
     device_.pool().trim_to(0);
     if (pinned_) pinned_->pool().trim_to(0);
@@ -86,6 +94,7 @@ class from_malloc_async final : public provider {
     check(cudaMemPoolSetAccess(pinned_, &access, 1));
     check(cudaStreamCreateWithFlags(&idle_, cudaStreamNonBlocking));
   }
+  explicit from_malloc_async(size_limit limit) : device_{make_pool(cudaMemLocationTypeDevice, limit)} {}
   ~from_malloc_async() override {
     cudaMemPoolDestroy(device_);
     if (pinned_ == nullptr) return;
@@ -113,10 +122,11 @@ class from_malloc_async final : public provider {
   }
 
  private:
-  static cudaMemPool_t make_pool(cudaMemLocationType where) {
+  static cudaMemPool_t make_pool(cudaMemLocationType where, size_limit limit = {}) {
     cudaMemPoolProps properties{};  // NOLINT(bugprone-invalid-enum-default-initialization)
     properties.allocType = cudaMemAllocationTypePinned;
     properties.location.type = where;
+    properties.maxSize = limit.bytes;
     cudaMemPool_t pool = nullptr;
     check(cudaMemPoolCreate(&pool, &properties));
     std::uint64_t never = UINT64_MAX;
@@ -126,7 +136,7 @@ class from_malloc_async final : public provider {
 
   static void* take(cudaMemPool_t pool, cudaStream_t stream, std::size_t bytes) {
     void* block = nullptr;
-    check(cudaMallocFromPoolAsync(&block, bytes, pool, stream));
+    check_allocation(cudaMallocFromPoolAsync(&block, bytes, pool, stream));
     return block;
   }
 
@@ -142,7 +152,7 @@ class from_malloc final : public provider {
 
   void* allocate(cudaStream_t, std::size_t bytes) override {
     void* block = nullptr;
-    check(cudaMalloc(&block, bytes));
+    check_allocation(cudaMalloc(&block, bytes));
     const std::lock_guard<std::mutex> lock{mutex_};
     live_ += bytes;
     if (live_ > peak_live_) least_free_ = std::min(least_free_, free_bytes());
@@ -233,13 +243,17 @@ class from_free_lists final : public provider {
 
 }  // namespace
 
-std::vector<contender> built_in_contenders() {
-  return {make_contender<from_cupool<backing::driver_pool>>("driver_pool"),
-          make_contender<from_cupool<backing::pages>>("pages"),
-          make_contender<from_cupool<backing::plain>>("plain"),
-          make_contender<from_malloc_async>("cudaMallocAsync"),
-          make_contender<from_malloc>("cudaMalloc"),
-          make_contender<from_free_lists>("floor")};
+std::vector<contender> all_contenders() {
+  std::vector<contender> all{make_contender_with_limit<from_cupool<backing::driver_pool>>("driver_pool"),
+                             make_contender_with_limit<from_cupool<backing::pages>>("pages"),
+                             make_contender_with_limit<from_cupool<backing::plain>>("plain"),
+                             make_contender_with_limit<from_malloc_async>("cudaMallocAsync"),
+                             make_contender<from_malloc>("cudaMalloc"),
+                             make_contender<from_free_lists>("floor")};
+#ifdef CUPOOL_WITH_RMM
+  for (const contender& added : rmm_contenders()) all.push_back(added);
+#endif
+  return all;
 }
 
 }  // namespace cupool::programs

@@ -1,5 +1,6 @@
 // RMM's pool and arena over cudaMalloc. Pinned memory comes from its pool over cudaHostAlloc.
 #include <optional>
+#include <rmm/logger.hpp>
 #include <rmm/mr/arena_memory_resource.hpp>
 #include <rmm/mr/cuda_memory_resource.hpp>
 #include <rmm/mr/pinned_host_memory_resource.hpp>
@@ -22,6 +23,8 @@ class from_rmm final : public provider {
   explicit from_rmm(needs wanted) {
     if (wanted != needs::device_memory) pinned_.emplace(rmm::mr::pinned_host_memory_resource{}, 0);
   }
+  explicit from_rmm(size_limit limit)
+      : device_{rmm::mr::cuda_memory_resource{}, initial_bytes, limit.bytes} {}
 
   void* allocate(cudaStream_t stream, std::size_t bytes) override {
     return device_.allocate(stream, bytes, alignment);
@@ -50,7 +53,8 @@ class from_rmm final : public provider {
 }  // namespace
 
 std::vector<contender> rmm_contenders() {
-  return {make_contender<from_rmm<pool_memory_resource, 0>>("RMM pool"),
+  rmm::default_logger().set_level(rapids_logger::level_enum::off);  // It would print each refusal.
+  return {make_contender_with_limit<from_rmm<pool_memory_resource, 0>>("RMM pool"),
           make_contender<from_rmm<pool_memory_resource, 8>>("RMM pool, presized"),
           make_contender<from_rmm<arena_memory_resource, 8>>("RMM arena")};
 }

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 
+#include "handles.hpp"
 #include "kit.cuh"
 
 namespace cupool::programs::upload {
@@ -9,19 +10,6 @@ namespace cupool::programs::upload {
 constexpr unsigned batches_under_way = 16;
 /// Enough work on each word that the GPU falls behind the CPU on large batches.
 constexpr unsigned rounds = 2000;
-
-class event {
- public:
-  event() { check(cudaEventCreateWithFlags(&handle_, cudaEventDisableTiming)); }
-  event(const event&) = delete;
-  event& operator=(const event&) = delete;
-  ~event() { cudaEventDestroy(handle_); }
-
-  operator cudaEvent_t() const noexcept { return handle_; }
-
- private:
-  cudaEvent_t handle_ = nullptr;
-};
 
 /// Counts the words that are not `expected`, which they would be if a buffer were reused too early.
 void consume(cudaStream_t stream, const unsigned* batch, unsigned words, unsigned expected, unsigned* wrong) {
@@ -39,8 +27,8 @@ void consume(cudaStream_t stream, const unsigned* batch, unsigned words, unsigne
 cupool::programs::job cupool::programs::upload_pipeline(unsigned most_bytes, unsigned batches) {
   return [=](const worker& self) {
     std::mt19937 random{self.seed};
-    const upload::event uploaded;
-    const std::array<upload::event, upload::batches_under_way> consumed;
+    const owned_event uploaded;
+    const std::array<owned_event, upload::batches_under_way> consumed;
     const array<unsigned> wrong{self, 2};
     wrong.set_bytes(0);
     for (unsigned number = 0; number < batches; ++number) {

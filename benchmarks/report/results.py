@@ -14,10 +14,10 @@ Results = dict[str, dict[str, Figures]]
 BACKINGS = ("driver_pool", "pages", "plain")
 
 
-def load(path: Path) -> tuple[Results, str]:
-    """The results, and the GPU's name."""
-    text = path.read_text()
-    if not text:  # A filter matched nothing.
+def load(path: Path | None, *, keep_zeros: bool = False) -> tuple[Results, str]:
+    """The results, and the GPU's name. Without `keep_zeros`, a figure of zero counts as not measured."""
+    text = path.read_text() if path else ""
+    if not text:  # The benchmark was not run, or a filter matched nothing.
         return {}, ""
     document = json.loads(text)
     results: Results = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
@@ -26,7 +26,7 @@ def load(path: Path) -> tuple[Results, str]:
             continue
         workload, contender = run["name"].split("/")[:2]
         for figure, value in run.items():
-            if isinstance(value, float) and value:
+            if isinstance(value, float) and (value or keep_zeros):
                 results[workload][contender][figure].append(value)
     return results, document["context"]["gpu"]
 
