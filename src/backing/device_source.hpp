@@ -12,38 +12,37 @@ namespace detail {
 class device_source : public owned_pool_source {
  public:
   device_source(int device, const memory_pool_properties& properties)
-      : owned_pool_source{memory_kind::device, location::device(device), device, properties} {
+      : owned_pool_source{memory_kind::device, location::device(device), device, properties},
+        limit_{std::min(native_limit(properties), largest_request)} {
     const driver_scope scope{service};
     // Another process could not import a block on pages.
     if (properties.allocation_handle_type == cudaMemHandleTypeNone && why_no_pages(device).empty())
-      scratch_.emplace(service, SIZE_MAX, scratch_range);
+      abilities_.scratch = &scratch_.emplace(service, SIZE_MAX, scratch_range, [this] { note_growth(); });
   }
-
-  [[nodiscard]] page_map* scratch() noexcept override { return scratch_ ? &*scratch_ : nullptr; }
 
   std::uintptr_t acquire(std::size_t bytes, CUstream stream) override {
     if (!has_used_pool_) has_used_pool_ = true;
     const std::uintptr_t base = owned_pool_source::acquire(bytes, stream);
-    if (has_had_pages_) note_growth();
-    return base;
+    if (base == 0 || !has_had_pages_) return base;
+    note_growth();
+    if (limit_ == 0) return base;
+    // The driver's own limit knows nothing of the pages.
+    const std::optional<reservation> now = usage();
+    const bool fits = !now || now->bytes <= round_up(limit_, driver_chunk);
+    return fits || !release({base, bytes}, stream) ? base : 0;
   }
 
-  bool reserve(std::size_t bytes) override {
-    has_used_pool_ = true;
-    return owned_pool_source::reserve(bytes);
-  }
-
-  void note_growth() noexcept override {
-    has_had_pages_ = true;
-    const relaxed_capture relaxed;
-    for (figure* one : {&reserved_, &used_}) {
-      std::size_t now = page_bytes();
-      try {
-        if (has_used_pool_) now += owned_pool_source::attribute(one->current);
-      } catch (...) {  // NOLINT(bugprone-empty-catch): the next reading makes up for it.
-      }
-      one->peak.raise_to(now);
+  bool release(extent span, CUstream stream) noexcept override {
+    for (page_map* map : {can().remapper, can().scratch}) {
+      if (stream == nullptr && map != nullptr && map->page_at(span.base).size != 0)
+        return map->unmap(span), true;
     }
+    return owned_pool_source::release(span, stream);
+  }
+
+  /// Unmapping follows no stream.
+  bool delay_releases_until(CUevent event) noexcept override {
+    return !has_had_pages_ && owned_pool_source::delay_releases_until(event);
   }
 
   void trim_to(std::size_t keep) override {
@@ -89,6 +88,21 @@ class device_source : public owned_pool_source {
     return owned_pool_source::has_ended(for_users);
   }
 
+ protected:
+  /// Pages have been created.
+  void note_growth() noexcept {
+    has_had_pages_ = true;
+    const relaxed_capture relaxed;
+    for (figure* one : {&reserved_, &used_}) {
+      std::size_t now = page_bytes();
+      try {
+        if (has_used_pool_) now += owned_pool_source::attribute(one->current);
+      } catch (...) {  // NOLINT(bugprone-empty-catch): the next reading makes up for it.
+      }
+      one->peak.raise_to(now);
+    }
+  }
+
  private:
   /// Each block of a group's graphs has addresses of its own.
   static constexpr std::size_t scratch_range = std::size_t{16} << 30;
@@ -100,16 +114,17 @@ class device_source : public owned_pool_source {
 
   std::vector<page_map*> maps() {
     std::vector<page_map*> all;
-    for (page_map* map : {pages(), scratch()}) {
+    for (page_map* map : {can().remapper, can().scratch}) {
       if (map != nullptr) all.push_back(map);
     }
     return all;
   }
 
   std::size_t page_bytes() noexcept {
-    return (pages() != nullptr ? pages()->bytes() : 0) + (scratch_ ? scratch_->bytes() : 0);
+    return (can().remapper != nullptr ? can().remapper->bytes() : 0) + (scratch_ ? scratch_->bytes() : 0);
   }
 
+  const std::size_t limit_;  ///< With its margin. Zero is none.
   std::optional<page_map> scratch_;
   std::atomic<bool> has_used_pool_{false};
   std::atomic<bool> has_had_pages_{false};

@@ -5,14 +5,14 @@
 
 #include "../base/surroundings.hpp"
 #include "../driver/event.hpp"
-#include "memory_source.hpp"
 #include "native_creation.hpp"
+#include "pool_source.hpp"
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
 /// Allocations with no stream use the service stream.
-class driver_pool_source : public memory_source {
+class driver_pool_source : public pool_source {
  public:
   std::uintptr_t acquire(std::size_t bytes, CUstream stream) override {
     if (stream != nullptr) return allocate_from_pool(native_.handle, bytes, stream);
@@ -21,38 +21,28 @@ class driver_pool_source : public memory_source {
     try {
       if (base != 0) synchronize(stream);
     } catch (...) {
-      release(base, stream);
+      release({base, bytes}, stream);
       throw;
     }
     return base;
   }
 
-  bool release(std::uintptr_t base, CUstream stream) noexcept override try {
+  bool release(extent span, CUstream stream) noexcept override try {
     if (stream != nullptr) {
       const relaxed_capture relaxed;
-      free_to_pool(base, stream);
+      free_to_pool(span.base, stream);
     } else {
       const driver_scope scope{service};
-      free_to_pool(base, service.stream());
+      free_to_pool(span.base, service.stream());
     }
     return true;
   } catch (...) {
     return false;
   }
 
-  bool reserve(std::size_t bytes) override {
-    const CUdeviceptr base = allocate_from_pool(native_.handle, bytes, service.stream());
-    if (base == 0) return false;
-    free_to_pool(base, service.stream());
-    await_releases();
-    return true;
-  }
-
-  void await_releases() override { synchronize(service.stream()); }
-
   void trim_to(std::size_t keep) override {
-    await_releases();
-    trim_pool(native_.handle, keep / driver_chunk * driver_chunk);
+    synchronize(service.stream());
+    if (keep <= largest_request) trim_pool(native_.handle, keep / driver_chunk * driver_chunk);
   }
 
   std::optional<reservation> usage() noexcept override try {
@@ -81,7 +71,7 @@ class driver_pool_source : public memory_source {
   }
 
  protected:
-  using memory_source::memory_source;
+  using pool_source::pool_source;
 
   native_pool native_{};
   bool follows_users_work_ = false;  ///< Of the service stream.
@@ -92,15 +82,13 @@ class wrapped_pool_source final : public driver_pool_source {
  public:
   wrapped_pool_source(CUmemoryPool theirs, int device) : driver_pool_source{device} {
     native_.handle = theirs;
+    abilities_.has_other_users = true;
     // To compute-sanitizer, a stream is not ordered after the synchronises from before its creation.
     const relaxed_capture relaxed;
     if (under_compute_sanitizer()) service.stream();
   }
 
-  [[nodiscard]] bool has_other_users() const noexcept override { return true; }
-  void begin_to_end() override {}
   bool has_ended(waiting /*for_users*/) override { return true; }
-  void end_unused() override {}
 };
 
 class owned_pool_source : public driver_pool_source {
@@ -129,8 +117,6 @@ class owned_pool_source : public driver_pool_source {
   [[nodiscard]] std::optional<bool> decompresses() const noexcept override {
     return is_adopted_ ? std::nullopt : std::optional{native_.decompresses};
   }
-
-  [[nodiscard]] bool has_other_users() const noexcept override { return false; }
 
   void begin_to_end() override {
     if (ending_) return;

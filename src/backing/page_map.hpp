@@ -3,13 +3,13 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <map>
 #include <shared_mutex>
 
 #include "../driver/service_context.hpp"
 #include "address_space.hpp"
 #include "page.hpp"
-#include "run_memory.hpp"
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
@@ -30,15 +30,19 @@ struct page_order {
 };
 
 /// Thread-safe. A page lasts until its last mapping is gone.
-class page_map final : public run_memory {
+class page_map {
  public:
   address_space addresses;
 
-  /// The device has `device_bytes` in all.
-  page_map(service_context& service, std::size_t device_bytes, std::size_t range_size)
+  /// The device has `device_bytes` in all. `after_growth` runs whenever pages have been created, and cannot
+  /// throw.
+  page_map(
+      service_context& service, std::size_t device_bytes, std::size_t range_size,
+      std::function<void()> after_growth = [] {})
       : addresses{range_size},
         service_{service},
         device_bytes_{device_bytes},
+        after_growth_{std::move(after_growth)},
         properties_{page_properties(service.device())},
         readers_{{service.device(), permission::granted}} {}
   page_map(const page_map&) = delete;
@@ -48,12 +52,13 @@ class page_map final : public run_memory {
   [[nodiscard]] std::size_t bytes() const noexcept { return bytes_ + shared_bytes_; }
   /// Of the pages from `create_shared`.
   [[nodiscard]] const std::atomic<std::size_t>& shared_bytes() const noexcept { return shared_bytes_; }
-  [[nodiscard]] bool could_ever_hold(std::size_t bytes) const noexcept override {
-    return bytes <= device_bytes_;
-  }
-  [[nodiscard]] std::uint64_t calls() const noexcept override { return calls_; }
+  [[nodiscard]] bool could_ever_hold(std::size_t bytes) const noexcept { return bytes <= device_bytes_; }
 
-  [[nodiscard]] extent whole_pages_in(extent span, std::size_t enough) const noexcept override {
+  /// Pages that were mapped or unmapped.
+  [[nodiscard]] std::uint64_t calls() const noexcept { return calls_; }
+
+  /// The fewest pages from the top of `span` that make `enough`, or else all that lie wholly in it.
+  [[nodiscard]] extent whole_pages_in(extent span, std::size_t enough) const noexcept {
     const mutex_lock lock{table_mutex_};
     extent found;
     for (auto entry = std::make_reverse_iterator(table_.lower_bound(span.end()));
@@ -108,8 +113,9 @@ class page_map final : public run_memory {
       const context_scope scope{service_.context()};
       unmap_leftovers();
       const std::vector<shared_page> pages = gather(order);
-      if (pages.empty()) return undo(), false;
+
       attach(pages, next);
+      after_growth_();
       return true;
     } catch (const cuda_error& error) {
       undo();
@@ -124,7 +130,9 @@ class page_map final : public run_memory {
   /// A page for `replace`, which lasts while it is mapped or held.
   shared_page create_shared() CUPOOL_UNLOCKED {
     const context_scope scope{service_.context()};
-    return std::make_shared<page>(properties_, zone, shared_bytes_);
+    shared_page made = std::make_shared<page>(properties_, zone, shared_bytes_);
+    after_growth_();
+    return made;
   }
 
   enum class replacement { done, refused, left_unmapped };
@@ -148,7 +156,8 @@ class page_map final : public run_memory {
     return replacement::left_unmapped;
   }
 
-  void unmap(extent pages) noexcept override CUPOOL_UNLOCKED {
+  /// No work may still use these addresses. What the driver refuses is tried again at later calls.
+  void unmap(extent pages) noexcept CUPOOL_UNLOCKED {
     const std::shared_lock lock{access_mutex_};
     unmap_each(pages);
   }
@@ -181,13 +190,14 @@ class page_map final : public run_memory {
  private:
   using table = std::map<std::uintptr_t, shared_page>;
 
-  /// Empty if the device clearly has no room.
   std::vector<shared_page> gather(const page_order& order) {
-    // Finding that out page by page would take long, and starve other allocators meanwhile.
+    // Finding that out page by page would take long, and starve other allocators meanwhile. But the driver's
+    // pools give up their idle memory for a page, so one page of the whole size has the last word.
     constexpr std::size_t pages_worth_a_question = 8;
     if (order.new_bytes > pages_worth_a_question * order.page_size &&
         order.new_bytes > read_device_memory().free)
-      return {};
+      release_page(create_page(properties_, order.new_bytes));
+
     std::vector<shared_page> pages;
     const auto create = [&](std::size_t bytes) {
       for (std::size_t left = bytes; left != 0; left -= pages.back()->size)
@@ -269,6 +279,7 @@ class page_map final : public run_memory {
 
   service_context& service_;
   const std::size_t device_bytes_;
+  const std::function<void()> after_growth_;
   CUmemAllocationProp properties_;
   std::atomic<std::size_t> bytes_{0};
   std::atomic<std::size_t> shared_bytes_{0};

@@ -1,4 +1,4 @@
-// The source of a pool on pages: its page map, beside a driver pool for what pages cannot serve.
+// The source of a pool on pages: its page map, beside a driver pool for what exceeds its threshold.
 #pragma once
 
 #include "device_source.hpp"
@@ -19,13 +19,14 @@ class paged_source final : public device_source {
     const std::size_t limit =
         properties.max_pool_size != 0 ? std::min(properties.max_pool_size, total) : total;
     // Holes need addresses too.
-    pages_.emplace(service, total, round_up(std::min(total, 4 * limit), zone));
+    abilities_.most_bytes = total;
+    abilities_.remapper = &pages_.emplace(service, total, round_up(std::min(total, 4 * limit), zone),
+                                          [this] { note_growth(); });
     if (!pages_->addresses.widen(round_up(std::min(limit, least_range), zone)))
       unsupported(action, "the process has no address space left for it");
     device_source::set_attribute(CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, 0);
   }
 
-  [[nodiscard]] page_map* pages() noexcept override { return &*pages_; }
   [[nodiscard]] backing kind() const noexcept override { return backing::pages; }
 
   std::size_t attribute(CUmemPool_attribute which) override {

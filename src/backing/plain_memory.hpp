@@ -2,18 +2,17 @@
 #pragma once
 
 #include <atomic>
+#include <cupool/detail/base/extent.hpp>
 #include <map>
 
 #include "../driver/plain_calls.hpp"
 #include "../driver/service_context.hpp"
-#include "high_water.hpp"
-#include "run_memory.hpp"
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
 /// Thread-safe. The allocations belong to one life of a primary context, and end with it.
-class plain_memory final : public run_memory {
+class plain_memory {
  public:
   enum class method { device, managed, registered, host };
 
@@ -27,20 +26,7 @@ class plain_memory final : public run_memory {
   [[nodiscard]] location place() const noexcept { return place_; }
   [[nodiscard]] context_ref context() const noexcept { return context_; }
   [[nodiscard]] std::size_t bytes() const noexcept { return bytes_; }
-  /// The size of the largest allocation that it has had.
-  [[nodiscard]] std::size_t largest() noexcept { return largest_.raise_to(0); }
-
-  [[nodiscard]] bool could_ever_hold(std::size_t bytes) const noexcept override {
-    return bytes <= most_bytes_;
-  }
-  [[nodiscard]] std::uint64_t calls() const noexcept override { return calls_; }
-
-  /// No run spans two allocations.
-  [[nodiscard]] extent whole_pages_in(extent span, std::size_t /*enough*/) const noexcept override {
-    const mutex_lock lock{mutex_};
-    const auto found = table_.find(span.base);
-    return found != table_.end() && found->second == span.size ? span : extent{};
-  }
+  [[nodiscard]] std::size_t most_bytes() const noexcept { return most_bytes_; }
 
   /// Usable at once. Zero if there is no room.
   std::uintptr_t allocate(std::size_t bytes) CUPOOL_UNLOCKED {
@@ -55,25 +41,23 @@ class plain_memory final : public run_memory {
                                                   ? allocate_registered(bytes, place_, in_child)
                                                   : allocate_on_host(bytes);
     if (base == 0) return 0;
-    ++calls_;
     bytes_ += bytes;
-    largest_.raise_to(bytes);
     const mutex_lock lock{mutex_};
     table_.insert(std::move(entry));
     return base;
   }
 
   /// Frees the allocation that starts there, which waits for the whole device.
-  void unmap(extent allocation) noexcept override CUPOOL_UNLOCKED {
+  void release(extent allocation) noexcept CUPOOL_UNLOCKED {
     {
       const mutex_lock lock{mutex_};
       leftovers_.insert(table_.extract(allocation.base));
     }
-    finish_unmapping();
+    finish_releasing();
   }
 
-  /// Says whether all that was given to `unmap` is gone.
-  bool finish_unmapping() noexcept CUPOOL_UNLOCKED {
+  /// Says whether all that was given to `release` is gone.
+  bool finish_releasing() noexcept CUPOOL_UNLOCKED {
     table taken;
     mutex_lock lock{mutex_};
     taken.swap(leftovers_);
@@ -98,7 +82,6 @@ class plain_memory final : public run_memory {
     }
     if (how_ == method::registered)
       unmap_host_pages(reinterpret_cast<void*>(allocation.base), allocation.size);
-    ++calls_;
     bytes_ -= allocation.size;
     return true;
   } catch (...) {
@@ -110,8 +93,7 @@ class plain_memory final : public run_memory {
   const context_ref context_;
   const std::size_t most_bytes_;
   std::atomic<std::size_t> bytes_{0};
-  std::atomic<std::uint64_t> calls_{0};
-  high_water largest_;
+
   mutable mutex mutex_;
   table table_ CUPOOL_GUARDED_BY(mutex_);
   table leftovers_ CUPOOL_GUARDED_BY(mutex_);  ///< Out of use, but not yet freed.

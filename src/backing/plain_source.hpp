@@ -5,9 +5,10 @@
 #include <set>
 
 #include "../driver/virtual_memory.hpp"
-#include "memory_source.hpp"
+#include "high_water.hpp"
 #include "native_creation.hpp"
 #include "plain_memory.hpp"
+#include "pool_source.hpp"
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
@@ -25,12 +26,11 @@ inline location choose_node(location wanted, int device, const std::string& acti
   return location::host();
 }
 
-class plain_source final : public memory_source {
+class plain_source final : public pool_source {
  public:
-  /// `device` is the GPU that the pool is for. Without `caching`, each block is an allocation.
-  plain_source(memory_kind kind, location place, int device, const memory_pool_properties& properties,
-               bool caching)
-      : memory_source{device}, kind_{kind}, caching_{caching} {
+  /// `device` is the GPU that the pool is for.
+  plain_source(memory_kind kind, location place, int device, const memory_pool_properties& properties)
+      : pool_source{device}, kind_{kind} {
     const std::string action = creation_of(kind, place) + " with backing::plain";
     check_sizes(properties, action);
     if (place.type == location::kind::numa) require_node(place.id, action);
@@ -50,18 +50,18 @@ class plain_source final : public memory_source {
       memory_.emplace(method::host, place == location::none() ? location::host() : place, context,
                       host_memory_size());
     }
+    abilities_.releases_in_order = false;
+    abilities_.most_bytes = memory_->most_bytes();
     settings_[CU_MEMPOOL_ATTR_RELEASE_THRESHOLD] = properties.release_threshold;
     settings_[CU_MEMPOOL_ATTR_REUSE_FOLLOW_EVENT_DEPENDENCIES] =
         settings_[CU_MEMPOOL_ATTR_REUSE_ALLOW_OPPORTUNISTIC] = 1;
     decompresses_ = kind == memory_kind::device && has_decompression(device);
   }
 
-  [[nodiscard]] plain_memory* plain() noexcept override { return caching_ ? &*memory_ : nullptr; }
-  [[nodiscard]] bool releases_in_order() const noexcept override { return false; }
   [[nodiscard]] std::optional<context_ref> owning_context() const noexcept override {
     return memory_->context();
   }
-  [[nodiscard]] bool has_other_users() const noexcept override { return false; }
+
   void share_with_children() noexcept override { memory_->in_child = inheritance::shared; }
 
   std::uintptr_t acquire(std::size_t bytes, CUstream /*stream*/) override {
@@ -70,20 +70,13 @@ class plain_source final : public memory_source {
     return base;
   }
 
-  bool release(std::uintptr_t base, [[maybe_unused]] CUstream stream) noexcept override {
+  bool release(extent span, [[maybe_unused]] CUstream stream) noexcept override {
     CUPOOL_ASSERT(stream == nullptr);
-    memory_->unmap({base});
+    memory_->release(span);
     return true;
   }
 
-  /// Without the cache, nothing could keep the memory.
-  bool reserve(std::size_t bytes) override { return memory_->could_ever_hold(bytes); }
-  void await_releases() override { memory_->finish_unmapping(); }
-  void trim_to(std::size_t /*keep*/) override { memory_->finish_unmapping(); }
-
-  void note_growth() noexcept override {
-    for (high_water* peak : {&reserved_, &used_}) peak->raise_to(memory_->bytes());
-  }
+  void trim_to(std::size_t /*keep*/) override { memory_->finish_releasing(); }
 
   std::optional<reservation> usage() noexcept override {
     const std::size_t now = memory_->bytes();
@@ -125,10 +118,7 @@ class plain_source final : public memory_source {
     peers_.insert(device);
   }
 
-  void begin_to_end() override {}
-  bool delay_releases_until(CUevent /*event*/) noexcept override { return false; }
-  bool has_ended(waiting /*for_users*/) override { return memory_->finish_unmapping(); }
-  void end_unused() override {}
+  bool has_ended(waiting /*for_users*/) override { return memory_->finish_releasing(); }
 
  private:
   void require_managed_memory(location preferred, const std::string& action) const {
@@ -140,13 +130,17 @@ class plain_source final : public memory_source {
       unsupported(action, name + " lacks concurrent managed access, and so cannot be preferred");
   }
 
+  void note_growth() noexcept {
+    for (high_water* peak : {&reserved_, &used_}) peak->raise_to(memory_->bytes());
+  }
+
   high_water* peak_of(CUmemPool_attribute which) noexcept {
     if (which == CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH) return &reserved_;
     return which == CU_MEMPOOL_ATTR_USED_MEM_HIGH ? &used_ : nullptr;
   }
 
   const memory_kind kind_;
-  const bool caching_;
+
   bool decompresses_ = false;
   std::optional<plain_memory> memory_;
   /// By attribute. They are only remembered.

@@ -45,10 +45,8 @@ class graph_scratch {
   }
 
   /// Puts shared pages under the freed block at `span`, and creates at most `room` bytes of them. Unless that
-  /// is refused, the addresses are this graph's from now on. `at_peak` runs while both kinds of page exist.
-  template <class AtPeak>
-  page_map::replacement share(extent span, lifetime when, std::size_t room,
-                              AtPeak at_peak) noexcept CUPOOL_UNLOCKED try {
+  /// is refused, the addresses are this graph's from now on.
+  page_map::replacement share(extent span, lifetime when, std::size_t room) noexcept CUPOOL_UNLOCKED try {
     const mutex_lock lock{group->mutex_};
     const std::size_t count = span.size / zone;
     std::vector<use>& uses = lanes_[when.lane];
@@ -62,7 +60,6 @@ class graph_scratch {
     for (auto entry = last - reused; entry != last; ++entry) pages.push_back(entry->item);
     const std::uint64_t serial = add_unused_pages(pages, count, room);
     if (pages.size() != count) return page_map::replacement::refused;
-    at_peak();
 
     // Another thread's later free on this lane may have come first.
     when.freed = std::max(when.freed, uses.empty() ? 0 : uses.back().freed);

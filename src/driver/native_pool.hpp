@@ -14,15 +14,14 @@ namespace detail {
 /// The driver reserves this much at a time. It rounds a pool's limit, and a trim's figure, up to that.
 inline constexpr std::size_t driver_chunk = 32 * mebibyte;
 
-/// How many chunks a set of blocks keeps reserved is a matter of chance, and any cache changes the draw. So
-/// that it does not refuse what a plain pool would have served, a cache may reserve a little beyond its
-/// limit.
+/// How many chunks or pages a set of blocks keeps reserved is a matter of chance, and any cache changes the
+/// draw. So that it does not refuse what a plain pool would have served, a cache may reserve this much beyond
+/// its limit.
+constexpr std::size_t margin_of(std::size_t limit) noexcept { return std::min(limit / 8, 3 * driver_chunk); }
+
 inline std::size_t native_limit(const memory_pool_properties& properties) noexcept {
-  constexpr std::size_t margin_divisor = 8, largest_margin = 3 * driver_chunk;
   const std::size_t limit = properties.max_pool_size;
-  return properties.cache && limit <= largest_request
-             ? limit + std::min(limit / margin_divisor, largest_margin)
-             : limit;
+  return properties.cache && limit <= largest_request ? limit + margin_of(limit) : limit;
 }
 
 inline CUmemLocation native_location(location place) noexcept {

@@ -2,11 +2,11 @@
 
 #include "block_cache.hpp"
 #include "allocate.hpp"
-#include "borrow.hpp"
-#include "deallocate.hpp"
-#include "groups.hpp"
+#include "free/borrow.hpp"
+#include "free/deallocate.hpp"
 #include "make_room.hpp"
 #include "resize.hpp"
+#include "supply/groups.hpp"
 #include "trim.hpp"
 #include "validate.hpp"
 
@@ -14,11 +14,10 @@ CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
 block_cache::block_cache(stream_caches& hits, std::unique_ptr<memory_source> source,
-                         const cache_settings& settings, void (*reclaim_ended_pools)(waiting) noexcept)
-    : state_{std::make_unique<cache_state>(std::move(source), settings, hits.directory, hits.gauge,
-                                           reclaim_ended_pools)} {
+                         const cache_settings& settings, neighbours& others)
+    : state_{std::make_unique<engine>(std::move(source), settings, hits, others)} {
   // Wrapping a pool is as frequent as making a resource, and must not block.
-  if (!state_->source->has_other_users()) warm_up(*state_);
+  if (!state_->can.has_other_users) warm_up(*state_);
 }
 
 block_cache::~block_cache() {
@@ -34,11 +33,11 @@ void* block_cache::allocate_on_miss(CUstream stream, std::size_t bytes, std::siz
 
 void block_cache::deallocate_on_miss(CUstream stream, bool known_eager, void* pointer,
                                      std::size_t bytes) noexcept {
-  deallocate_in_order(*state_, {stream, known_eager}, pointer, bytes);
+  deallocate_in_order(state_->frees, {stream, known_eager}, pointer, bytes);
 }
 
 void block_cache::deallocate_loosely(unsigned long long id, void* pointer) noexcept {
-  if (const auto problem = free_loosely_at(*state_, id, reinterpret_cast<std::uintptr_t>(pointer)))
+  if (const auto problem = free_loosely_at(state_->frees, id, reinterpret_cast<std::uintptr_t>(pointer)))
     report({pointer, 0, problem->reason}, problem->outcome);
 }
 
@@ -47,6 +46,8 @@ void block_cache::fence_loose_memory() {
   pool_lock lock{*state_};
   if (is_worth_a_context_fence(*state_, nullptr)) fence_contexts(lock);
 }
+
+bool block_cache::can_resize() const noexcept { return state_->cuts_runs; }
 
 bool block_cache::resize(CUstream stream, void*& pointer, std::size_t bytes) {
   return resize_block(*state_, stream, pointer, bytes);
@@ -63,7 +64,7 @@ void block_cache::record_use(const void* pointer, CUstream stream) {
 }
 
 void block_cache::record_stream(const void* pointer, CUstream stream) {
-  detail::record_stream(*state_, pointer, stream);
+  state_->recorded.record(*state_, pointer, stream);
 }
 
 loan block_cache::lend(const void* pointer, std::size_t bytes) {
@@ -99,9 +100,7 @@ void block_cache::end_export(const loan& earlier) noexcept {
   --earlier.parent->export_count;
 }
 
-void block_cache::add_reclaimer(std::weak_ptr<reclaimer> added) {
-  detail::add_reclaimer(*state_, std::move(added));
-}
+void block_cache::add_reclaimer(std::weak_ptr<reclaimer> added) { state_->reclaimers.add(std::move(added)); }
 
 bool block_cache::spans(const void* pointer) const {
   const pool_guard guard{*state_};
@@ -133,20 +132,17 @@ void block_cache::charge_for(std::size_t bytes, const std::function<bool()>& acq
 void block_cache::discharge(std::size_t bytes) noexcept { detail::discharge(*state_, bytes); }
 
 void block_cache::set_threshold(std::size_t bytes) {
-  if (state_->plain != nullptr) return;
+  if (!state_->can.releases_in_order) return;
   pool_lock lock{*state_};
   apply_threshold(lock, bytes);
-  shrink_to_threshold(lock);
+  state_->supplies->fit_threshold(lock);
 }
 
-void block_cache::set_handler(out_of_memory_handler handler) {
-  std::shared_ptr<const out_of_memory_handler> shared;  // Lets the old one die outside the mutex.
-  if (handler) shared = std::make_shared<out_of_memory_handler>(std::move(handler));
-  const pool_guard guard{*state_};
-  state_->handler.swap(shared);
-}
+void block_cache::set_handler(out_of_memory_handler handler) { state_->handler.set(std::move(handler)); }
 
 void block_cache::trim_to(std::size_t bytes) { trim(*state_, bytes); }
+
+void block_cache::trim_finished(std::size_t bytes) { detail::trim_finished(*state_, bytes); }
 
 void block_cache::wait_for_device() {
   const driver_scope scope{state_->source->service};

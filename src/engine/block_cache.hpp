@@ -15,14 +15,13 @@ namespace detail {
 
 class memory_source;
 class scratch_group;
-struct cache_state;
+struct engine;
 
 /// Thread-safe. Everywhere here, a null stream means a synchronous call.
 class block_cache {
  public:
-  /// `reclaim_ended_pools` is a last resort for memory.
   block_cache(stream_caches& hits, std::unique_ptr<memory_source> source, const cache_settings& settings,
-              void (*reclaim_ended_pools)(waiting) noexcept);
+              neighbours& others);
   block_cache(const block_cache&) = delete;
   block_cache& operator=(const block_cache&) = delete;
   ~block_cache();
@@ -38,6 +37,8 @@ class block_cache {
   void deallocate_loosely(unsigned long long id, void* pointer) noexcept;
   /// Records a context fence if much memory waits for one, and no announced capture is open.
   void fence_loose_memory();
+
+  [[nodiscard]] bool can_resize() const noexcept;
 
   /// Changes a live block's size in the order of `stream`, with its contents and without copying all of them.
   /// False if it cannot. Even then, or if it throws, the block may have moved, which `pointer` shows.
@@ -86,6 +87,9 @@ class block_cache {
   void set_threshold(std::size_t bytes);
   void set_handler(out_of_memory_handler handler);
   void trim_to(std::size_t bytes);
+
+  /// The same as far as memory has finished. It waits for no work.
+  void trim_finished(std::size_t bytes);
   /// Waits for all work in every context. Invalidates any open capture.
   void wait_for_device();
 
@@ -107,7 +111,7 @@ class block_cache {
  private:
   friend struct cache_probe;  // For the cache's own tests.
 
-  std::unique_ptr<cache_state> state_;
+  std::unique_ptr<engine> state_;
 };
 
 }  // namespace detail

@@ -3,25 +3,13 @@
 
 #include <cupool/properties.hpp>
 #include <cupool/snapshot.hpp>
-
-#include "page_release.hpp"
+#include "core/core.hpp"
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
-/// Brings the cache up to date for a reader, who still gets an answer if the driver is failing.
-inline void try_collect(cache_state& cache) CUPOOL_UNLOCKED {
-  try {
-    const driver_scope scope{cache.source->service};
-    pool_lock lock{cache};
-    collect(lock);
-    shrink_to_threshold(lock);
-  } catch (const cuda_error&) {  // NOLINT(bugprone-empty-catch)
-  }
-}
-
 /// Makes no driver call, so the reserved bytes are only those of the segments.
-inline pool_statistics count_blocks(cache_state& cache) CUPOOL_UNLOCKED {
+inline pool_statistics count_blocks(cache_core& cache) CUPOOL_UNLOCKED {
   pool_statistics result;
   const pool_guard guard{cache};
   for (stream_heap& item : cache.heaps.all()) {
@@ -31,14 +19,15 @@ inline pool_statistics count_blocks(cache_state& cache) CUPOOL_UNLOCKED {
   }
   result.reserved_bytes = cache.store.bytes() + cache.store.shared_bytes();
   result.cached_bytes = result.reserved_bytes - result.live_bytes;
-  result.driver_calls = cache.store.source_calls + (cache.runs != nullptr ? cache.runs->calls() : 0) +
-                        (cache.scratch != nullptr ? cache.scratch->calls() : 0);
+  result.driver_calls = cache.store.source_calls;
+  for (const page_map* map : {cache.can.remapper, cache.can.scratch})
+    result.driver_calls += map != nullptr ? map->calls() : 0;
   result.peak_reserved_bytes = std::max(cache.store.peak_bytes(), result.reserved_bytes);
   result.peak_live_bytes = std::max(cache.gauge.peak(), result.live_bytes);
   return result;
 }
 
-inline pool_statistics read_statistics(cache_state& cache) CUPOOL_UNLOCKED {
+inline pool_statistics read_statistics(cache_core& cache) CUPOOL_UNLOCKED {
   pool_statistics result = count_blocks(cache);
   if (const std::optional<memory_source::reservation> reserved = cache.source->usage()) {
     result.reserved_bytes = reserved->bytes;
@@ -48,7 +37,7 @@ inline pool_statistics read_statistics(cache_state& cache) CUPOOL_UNLOCKED {
 }
 
 /// The start of the live block that has `pointer`, or null.
-inline const void* live_block_around(cache_state& cache, const void* pointer) CUPOOL_UNLOCKED {
+inline const void* live_block_around(cache_core& cache, const void* pointer) CUPOOL_UNLOCKED {
   const auto address = reinterpret_cast<std::uintptr_t>(pointer);
   const pool_guard guard{cache};
   segment* const parent = cache.store.containing(address);
@@ -60,7 +49,7 @@ inline const void* live_block_around(cache_state& cache, const void* pointer) CU
 }
 
 /// Whether a block starts at `address` that is not free.
-inline bool is_taken(cache_state& cache, std::uintptr_t address) CUPOOL_UNLOCKED {
+inline bool is_taken(cache_core& cache, std::uintptr_t address) CUPOOL_UNLOCKED {
   const pool_guard guard{cache};
   const segment* const parent = cache.store.containing(address);
   if (parent == nullptr) return false;
@@ -70,7 +59,7 @@ inline bool is_taken(cache_state& cache, std::uintptr_t address) CUPOOL_UNLOCKED
 }
 
 /// Of those that are not a graph's.
-inline std::size_t largest_free_block(cache_state& cache) CUPOOL_UNLOCKED {
+inline std::size_t largest_free_block(cache_core& cache) CUPOOL_UNLOCKED {
   std::size_t largest = 0;
   const pool_guard guard{cache};
   for (stream_heap& item : cache.heaps.all()) {
@@ -114,7 +103,7 @@ inline segment_info describe(const segment& item) CUPOOL_LOCKED {
   return info;
 }
 
-inline pool_snapshot take_snapshot(cache_state& cache) CUPOOL_UNLOCKED {
+inline pool_snapshot take_snapshot(cache_core& cache) CUPOOL_UNLOCKED {
   pool_snapshot result;
   const pool_guard guard{cache};
   for (const auto& [base, item] : cache.store.all()) result.segments.push_back(describe(item));

@@ -42,6 +42,12 @@ bool live_gauge::may_disturb_others() noexcept {
   return true;
 }
 
+std::size_t live_gauge::total() const noexcept {
+  std::int64_t sum = 0;
+  for (unsigned seat = process().seats.ever_used(); seat-- > 0;) sum += counts_[seat].live;
+  return static_cast<std::size_t>(std::max<std::int64_t>(sum, 0));
+}
+
 void live_gauge::reset() noexcept {
   while (counting_.exchange(true, std::memory_order_acquire)) std::this_thread::yield();
   std::int64_t total = 0;

@@ -11,14 +11,14 @@ CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
 /// The source can have more than the cache has taken from it, and that must fit the limit too.
-inline void trim_source_beside_charges(cache_state& cache) CUPOOL_UNLOCKED {
+inline void trim_source_beside_charges(cache_core& cache) CUPOOL_UNLOCKED {
   const auto [capacity, charged] = read_limit(cache);
   const std::size_t most = saturating_minus(capacity, charged);
   const auto reserved = capacity != SIZE_MAX ? cache.source->usage() : std::nullopt;
   if (reserved && reserved->bytes > round_up(most, driver_chunk)) cache.source->trim_to(most);
 }
 
-inline bool try_charge_for(cache_state& cache, std::size_t bytes,
+inline bool try_charge_for(engine& cache, std::size_t bytes,
                            const std::function<bool()>& acquire) CUPOOL_UNLOCKED {
   if (!charge(cache, bytes)) return false;
   try {
@@ -33,18 +33,21 @@ inline bool try_charge_for(cache_state& cache, std::size_t bytes,
 }
 
 /// See `block_cache::charge_for`.
-inline void charge_for(cache_state& cache, std::size_t bytes,
+inline void charge_for(engine& cache, std::size_t bytes,
                        const std::function<bool()>& acquire) CUPOOL_UNLOCKED {
   const driver_scope scope{cache.source->service};
   while (!try_charge_for(cache, bytes, acquire)) {
-    run_reclaimers(cache, reclaimer::occasion::exhaustion_or_trim);
+    cache.reclaimers.run(reclaimer::occasion::exhaustion_or_trim);
     if (try_charge_for(cache, bytes, acquire)) return;
-    if (bytes <= largest_request && could_ever_fit(cache, {bytes, granule, std::nullopt})) {
+    if (bytes <= largest_request && could_ever_fit(cache, bytes) && cache.others.could_make_room(bytes)) {
       trim(cache, 0);
       if (try_charge_for(cache, bytes, acquire)) return;
+      if (has_room_for(cache, bytes) && cache.others.make_way(bytes, waiting::allowed) &&
+          try_charge_for(cache, bytes, acquire))
+        return;
     }
     const out_of_memory error = describe_shortage(cache, bytes);
-    if (!ask_for_room(cache, error)) throw out_of_memory{error};
+    if (!cache.handler.ask_for_room(error)) throw out_of_memory{error};
   }
 }
 

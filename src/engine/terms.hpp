@@ -6,6 +6,7 @@
 #include <cupool/detail/base/extent.hpp>
 #include <cupool/errors.hpp>
 #include <functional>
+#include "../backing/waiting.hpp"
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
@@ -46,6 +47,23 @@ struct reclaimer {
 
   /// Gives back what it can without waiting, and says whether more may follow soon. Runs with no lock held.
   virtual bool reclaim(occasion why) noexcept = 0;
+};
+
+/// The other pools that take from the same memory. No lock is held during these calls.
+struct neighbours {
+  /// Returns what it can of the pools that have ended.
+  virtual void sweep_ended(waiting for_users) noexcept = 0;
+
+  /// False if the machine would not have `bytes` even with all that is not live, in this pool and in the
+  /// others.
+  virtual bool could_make_room(std::size_t bytes) noexcept = 0;
+
+  /// Makes the others release `bytes` of idle memory, or all that they have if they may wait. Says whether
+  /// any did.
+  virtual bool make_way(std::size_t bytes, waiting for_users) noexcept = 0;
+
+ protected:
+  ~neighbours() = default;
 };
 
 /// Follows which addresses lie in a pool's segments. Pages that move are removed, and then added elsewhere.

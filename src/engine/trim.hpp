@@ -1,15 +1,23 @@
 // Giving memory back on request, and at the end of a pool's life.
 #pragma once
 
-#include "borrow.hpp"
+#include "core/wait.hpp"
+#include "engine.hpp"
 #include "inspect.hpp"
-#include "page_release.hpp"
-#include "wait.hpp"
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
-inline void shrink(cache_state& cache) CUPOOL_UNLOCKED {
+/// Brings the cache up to date for a reader, who still gets an answer if the driver is failing.
+inline void try_collect(engine& cache) CUPOOL_UNLOCKED try {
+  const driver_scope scope{cache.source->service};
+  pool_lock lock{cache};
+  collect(lock);
+  cache.supplies->fit_threshold(lock);
+} catch (const cuda_error&) {  // NOLINT(bugprone-empty-catch)
+}
+
+inline void shrink(cache_core& cache) CUPOOL_UNLOCKED {
   pool_lock lock{cache};
   give_back_finished(lock);
   lock.flush();
@@ -17,20 +25,19 @@ inline void shrink(cache_state& cache) CUPOOL_UNLOCKED {
 }
 
 /// Lets the segments that other threads are returning reach the source.
-inline void await_returns(cache_state& cache) CUPOOL_UNLOCKED {
+inline void await_returns(cache_core& cache) CUPOOL_UNLOCKED {
   pool_lock lock{cache};
   for (int pauses = 0; cache.store.returning() != 0 && pauses < pauses_for_others; ++pauses)
     lock.unlocked([] { pause_for_gpu(); });
 }
 
 /// Says whether at most `keep` bytes are reserved afterwards.
-inline bool trim_source(cache_state& cache, std::size_t keep) CUPOOL_UNLOCKED {
-  if (cache.runs != nullptr) {
+inline bool trim_source(engine& cache, std::size_t keep, waiting for_device) CUPOOL_UNLOCKED {
+  if (cache.cuts_runs) {
     pool_lock lock{cache};
-    release_pages(
-        lock,
-        saturating_minus(cache.store.bytes() + cache.store.aside_bytes() + cache.store.shared_bytes(), keep));
-    cache.policy.forget_peak();
+    cache.supplies->release(lock, saturating_minus(cache.store.bytes() + cache.store.shared_bytes(), keep),
+                            for_device);
+    cache.supplies->forget_peak();
     cache.store.reset_peak();
   }
   await_returns(cache);
@@ -39,35 +46,44 @@ inline bool trim_source(cache_state& cache, std::size_t keep) CUPOOL_UNLOCKED {
   return left && left->bytes <= keep;
 }
 
+/// Releases what has finished, and waits for no work.
+inline void trim_finished(engine& cache, std::size_t keep) CUPOOL_UNLOCKED {
+  const profiler_range range{"trim"};
+  const driver_scope scope{cache.source->service};
+  if (trim_source(cache, keep, waiting::forbidden)) return;
+  shrink(cache);
+  trim_source(cache, keep, waiting::forbidden);
+}
+
 /// A segment keeps more than its size reserved, since the source releases only whole chunks. So once the
 /// source's own free memory is not enough, every idle segment goes.
-inline void trim(cache_state& cache, std::size_t keep) CUPOOL_UNLOCKED {
+inline void trim(engine& cache, std::size_t keep) CUPOOL_UNLOCKED {
   const profiler_range range{"trim"};
   const driver_scope scope{cache.source->service};
   for (int pauses = 0;
-       run_reclaimers(cache, reclaimer::occasion::exhaustion_or_trim) && pauses < pauses_for_others; ++pauses)
+       cache.reclaimers.run(reclaimer::occasion::exhaustion_or_trim) && pauses < pauses_for_others; ++pauses)
     pause_for_gpu();
 
-  bool reached = keep != 0 && trim_source(cache, keep);
-  for (int round = 0; !reached && round <= trim_rounds; ++round) {
+  bool reached = keep != 0 && trim_source(cache, keep, waiting::allowed);
+  // After one round with no wait come two with one: dropping a hold can leave a segment idle whose stamp is
+  // pending.
+  for (int round = 0; !reached && round <= 2; ++round) {
     pending_work work = round != 0 ? find_pending_work(cache, wanted_memory::idle_segments) : pending_work{};
     if (work.unfenced) wait_for_device_between_captures(cache);
     while (!work.fenced.empty()) wait_for_progress(cache, work.fenced);
     shrink(cache);
-    reached = trim_source(cache, keep);
+    reached = trim_source(cache, keep, waiting::allowed);
   }
-  cache.reclaim_ended_pools(waiting::allowed);
+  cache.others.sweep_ended(waiting::allowed);
 }
 
 /// Returns fenced segments to the source behind their fences. Epochs then count as completed that are so only
 /// for the source, so the pool must never allocate again.
-inline void give_back_behind_fences(cache_state& cache) CUPOOL_UNLOCKED {
+inline void give_back_behind_fences(cache_core& cache) CUPOOL_UNLOCKED {
   pool_lock lock{cache};
-  // Pages must really have finished. The pool has ended, so nobody else changes its heaps while the mutex is
-  // released.
+  // The pool has ended, so nobody else changes its heaps while the mutex is released.
   for (stream_heap& item : cache.heaps.all()) {
-    const bool can_follow = cache.runs == nullptr && !cache.has_had_groups && !item.is_loose;
-    CUevent newest = can_follow ? item.fences.newest_event() : nullptr;
+    CUevent newest = item.is_loose ? nullptr : item.fences.newest_event();
     if (newest != nullptr && lock.unlocked([&] { return cache.source->delay_releases_until(newest); })) {
       complete_through(item, item.fences.fenced());
     }
@@ -78,23 +94,19 @@ inline void give_back_behind_fences(cache_state& cache) CUPOOL_UNLOCKED {
 enum class leftovers { none, never_freed, may_still_go_back };
 
 /// For a pool that nobody can free to any more.
-inline leftovers find_leftovers(cache_state& cache) CUPOOL_UNLOCKED {
+inline leftovers find_leftovers(engine& cache) CUPOOL_UNLOCKED {
   const pool_guard guard{cache};
   for (stream_heap& item : cache.heaps.all()) {
     if (!item.holds.empty() || has_idle_segments(item) || item.has_pending_return())
       return leftovers::may_still_go_back;
-    // The orphans have been given all free memory that had finished, and keep what is no whole page.
-    if (item.runs() == 0) continue;
     const heap_lock lock{item};
-    if (&item == &cache.heaps.orphans() ? !free_pages_of(cache, item, 1).empty()
-                                        : has_free_run_block(item, 1))
-      return leftovers::may_still_go_back;
+    if (item.role != heap_role::commons && has_free_run_block(item, 1)) return leftovers::may_still_go_back;
   }
-  if (!cache.graphs.empty() || !cache.aliases.empty()) return leftovers::may_still_go_back;
+  if (!cache.graphs.empty() || cache.supplies->keeps_memory()) return leftovers::may_still_go_back;
   return cache.store.bytes() != 0 ? leftovers::never_freed : leftovers::none;
 }
 
-inline bool wind_down(cache_state& cache, waiting for_users) CUPOOL_UNLOCKED {
+inline bool wind_down(engine& cache, waiting for_users) CUPOOL_UNLOCKED {
   memory_source& source = *cache.source;
   shrink(cache);
   source.begin_to_end();
@@ -103,11 +115,9 @@ inline bool wind_down(cache_state& cache, waiting for_users) CUPOOL_UNLOCKED {
     wait_for_device(cache);
     shrink(cache);
   }
-  if (cache.plain == nullptr || for_users == waiting::allowed) {
+  {
     pool_lock lock{cache};
-    release_pages(lock, SIZE_MAX);
-  } else if (count_blocks(cache).cached_bytes != 0) {
-    return false;
+    cache.supplies->release(lock, SIZE_MAX, for_users);
   }
   if (!source.has_ended(for_users)) return false;
   const leftovers left = find_leftovers(cache);

@@ -2,8 +2,7 @@
 #pragma once
 
 #include <unordered_map>
-
-#include "state.hpp"
+#include "engine.hpp"
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
@@ -35,14 +34,14 @@ inline void validate_epochs(stream_heap& item) CUPOOL_LOCKED CUPOOL_REQUIRES(ite
                  "holds are for pending epochs, oldest first");
     before = hold.epoch;
   }
-  if (item.role != heap_role::synchronous && item.role != heap_role::orphans) return;
+  if (item.role != heap_role::synchronous && item.role != heap_role::commons) return;
   for (const segment& owned : item.segments()) {
     require_rule(item.has_finished_with(owned), "a heap that has no stream has only finished memory");
   }
 }
 
 /// Loans and calls in progress have holds that no list shows, so a block may count more than are found.
-inline void validate_holds(cache_state& cache) CUPOOL_LOCKED {
+inline void validate_holds(engine& cache) CUPOOL_LOCKED {
   std::unordered_map<const block*, std::uint32_t> found;
   const auto count = [&](const block& item) {
     require_rule(item.state != block::status::free, "a block with a hold is not free");
@@ -52,12 +51,12 @@ inline void validate_holds(cache_state& cache) CUPOOL_LOCKED {
     for (const stream_heap::hold& hold : item.holds) count(*hold.item);
   }
   cache.graphs.for_each_hold(count);
-  for (const auto& [item, streams] : cache.recorded) count(*item);
+  cache.recorded.for_each_hold(count);
 }
 
-inline void validate(cache_state& cache) CUPOOL_UNLOCKED {
+inline void validate(engine& cache) CUPOOL_UNLOCKED {
   const pool_guard guard{cache};
-  std::size_t segments = 0, allowances = 0, total_allowance = 0, claims = 0, slack = 0, held = 0;
+  std::size_t segments = 0, allowances = 0, total_allowance = 0, claims = 0, unused = 0, held = 0;
   std::size_t batches = 0, batched = 0;
   for (stream_heap& item : cache.heaps.all()) {
     const hit_lock lock{item};  // Unlike a heap_lock, it leaves the stash alone.
@@ -68,20 +67,25 @@ inline void validate(cache_state& cache) CUPOOL_UNLOCKED {
     allowances += item.allowance != 0 ? 1 : 0;
     total_allowance += item.allowance;
     claims += item.claim;
-    slack += item.slack;
+    unused += item.unused;
     batches += item.batch.frees != 0 ? 1 : 0;
     batched += item.batch.weight;
     for (const stream_heap::hold& hold : item.holds) held += hold.bytes;
   }
   const ledger& books = cache.heaps.books();
-  require_rule(claims == books.claims() && slack == books.slack() && held == books.held_bytes,
+  require_rule(claims == books.claims() && unused == books.unused() && held == books.held_bytes,
                "the ledger adds up");
   require_rule(batches == books.batches && batched == books.batched_bytes, "the batches add up");
   require_rule(
       allowances == cache.heaps.heaps_with_allowance() && total_allowance == cache.heaps.total_allowance(),
       "the allowances add up");
   cache.store.validate();
-  require_rule(segments == cache.store.all().size() + cache.store.hidden(),
+  std::size_t in_heaps = cache.store.bytes();
+  for (const segment& owned : cache.heaps.commons().segments())
+    in_heaps -= owned.is_run() ? owned.free_bytes : 0;
+  require_rule(cache.store.has_transit() || in_heaps <= cache.settings.capacity,
+               "the commons keeps what exceeds the capacity");
+  require_rule(segments == cache.store.all().size() + cache.store.returning(),
                "the heaps have the store's segments");
   validate_holds(cache);
 }

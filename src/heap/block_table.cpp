@@ -14,14 +14,14 @@ void block_table::expect(std::size_t records) {
 }
 
 void block_table::forget(std::size_t records) noexcept {
-  constexpr std::size_t slack = 8;  // So that a segment that comes and goes causes no rehash.
+  constexpr std::size_t hysteresis = 8;  // So that a segment that comes and goes causes no rehash.
   CUPOOL_ASSERT(records <= records_in_use());
   records_ -= records;
   const std::size_t surplus = spare_.size() - std::min(spare_.size(), records_in_use() + smallest_step);
   depot_.give(spare_, surplus);
   records_ -= surplus;
   try {
-    if (records_ * buckets_per_record * slack < buckets_.size()) rehash(records_);
+    if (records_ * buckets_per_record * hysteresis < buckets_.size()) rehash(records_);
   } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the larger array still works.
   }
 }

@@ -11,15 +11,15 @@ block* heap::take(std::size_t size, std::size_t alignment) {
   if (alignment <= granule) return take(size);
   settle();
   const std::size_t padded = padded_size(size, alignment);
-  block* const found = kind_for(padded) == segment_kind::small || runs_ != 0
-                           ? best_fit(size, alignment)
-                           : index_of(segment_kind::large).find_exact(padded);
+  const segment_kind kind = kind_for(padded);
+  block* const found =
+      kind == segment_kind::large ? index_of(kind).find_exact(padded) : best_fit(kind, size, alignment);
   return found != nullptr ? &take_from(*found, size, alignment) : nullptr;
 }
 
-block* heap::best_fit(std::size_t size, std::size_t alignment) noexcept {
+block* heap::best_fit(segment_kind kind, std::size_t size, std::size_t alignment) noexcept {
   const std::size_t padded = padded_size(size, alignment);
-  const free_index& index = index_of(kind_for(padded));
+  const free_index& index = index_of(kind);
   block* const tight = index.find(size);
   return tight == nullptr || tight->has_room(size, alignment) ? tight : index.find(padded);
 }
@@ -42,7 +42,7 @@ block* heap::find_live_around(segment& parent, std::uintptr_t address) {
   CUPOOL_ASSERT(stash_ == nullptr && parent.owner == this && address - parent.base < parent.size);
   block* item = table_.find(address);
   // A run has few blocks for its size, and each cut or join would spoil its index.
-  if (item == nullptr && (parent.used <= longest_walk || parent.is_run)) {
+  if (item == nullptr && (parent.used <= longest_walk || parent.is_run())) {
     item = parent.find_block([&](const block& b) { return address - b.address < b.size; });
   } else if (item == nullptr) {
     if (parent.starts == nullptr) {
@@ -67,14 +67,18 @@ void heap::withhold(block& item) noexcept {
   ++item.parent->withheld;
 }
 
+void heap::withhold_free(block& item) noexcept {
+  CUPOOL_ASSERT(owns(item) && item.state == block::status::free);
+  if (item.parent->kind != segment_kind::whole) index_of(item.parent->kind).remove(item);
+  item.state = block::status::withheld;
+  item.hold_count = 0;
+  ++item.parent->withheld;
+  count_as_used(item);
+}
+
 void heap::withhold(segment& idle) noexcept {
-  CUPOOL_ASSERT(idle.owner == this && idle.idle());
-  block& only = idle.first();
-  if (idle.kind != segment_kind::whole) index_of(idle.kind).remove(only);
-  only.state = block::status::withheld;
-  only.hold_count = 0;
-  idle.withheld = 1;
-  count_as_used(only);
+  CUPOOL_ASSERT(idle.idle());
+  withhold_free(idle.first());
 }
 
 void heap::withhold_all(segment& unused) noexcept {
@@ -123,18 +127,20 @@ void heap::remove(segment& gone) noexcept {
   disown(gone);
 }
 
-void heap::adopt(segment& moved) {
+void heap::adopt(segment& moved, std::uint64_t stamp) {
   heap& from = *moved.owner;
   CUPOOL_ASSERT(&from != this && stash_ == nullptr && from.stash_ == nullptr);
   std::size_t records = 0;
   moved.for_each_block([&](block&) { ++records; });
+  std::vector<std::uint64_t> stamps(moved.from_runs() && keeps_zone_stamps_ ? zones_in(moved.span()) : 0,
+                                    stamp);
   table_.expect(records);
 
   from.disown(moved);
   moved.birth = 0;
-  std::fill(moved.stamps.begin(), moved.stamps.end(), 0);
+  moved.stamps.swap(stamps);
   moved.for_each_block([&](block& item) {
-    item.stamp = 0;
+    item.stamp = static_cast<std::uint32_t>(stamp);
     if (item.state == block::status::live) {
       from.table_.remove(item);
       from.live_bytes_ -= item.live_size();
@@ -151,15 +157,15 @@ void heap::adopt(segment& moved) {
 
 void heap::stamp_every_block() noexcept {
   for (segment& owned : segments_) {
-    CUPOOL_ASSERT(!owned.is_run);
+    CUPOOL_ASSERT(!owned.is_run());
     owned.for_each_block([&](block& item) { item.stamp = static_cast<std::uint32_t>(stamp_); });
   }
 }
 
 void heap::validate() const {
   std::size_t records = 0, live = 0, live_bytes = 0, idle = 0, free_bytes = 0, idle_bytes = 0, kept_bytes = 0;
-  std::size_t runs = 0;
-  std::array<std::size_t, 3> owned_bytes{}, free_blocks{};
+  std::size_t runs = 0, free_run_bytes = 0;
+  std::array<std::size_t, 5> owned_bytes{}, free_blocks{};
   for (const segment& owned : segments_) {
     const auto kind = static_cast<std::size_t>(owned.kind);
     const bool whole = owned.kind == segment_kind::whole;
@@ -172,7 +178,7 @@ void heap::validate() const {
       ++records;
       if (item.state == block::status::free) {
         require_rule(item.upper->state != block::status::free, "free neighbours are merged");
-        ++free_blocks[kind];
+        ++free_blocks[index_number(owned.kind)];
         unused_bytes += item.size;
         return;
       }
@@ -193,11 +199,13 @@ void heap::validate() const {
     require_rule(!whole || owned.first().upper == &owned.edge, "a whole segment has one block");
     require_rule(owned.used == used && owned.withheld == withheld && owned.free_bytes == unused_bytes,
                  "a segment counts its used blocks and its free bytes");
-    require_rule(owned.stamps.size() == (owned.from_runs() || owned.is_run ? zones_in(owned.span()) : 0),
-                 "a segment from a run has a stamp for each zone");
+    require_rule(
+        owned.stamps.size() == (owned.from_runs() && keeps_zone_stamps_ ? zones_in(owned.span()) : 0),
+        "a segment from a run has a stamp for each zone");
     owned_bytes[kind] += owned.size;
-    runs += owned.is_run ? 1 : 0;
-    if (owned.is_run) continue;
+    runs += owned.is_run() ? 1 : 0;
+    free_run_bytes += owned.is_run() ? unused_bytes : 0;
+    if (owned.is_run()) continue;
     require_rule(!owned.idle() || owned.among_idle.linked, "an idle segment is listed");
     idle += owned.idle() ? 1 : 0;
     free_bytes += unused_bytes;
@@ -207,7 +215,7 @@ void heap::validate() const {
   for (std::size_t kind = 0; kind < indexes_.size(); ++kind) {
     require_rule(indexes_[kind].validate() == free_blocks[kind], "every free block is in a bin");
   }
-  require_rule(runs_ == runs, "a heap counts its runs");
+  require_rule(runs_ == runs && free_run_bytes_ == free_run_bytes, "a heap counts its runs");
   require_rule(idle_.size() == idle, "only idle segments are listed");
   require_rule(table_.count_live() == live, "only live blocks are in the table");
   require_rule(table_.records_in_use() == records, "no record is lost");

@@ -7,26 +7,25 @@ CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
 void heap::add_run(segment& fresh) noexcept {
-  CUPOOL_ASSERT(fresh.owner == nullptr && fresh.stamps.size() == zones_in(fresh.span()));
-  fresh.kind = segment_kind::large;
-  fresh.is_run = true;
+  CUPOOL_ASSERT(fresh.owner == nullptr && fresh.is_run() && fresh.from_runs());
   index_of(fresh.kind).insert(open(fresh, fresh.span(), 0));
+}
+
+/// Gives `upper` the stamps of `lower` from `at`. If it throws, `lower` has not changed.
+inline void split_stamps(segment& lower, std::uintptr_t at, segment& upper) {
+  std::vector<std::uint64_t>& stamps = lower.stamps;
+  upper.stamps.assign(stamps.begin() + static_cast<std::ptrdiff_t>(lower.zone_of(at)), stamps.end());
+  stamps.resize(zones_in({lower.base, at - lower.base}));
+  // Or each small piece of a large run would keep room for all its stamps.
+  if (4 * stamps.size() < stamps.capacity()) stamps.shrink_to_fit();
 }
 
 void heap::split_run(block& roomy, std::uintptr_t at, segment& upper) {
   segment& lower = *roomy.parent;
-  CUPOOL_ASSERT(owns(roomy) && lower.is_run && upper.owner == nullptr);
+  CUPOOL_ASSERT(owns(roomy) && lower.is_run() && upper.owner == nullptr);
   CUPOOL_ASSERT(at - roomy.address <= roomy.size && lower.base < at && at < lower.span().end());
   table_.reserve(1);
-  upper.stamps.assign(lower.stamps.begin() + static_cast<std::ptrdiff_t>(lower.zone_of(at)),
-                      lower.stamps.end());
-  const auto zones_below = static_cast<std::ptrdiff_t>(zones_in({lower.base, at - lower.base}));
-  std::vector<std::uint64_t> fitted;
-  try {  // Or each small piece of a large run would keep room for all its stamps.
-    if (4 * static_cast<std::size_t>(zones_below) < lower.stamps.capacity())
-      fitted.assign(lower.stamps.begin(), lower.stamps.begin() + zones_below);
-  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): it keeps that room.
-  }
+  if (keeps_zone_stamps_) split_stamps(lower, at, upper);
 
   block* first = at == roomy.address ? &roomy : roomy.upper;
   if (at != roomy.address && at != roomy.span().end()) {
@@ -41,12 +40,11 @@ void heap::split_run(block& roomy, std::uintptr_t at, segment& upper) {
   upper.base = at;
   upper.size = lower.span().end() - at;
   upper.kind = lower.kind;
-  upper.is_run = true;
+  upper.origin = lower.origin;
   upper.one_off = lower.one_off;
   upper.allocation = lower.allocation;
   lower.size -= upper.size;
-  if (!fitted.empty()) lower.stamps.swap(fitted);
-  lower.stamps.resize(zones_in(lower.span()));
+
   hand_blocks(*first, upper);
   own(lower);
   own(upper);
@@ -54,9 +52,9 @@ void heap::split_run(block& roomy, std::uintptr_t at, segment& upper) {
 
 void heap::join_runs(segment& lower, segment& upper) {
   CUPOOL_ASSERT(lower.owner == this && upper.owner == this && stash_ == nullptr);
-  CUPOOL_ASSERT(lower.is_run && upper.is_run && lower.span().end() == upper.base);
+  CUPOOL_ASSERT(lower.is_run() && upper.is_run() && lower.span().end() == upper.base);
   const std::size_t shared = lower.zone_of(upper.base);
-  lower.stamps.resize(shared + upper.stamps.size());
+  if (keeps_zone_stamps_) lower.stamps.resize(shared + upper.stamps.size());
   for (std::size_t i = 0; i < upper.stamps.size(); ++i)
     lower.stamps[shared + i] = std::max(lower.stamps[shared + i], upper.stamps[i]);
 
@@ -76,17 +74,19 @@ void heap::join_runs(segment& lower, segment& upper) {
 }
 
 bool heap::extend(block& item, std::size_t size) {
-  CUPOOL_ASSERT(stash_ == nullptr && owns(item) && item.parent->is_run && item.state == block::status::live);
+  CUPOOL_ASSERT(stash_ == nullptr && owns(item) && item.parent->is_run() &&
+                item.state == block::status::live);
   CUPOOL_ASSERT(size % granule == 0 && round_up(size, block_spacing) >= item.size);
   const std::size_t before = item.live_size(), added = round_up(size, block_spacing) - item.size;
   if (added != 0) {
     block& above = *item.upper;
     if (above.state != block::status::free || above.size < added) return false;
     table_.reserve(1);
-    free_index& index = index_of(segment_kind::large);
+    free_index& index = index_of(segment_kind::run);
     index.remove(above);
     if (above.size > added) index.insert(split(above, added));
     item.parent->free_bytes -= added;
+    free_run_bytes_ -= added;
     absorb_upper(item);
   }
   item.padded = item.size != size;
@@ -95,7 +95,8 @@ bool heap::extend(block& item, std::size_t size) {
 }
 
 block& heap::split_live(block& item, std::size_t size) {
-  CUPOOL_ASSERT(stash_ == nullptr && owns(item) && item.parent->is_run && item.state == block::status::live);
+  CUPOOL_ASSERT(stash_ == nullptr && owns(item) && item.parent->is_run() &&
+                item.state == block::status::live);
   CUPOOL_ASSERT(item.hold_count == 0 && size != 0 && size < item.size && size % block_spacing == 0);
   table_.reserve(1);
   block& rest = split(item, size);
@@ -108,33 +109,32 @@ block& heap::split_live(block& item, std::size_t size) {
 }
 
 block& heap::solidify(segment& idle_run, segment_kind kind) noexcept {
-  CUPOOL_ASSERT(idle_run.is_run);
+  CUPOOL_ASSERT(idle_run.is_run());
   idle_run.first().stamp = static_cast<std::uint32_t>(idle_run.newest_zone_stamp());
   index_of(idle_run.kind).remove(idle_run.first());
   disown(idle_run);
   idle_run.kind = kind;
-  idle_run.is_run = false;
+
   own(idle_run);
   index_of(kind).insert(idle_run.first());
   return idle_run.first();
 }
 
 void heap::dissolve(segment& idle) noexcept {
-  CUPOOL_ASSERT(idle.owner == this && idle.idle() && idle.from_runs() && !idle.is_run);
+  CUPOOL_ASSERT(idle.owner == this && idle.idle() && idle.from_runs() && !idle.is_run());
   const std::uint64_t stamp = stamp_of(idle.first());
   std::fill(idle.stamps.begin(), idle.stamps.end(), stamp);
   if (stamp == stamp_) stamped_run_bytes_ += idle.size;
   index_of(idle.kind).remove(idle.first());
   disown(idle);
-  idle.kind = segment_kind::large;
-  idle.is_run = true;
+  idle.kind = segment_kind::run;
   idle.starts.reset();
   own(idle);
   index_of(idle.kind).insert(idle.first());
 }
 
 void heap::relocate(segment& withheld_run, std::uintptr_t base) noexcept {
-  CUPOOL_ASSERT(withheld_run.is_run && withheld_run.first().size == withheld_run.size);
+  CUPOOL_ASSERT(withheld_run.is_run() && withheld_run.first().size == withheld_run.size);
   CUPOOL_ASSERT(withheld_run.first().state == block::status::withheld &&
                 (withheld_run.base | base) % zone == 0);
   withheld_run.first().address = withheld_run.base = base;

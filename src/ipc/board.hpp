@@ -87,12 +87,12 @@ class board {
   /// cuMemHostUnregister waits for every running kernel, and holds up all launches meanwhile. So ended boards
   /// pile up, and a background thread unregisters them in one go.
   static void dispose_of_retired(std::size_t at_least = 128) noexcept {
-    std::vector<pages> batch;
+    std::vector<pages> due;
     {
       const std::lock_guard lock{retired().mutex};
-      if (retired().all.size() >= at_least) batch.swap(retired().all);
+      if (retired().all.size() >= at_least) due.swap(retired().all);
     }
-    for (const pages& item : batch) {
+    for (const pages& item : due) {
       try {
         if (!item.context.destroyed()) {
           const context_scope scope{item.context.handle};

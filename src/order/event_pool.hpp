@@ -15,19 +15,19 @@ namespace detail {
 /// Creating or destroying an event blocks for as long as any thread waits for room in a launch queue. So
 /// events are made ahead of need, and kept until the pool ends.
 ///
-/// Construction, destruction and `make_batch` can block. The rest needs the pool's mutex.
+/// Construction, destruction and `make_refill` can block. The rest needs the pool's mutex.
 class event_pool {
  public:
   /// Enough for as many streams with one fence pending. Making them takes about 80 microseconds.
-  static constexpr std::size_t batch = 128;
+  static constexpr std::size_t refill = 128;
 
   explicit event_pool(context_ref context) CUPOOL_UNLOCKED : context_{context} {
-    expect_batch();
+    expect_refill();
     {
       const context_scope scope{context_.handle};
       callback_stream_ = start_callback_thread();
     }
-    for (CUevent event : make_batch()) give(event);
+    for (CUevent event : make_refill()) give(event);
   }
   event_pool(const event_pool&) = delete;
   event_pool& operator=(const event_pool&) = delete;
@@ -59,12 +59,12 @@ class event_pool {
   }
 
   /// Makes room, so that `give` never allocates.
-  void expect_batch() { spare_.reserve(spare_.capacity() + batch); }
+  void expect_refill() { spare_.reserve(spare_.capacity() + refill); }
 
   /// Null for those that the driver refuses.
-  [[nodiscard]] std::array<CUevent, batch> make_batch() const noexcept CUPOOL_UNLOCKED try {
+  [[nodiscard]] std::array<CUevent, refill> make_refill() const noexcept CUPOOL_UNLOCKED try {
     const context_scope scope{context_.handle};
-    std::array<CUevent, batch> made{};
+    std::array<CUevent, refill> made{};
     for (CUevent& event : made) event = try_create_event();
     return made;
   } catch (...) {

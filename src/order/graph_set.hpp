@@ -133,7 +133,7 @@ class graph_set {
  private:
   /// compute-sanitizer does not know that a released user object means finished launches.
   void await_synchronize(const graph_memory& graph) CUPOOL_LOCKED {
-    for (block* item : graph.held) heaps_.hold(heaps_.orphans(), *item);
+    for (block* item : graph.held) heaps_.hold(heaps_.commons(), *item);
     for (const graph_memory::lane& lane : graph.lanes) {
       const heap_lock lock{*lane.heap};
       lane.heap->blocks().stamp_every_block();

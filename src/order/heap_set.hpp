@@ -18,7 +18,7 @@ class heap_set {
   heap_set(heap_directory& directory, std::size_t most_streams)
       : directory_{directory},
         most_streams_{most_streams},
-        orphans_{all_.emplace_back(depot_, books_, heap_role::orphans)} {}
+        commons_{all_.emplace_back(depot_, books_, heap_role::commons)} {}
   heap_set(const heap_set&) = delete;
   heap_set& operator=(const heap_set&) = delete;
   ~heap_set() {
@@ -28,13 +28,31 @@ class heap_set {
     }
   }
 
-  [[nodiscard]] stream_heap& orphans() const noexcept { return orphans_; }
+  [[nodiscard]] stream_heap& commons() const noexcept { return commons_; }
   [[nodiscard]] std::deque<stream_heap>& all() noexcept CUPOOL_LOCKED { return all_; }
   [[nodiscard]] ledger& books() noexcept CUPOOL_LOCKED { return books_; }
   [[nodiscard]] std::size_t records() { return depot_.size(); }
   [[nodiscard]] std::list<event_pool>& event_pools() noexcept CUPOOL_LOCKED { return event_pools_; }
   /// The completed events that the driver has yet to be told of.
   [[nodiscard]] std::vector<pooled_event>& unreported() noexcept CUPOOL_LOCKED { return unreported_; }
+
+  /// Those that are retired, or may have holds.
+  [[nodiscard]] const auto& waiting() const noexcept CUPOOL_LOCKED { return waiting_; }
+
+  /// The addresses of the runs that the commons has got from retired heaps, and not joined to their
+  /// neighbours.
+  [[nodiscard]] std::vector<std::uintptr_t>& bequests() noexcept CUPOOL_LOCKED { return bequests_; }
+
+  [[nodiscard]] std::uint64_t waits_for_device() const noexcept CUPOOL_LOCKED { return waits_for_device_; }
+  void note_wait_for_device() noexcept CUPOOL_LOCKED { ++waits_for_device_; }
+
+  /// Whether any heap may need context fences.
+  [[nodiscard]] bool has_loose_frees() const noexcept CUPOOL_LOCKED { return has_loose_frees_; }
+  void note_loose_free() noexcept CUPOOL_LOCKED { has_loose_frees_ = true; }
+
+  /// Whether a block was freed off its stream, and could not go back at once since its birth had no fence.
+  [[nodiscard]] bool has_missed_a_birth() const noexcept CUPOOL_LOCKED { return has_missed_a_birth_; }
+  void note_missed_birth() noexcept CUPOOL_LOCKED { has_missed_a_birth_ = true; }
 
   /// The heap for the calling thread's synchronous calls.
   stream_heap& synchronous() CUPOOL_LOCKED {
@@ -52,7 +70,7 @@ class heap_set {
   stream_heap* find(const stream_identity& stream) noexcept CUPOOL_LOCKED {
     CUPOOL_ASSERT(stream.eager());
     stream_heap* found = under_key(heap_directory::key_of(stream.handle, stream.id));
-    if (found != nullptr && id_of(*found) != stream.id) retire(*std::exchange(found, nullptr));
+    if (found != nullptr && found->id() != stream.id) retire(*std::exchange(found, nullptr));
     if (found != nullptr) streams_.push_back(*found);
     return found;
   }
@@ -64,6 +82,7 @@ class heap_set {
     if (spare_.empty()) catch_up(heaps_tidied_for_a_new_one);
     if (streams_.size() >= most_streams_) retire_least_used();
     stream_heap& item = blank(heap_role::stream, stream.handle);
+
     item.context_id = context.id;
     item.fences.attach(events);
     streams_.push_back(item);
@@ -79,10 +98,10 @@ class heap_set {
   stream_heap& presumably_of(CUstream stream) CUPOOL_LOCKED {
     if (!is_default_stream(stream)) {
       stream_heap* const found = under_key(heap_directory::key_of(stream, 0));
-      return found != nullptr ? *found : orphans_;
+      return found != nullptr ? *found : commons_;
     }
     const context_ref current = current_context();
-    stream_heap* newest = &orphans_;
+    stream_heap* newest = &commons_;
     for (stream_heap& item : streams_) {
       if (item.stream == stream && item.context_id == current.id &&
           (stream == CU_STREAM_LEGACY || item.thread == std::this_thread::get_id())) {
@@ -106,7 +125,7 @@ class heap_set {
 
   /// Whether a hit on the stream with that id can find the heap.
   static bool serves(const stream_heap& item, unsigned long long stream_id) noexcept CUPOOL_LOCKED {
-    return item.role == heap_role::stream && id_of(item) == stream_id;
+    return item.role == heap_role::stream && item.id() == stream_id;
   }
 
   stream_heap& open_lane(graph_memory& graph, CUstream stream) CUPOOL_LOCKED {
@@ -131,14 +150,16 @@ class heap_set {
     waiting_.push_back(item);
   }
 
-  /// A few heaps that have memory to spare.
-  ledger::selection donors() noexcept CUPOOL_LOCKED {
-    // Synchronous frees are hits without limit, so those heaps' accounts can be far behind.
+  /// Synchronous frees are hits without limit, so those heaps' accounts can be far behind.
+  ledger& fresh_books() noexcept CUPOOL_LOCKED {
     for (stream_heap* item : synchronous_) {
       if (!item->segments().empty()) const heap_lock updates_account{*item};
     }
-    return books_.select();
+    return books_;
   }
+
+  /// A few heaps that have memory to spare.
+  ledger::selection donors() noexcept CUPOOL_LOCKED { return fresh_books().select(); }
 
   /// Drops the holds that have ended and empties the retired heaps, in up to `most` heaps, which take turns.
   void catch_up(std::size_t most) CUPOOL_LOCKED {
@@ -157,7 +178,8 @@ class heap_set {
     on.holds.push_back({on.epoch(), &item, bytes});
     add_hold(item);
     books_.held_bytes += bytes;
-    if (on.role != heap_role::orphans && !on.among_waiting.linked) waiting_.push_back(on);
+    on.freed_since_token += item.size;
+    if (on.role != heap_role::commons && !on.among_waiting.linked) waiting_.push_back(on);
   }
 
   /// Null if more must be made. Before that, it takes back the events of fences that have completed.
@@ -204,7 +226,7 @@ class heap_set {
   /// Empties a retired heap as far as its fences allow, and stops looking at a heap that waits for nothing.
   void tidy(stream_heap& item) CUPOOL_LOCKED {
     if (item.role == heap_role::retired && item.next_departure <= item.finished_epoch())
-      move_to_orphans(item);
+      move_to_commons(item);
     if (!item.holds.empty()) return;
     if (item.role == heap_role::retired) {
       if (!item.segments().empty() || item.has_pending_return() || item.fences.has_promises() ||
@@ -227,11 +249,6 @@ class heap_set {
     return static_cast<stream_heap*>(directory_.find(key));
   }
 
-  /// A change needs both locks, so either is enough to read it.
-  static unsigned long long id_of(const stream_heap& item) noexcept CUPOOL_LOCKED CUPOOL_UNANALYSED {
-    return item.stream_id;
-  }
-
   /// Nothing tells a pool that a stream is gone.
   void retire_least_used() noexcept CUPOOL_LOCKED {
     for (stream_heap& item : streams_) {
@@ -239,14 +256,15 @@ class heap_set {
     }
   }
 
-  void move_to_orphans(stream_heap& retired) CUPOOL_LOCKED {
+  void move_to_commons(stream_heap& retired) CUPOOL_LOCKED {
     const heap_lock from{retired};
-    const heap_lock to{orphans_};
+    const heap_lock to{commons_};
     std::uint64_t next = UINT64_MAX;
     for (segment& owned : retired.segments()) {
       const std::uint64_t stamp = retired.newest_stamp_in(owned);
       if (stamp <= retired.finished_epoch()) {
-        orphans_.blocks().adopt(owned);
+        if (owned.is_run()) bequests_.push_back(owned.base);
+        commons_.blocks().adopt(owned);
       } else {
         next = std::min(next, stamp);
       }
@@ -272,14 +290,17 @@ class heap_set {
   std::list<event_pool> event_pools_ CUPOOL_POOL_GUARDED;
   std::deque<stream_heap> all_ CUPOOL_POOL_GUARDED;
   std::vector<stream_heap*> synchronous_ CUPOOL_POOL_GUARDED;
-  stream_heap& orphans_;
+  stream_heap& commons_;
   stream_heap* limbo_ CUPOOL_POOL_GUARDED = nullptr;
   /// By their last call that was no hit, oldest first.
   list<stream_heap, &stream_heap::among_peers> streams_ CUPOOL_POOL_GUARDED;
   list<stream_heap, &stream_heap::among_peers> spare_ CUPOOL_POOL_GUARDED;
-  /// Those that are retired, or may have holds.
   list<stream_heap, &stream_heap::among_waiting> waiting_ CUPOOL_POOL_GUARDED;
   std::vector<pooled_event> unreported_ CUPOOL_POOL_GUARDED;
+  std::vector<std::uintptr_t> bequests_ CUPOOL_POOL_GUARDED;
+  std::uint64_t waits_for_device_ CUPOOL_POOL_GUARDED = 0;
+  bool has_loose_frees_ CUPOOL_POOL_GUARDED = false;
+  bool has_missed_a_birth_ CUPOOL_POOL_GUARDED = false;
   std::size_t heaps_with_allowance_ CUPOOL_POOL_GUARDED = 0;
   std::size_t total_allowance_ CUPOOL_POOL_GUARDED = 0;
 };

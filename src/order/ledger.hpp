@@ -13,8 +13,10 @@ namespace detail {
 /// A heap's entry. It is as old as the last time that the heap was locked under the pool's mutex. Hits may
 /// have freed more since: on a stream, only within the allowance, which both figures include.
 struct account {
-  std::size_t claim = 0;  ///< Its idle segments, or its allowance if that is more.
-  std::size_t slack = 0;  ///< The same, with the gaps in its other segments.
+  std::size_t claim = 0;    ///< Its idle segments, or its allowance if that is more.
+  std::size_t unused = 0;   ///< The same, with the gaps in its other segments.
+  std::size_t in_lane = 0;  ///< In place of those two, while it is a lane.
+  list_link<account> with_free_runs;
   list_link<account> in_rank;
   list_link<account> in_turn;
 };
@@ -42,23 +44,29 @@ class ledger {
 
   /// The blocks that were freed on another stream than their heap's, and wait for it.
   std::size_t held_bytes = 0;
+  /// The free memory of the lanes, which their graphs use.
+  std::size_t lane_bytes = 0;
+
+  /// The accounts whose heaps have free memory in runs, apart from the commons.
+  list<account, &account::with_free_runs> with_free_runs;
+
   /// The batches that are not empty, and their weights.
   std::size_t batches = 0;
   std::size_t batched_bytes = 0;
 
   [[nodiscard]] std::size_t claims() const noexcept { return claims_; }
-  [[nodiscard]] std::size_t slack() const noexcept { return slack_; }
+  [[nodiscard]] std::size_t unused() const noexcept { return unused_; }
 
-  void enter(account& item, std::size_t claim, std::size_t slack) noexcept {
+  void enter(account& item, std::size_t claim, std::size_t unused) noexcept {
     claims_ += claim - std::exchange(item.claim, claim);
-    if (slack == item.slack) return;
-    const std::size_t before = std::exchange(item.slack, slack);
-    slack_ += slack - before;
-    if (rank_of(before) != rank_of(slack)) move(item, rank_of(before), rank_of(slack));
+    if (unused == item.unused) return;
+    const std::size_t before = std::exchange(item.unused, unused);
+    unused_ += unused - before;
+    if (rank_of(before) != rank_of(unused)) move(item, rank_of(before), rank_of(unused));
   }
 
-  /// Half of them are those with the most slack. The others take turns, so that a few heaps whose memory is
-  /// out of reach cannot hide the rest.
+  /// Half of them are those with the most unused memory. The others take turns, so that a few heaps whose
+  /// memory is out of reach cannot hide the rest.
   selection select() noexcept {
     selection chosen;
     for (std::uint64_t ranks = filled_ranks_; ranks != 0; ranks ^= std::uint64_t{1} << (rank_of(ranks) - 1))
@@ -94,9 +102,9 @@ class ledger {
   }
 
   std::size_t claims_ = 0;
-  std::size_t slack_ = 0;
+  std::size_t unused_ = 0;
   std::uint64_t filled_ranks_ = 0;
-  list<account, &account::in_turn> all_;  ///< Those that have any slack.
+  list<account, &account::in_turn> all_;  ///< Those that have any unused memory.
   std::array<list<account, &account::in_rank>, 64> ranks_;
 };
 

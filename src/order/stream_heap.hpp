@@ -25,7 +25,7 @@ enum class heap_role {
   synchronous,  ///< Serves one seat's synchronous calls. No work is pending on its free memory.
   lane,         ///< Serves one stream of one capture, and belongs to that graph.
   retired,      ///< Its stream or graph is gone. Its segments leave as their fences complete.
-  orphans,      ///< Keeps what left a retired heap. Its holds end only with a wait for the device.
+  commons,      ///< Has finished memory that is no stream's. Its holds end only with a wait for the device.
   spare,
 };
 
@@ -48,7 +48,9 @@ class stream_heap : public locked_heap, public account {
   };
 
   stream_heap(record_depot& depot, ledger& pools, heap_role initial)
-      : locked_heap{depot}, books{pools}, role{initial} {}
+      : locked_heap{depot}, books{pools}, role{initial} {
+    if (initial == heap_role::commons) keep_no_zone_stamps();
+  }
 
   /// Can change whenever the pool's mutex is released.
   static stream_heap& owner_of(const segment& owned) noexcept CUPOOL_LOCKED {
@@ -65,8 +67,12 @@ class stream_heap : public locked_heap, public account {
   [[nodiscard]] std::size_t runs() const noexcept CUPOOL_LOCKED { return heap::runs(); }
   // NOLINTEND(bugprone-derived-method-shadowing-base-method)
 
+  /// Of its stream. A change needs both locks, so either is enough to read it.
+  [[nodiscard]] unsigned long long id() const noexcept CUPOOL_LOCKED CUPOOL_UNANALYSED { return stream_id; }
+
   /// Returns the epoch that it ends.
   std::uint64_t end_epoch() noexcept CUPOOL_LOCKED CUPOOL_REQUIRES(lock) {
+    freed_since_token += touched_bytes() + stamped_run_bytes();
     advance_stamp();
     if (std::exchange(batch.frees, 0) != 0) --books.batches;
     books.batched_bytes -= std::exchange(batch.weight, 0);
@@ -99,13 +105,13 @@ class stream_heap : public locked_heap, public account {
   [[nodiscard]] bool has_finished_with(const segment& owned) const noexcept CUPOOL_LOCKED
       CUPOOL_REQUIRES(lock) {
     const std::uint64_t completed = finished_epoch();
-    if (owned.is_run) return owned.newest_zone_stamp() <= completed;
+    if (owned.is_run()) return owned.newest_zone_stamp() <= completed;
     return owned.find_block([&](const block& item) { return stamp_of(item) > completed; }) == nullptr;
   }
 
   /// The epoch that has to complete for that.
   [[nodiscard]] std::uint64_t newest_stamp_in(const segment& owned) const noexcept CUPOOL_REQUIRES(lock) {
-    if (owned.is_run) return owned.newest_zone_stamp();
+    if (owned.is_run()) return owned.newest_zone_stamp();
     std::uint64_t newest = 0;
     owned.for_each_block([&](const block& item) { newest = std::max(newest, stamp_of(item)); });
     return newest;
@@ -125,10 +131,16 @@ class stream_heap : public locked_heap, public account {
     return last_return > finished_epoch();
   }
 
-  /// A lane's memory is its graph's, so it is not in the ledger.
   void update_account() noexcept CUPOOL_LOCKED CUPOOL_REQUIRES(lock) {
-    if (role != heap_role::lane)
-      books.enter(*this, std::max(allowance, idle_bytes()), std::max(allowance, free_bytes()));
+    const std::size_t for_graph = role == heap_role::lane ? free_bytes() : 0;
+    books.lane_bytes += for_graph - std::exchange(in_lane, for_graph);
+    if (role == heap_role::lane) return;
+    books.enter(*this, std::max(allowance, idle_bytes()), std::max(allowance, free_bytes()));
+    if (free_run_bytes() == 0) {
+      books.with_free_runs.remove(*this);
+    } else if (!with_free_runs.linked && role != heap_role::commons) {
+      books.with_free_runs.push_back(*this);
+    }
   }
 
   ledger& books;
@@ -150,14 +162,15 @@ class stream_heap : public locked_heap, public account {
   std::uint64_t next_departure CUPOOL_POOL_GUARDED = 0;
   std::size_t allowance CUPOOL_POOL_GUARDED = 0;       ///< What `fence_limit` goes back to after a fence.
   std::uint64_t fenced_frees CUPOOL_POOL_GUARDED = 0;  ///< They count towards an allowance.
-  /// What its frees have returned to the source since its `allocations` were `run_began_at`.
-  std::size_t returned_in_run CUPOOL_POOL_GUARDED = 0;
-  std::uint64_t run_began_at CUPOOL_POOL_GUARDED = 0;
+  /// What its frees have returned to the source since its `allocations` were `streak_began_at`.
+  std::size_t returned_in_streak CUPOOL_POOL_GUARDED = 0;
+  std::uint64_t streak_began_at CUPOOL_POOL_GUARDED = 0;
   /// What has come from the source on its stream, or gone back there, since its last fence.
   std::size_t unfenced_traffic CUPOOL_POOL_GUARDED = 0;
-  /// A wait for its pages has timed out, and nobody waits for them again before this epoch has completed.
-  std::uint64_t stalled_until CUPOOL_POOL_GUARDED = 0;
-  bool has_donated CUPOOL_POOL_GUARDED = false;  ///< Another heap took one of its segments.
+  /// The memory that has come to depend on its stream since that last left a token.
+  std::size_t freed_since_token CUPOOL_POOL_GUARDED = 0;
+  std::uint64_t last_token CUPOOL_POOL_GUARDED = 0;  ///< The epoch that it ended.
+  bool has_donated CUPOOL_POOL_GUARDED = false;      ///< Another heap took some of its memory.
   /// So its stream is in use, and taking more would only thrash.
   bool missed_after_donating CUPOOL_POOL_GUARDED = false;
   list_link<stream_heap> among_peers;  ///< In the list of stream heaps, or of spare ones.

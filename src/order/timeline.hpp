@@ -150,7 +150,7 @@ class timeline {
  private:
   /// More would only tell more exactly how far a stream with a long queue has got.
   static constexpr std::size_t most_fences = 16;
-  /// A query costs as much as a record, so polls are batched.
+  /// A query costs as much as a record, so not every fence polls.
   static constexpr unsigned fences_between_polls = 16;
 
   struct fence {

@@ -1,7 +1,7 @@
 // The methods of `pool_access` that need a source or the driver.
 
 #include "access.hpp"
-#include "../backing/memory_source.hpp"
+#include "../backing/pool_source.hpp"
 #include "../base/observer.hpp"
 
 CUPOOL_BEGIN_NAMESPACE
@@ -20,9 +20,9 @@ std::optional<int> pool_access::device_in_use() {
 }
 
 location pool_access::place() const noexcept { return state().source().place(); }
-bool pool_access::is_wrapped() const noexcept { return state().source().has_other_users(); }
+bool pool_access::is_wrapped() const noexcept { return state().source().can().has_other_users; }
 service_context& pool_access::service() const noexcept { return state().source().service; }
-page_map* pool_access::pages() const noexcept { return state().source().pages(); }
+page_map* pool_access::pages() const noexcept { return state().source().can().remapper; }
 void pool_access::share_with_children() const noexcept { state().source().share_with_children(); }
 
 void pool_access::deallocate_loosely(CUstream stream, unsigned long long id, void* pointer,

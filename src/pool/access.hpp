@@ -39,7 +39,7 @@ class pool_access : public memory_pool_base {
   [[nodiscard]] service_context& service() const noexcept;
   /// Null unless the pool is on pages.
   [[nodiscard]] page_map* pages() const noexcept;
-  /// See `memory_source`.
+  /// See `pool_source`.
   void share_with_children() const noexcept;
   /// Expires with the pool.
   [[nodiscard]] std::weak_ptr<const void> lifetime() const noexcept { return state().lifetime; }
@@ -81,7 +81,7 @@ class pool_access : public memory_pool_base {
   [[nodiscard]] void* allocate_dedicated(std::size_t bytes) const {
     return state().allocate_dedicated(bytes);
   }
-  bool free_dedicated_in_batch(void* pointer) const { return state().free_dedicated_in_batch(pointer); }
+  bool free_dedicated_later(void* pointer) const { return state().free_dedicated_later(pointer); }
   [[nodiscard]] pool_statistics dedicated_statistics() const { return state().dedicated_statistics(); }
 
   void record_stream(const void* pointer, CUstream stream) const {

@@ -26,8 +26,8 @@ inline const char* what_rules_out(backing wanted, memory_kind kind,
   return "such a pool cannot be shared: allocation_handle_type must be cudaMemHandleTypeNone";
 }
 
-inline std::unique_ptr<memory_source> make_source(memory_kind kind, location place, int device,
-                                                  const memory_pool_properties& properties, backing usual) {
+inline std::unique_ptr<pool_source> make_source(memory_kind kind, location place, int device,
+                                                const memory_pool_properties& properties, backing usual) {
   const bool named = properties.backing != backing::automatic;
   backing wanted = named ? properties.backing : backing_from_environment(usual);
   if (!named && what_rules_out(wanted, kind, properties) != nullptr) wanted = usual;
@@ -44,7 +44,7 @@ inline std::unique_ptr<memory_source> make_source(memory_kind kind, location pla
     if (wanted == backing::pages && obstacle == nullptr && caching)
       return std::make_unique<paged_source>(device, properties);
     if (wanted == backing::plain && obstacle == nullptr)
-      return std::make_unique<plain_source>(kind, place, device, properties, caching);
+      return std::make_unique<plain_source>(kind, place, device, properties);
   } catch (const cuda_error& error) {
     if (named || error.code() != cudaErrorNotSupported) throw;
   }
@@ -52,10 +52,10 @@ inline std::unique_ptr<memory_source> make_source(memory_kind kind, location pla
   return std::make_unique<owned_pool_source>(kind, place, device, properties);
 }
 
-inline pool_ref start_pool(memory_kind kind, std::unique_ptr<memory_source> source,
+inline pool_ref start_pool(memory_kind kind, std::unique_ptr<pool_source> source,
                            const memory_pool_properties& properties) {
   trace_if_environment_asks();
-  auto* const made = new pool_state{kind, std::move(source), properties, &sweep_ended_pools, &end_pool};
+  auto* const made = new pool_state{kind, std::move(source), properties, &end_pool};
   pool_ref first{*made, made->handles.open().share};
   pool_registry& all = registry();
   const mutex_lock lock{all.lock};
@@ -96,8 +96,7 @@ pool_ref wrap_pool(memory_kind kind, CUmemoryPool theirs) {
     memory_pool_properties uncached;
     uncached.cache = false;
     auto source = std::make_unique<wrapped_pool_source>(theirs, current_device());
-    entry.pool = std::make_unique<pool_state>(kind, std::move(source), uncached, &sweep_ended_pools,
-                                              &leave_wrapped_pool);
+    entry.pool = std::make_unique<pool_state>(kind, std::move(source), uncached, &leave_wrapped_pool);
   }
   all.in_use.insert(entry.pool.get());
   return open_wrapped_pool(entry);

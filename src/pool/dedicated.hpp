@@ -66,17 +66,17 @@ class dedicated_blocks final : public reclaimer, public std::enable_shared_from_
   }
 
   /// Puts the wait off until several frees can share it, as Numba does.
-  bool free_in_batch(const void* pointer) CUPOOL_UNLOCKED {
+  bool free_later(const void* pointer) CUPOOL_UNLOCKED {
     forget_lost();
     const std::optional<dedicated_allocation> item = withdraw(pointer);
     if (!item) return false;
     mutex_lock lock{mutex_};
-    batch_.push_back(*item);
+    postponed_.push_back(*item);
     std::size_t bytes = 0;
-    for (const dedicated_allocation& freed : batch_) bytes += freed.span.size;
-    const bool is_due = batch_.size() > most_frees_in_batch || bytes > most_idle_ || !caching_;
+    for (const dedicated_allocation& freed : postponed_) bytes += freed.span.size;
+    const bool is_due = postponed_.size() > most_postponed || bytes > most_idle_ || !caching_;
     lock.unlock();
-    if (is_due) finish_batch();
+    if (is_due) finish_postponed();
     return true;
   }
 
@@ -90,7 +90,7 @@ class dedicated_blocks final : public reclaimer, public std::enable_shared_from_
   bool reclaim(occasion why) noexcept override {
     if (why == occasion::miss) return false;
     forget_lost();
-    finish_batch();
+    finish_postponed();
     release_beyond(0);
     return false;
   }
@@ -111,7 +111,7 @@ class dedicated_blocks final : public reclaimer, public std::enable_shared_from_
   /// The rest of the process cannot have them, so they are at most this part of a GPU's memory.
   static constexpr std::size_t device_divisor = 32;
   /// Numba's own number.
-  static constexpr std::size_t most_frees_in_batch = 10;
+  static constexpr std::size_t most_postponed = 10;
 
   /// To one of eight sizes between two powers of two, but no further than the driver would.
   static std::size_t padded(std::size_t size) noexcept {
@@ -170,9 +170,9 @@ class dedicated_blocks final : public reclaimer, public std::enable_shared_from_
     throw;
   }
 
-  void finish_batch() noexcept CUPOOL_UNLOCKED {
+  void finish_postponed() noexcept CUPOOL_UNLOCKED {
     mutex_lock lock{mutex_};
-    const std::vector<dedicated_allocation> due = std::exchange(batch_, {});
+    const std::vector<dedicated_allocation> due = std::exchange(postponed_, {});
     lock.unlock();
     for (const dedicated_allocation& item : due) {
       try {
@@ -278,7 +278,7 @@ class dedicated_blocks final : public reclaimer, public std::enable_shared_from_
         cache_.discharge(item.span.size);
       }
       const auto is_lost = [&](const dedicated_allocation& item) { return item.context.id == context->id; };
-      batch_.erase(std::remove_if(batch_.begin(), batch_.end(), is_lost), batch_.end());
+      postponed_.erase(std::remove_if(postponed_.begin(), postponed_.end(), is_lost), postponed_.end());
       context = contexts_.erase(context);
     }
   }
@@ -292,7 +292,7 @@ class dedicated_blocks final : public reclaimer, public std::enable_shared_from_
   mutex mutex_;
   dedicated_table table_ CUPOOL_GUARDED_BY(mutex_);
   std::vector<context_ref> contexts_ CUPOOL_GUARDED_BY(mutex_);
-  std::vector<dedicated_allocation> batch_ CUPOOL_GUARDED_BY(mutex_);
+  std::vector<dedicated_allocation> postponed_ CUPOOL_GUARDED_BY(mutex_);
   std::set<int> peers_ CUPOOL_GUARDED_BY(mutex_);
   std::size_t most_idle_ CUPOOL_GUARDED_BY(mutex_) = SIZE_MAX;
 };

@@ -5,7 +5,7 @@
 #include <cupool/pools.hpp>
 #include <iterator>
 
-#include "../backing/memory_source.hpp"
+#include "../backing/pool_source.hpp"
 #include "../base/observer.hpp"
 #include "dedicated.hpp"
 #include "pool_state.hpp"
@@ -39,8 +39,7 @@ bool resize_in_pool(const pool_ref& handle, CUstream stream, void*& pointer, std
                     std::size_t bytes) {
   pool_state& pool = state_of(handle);
   pool.require_usable();
-  if (pool.source().kind() == backing::driver_pool || std::min(old_bytes, bytes) <= largest_small_block)
-    return false;
+  if (!pool.cache.can_resize() || std::min(old_bytes, bytes) <= largest_small_block) return false;
   allocation_observer* const observer = process().observer;
   if (observer == nullptr) return pool.cache.resize(stream, pointer, bytes);
   // To an observer it is a free and an allocation, even if the block stays as it is.

@@ -1,21 +1,21 @@
 // A pool's allocations and frees, besides the hit.
 
 #include "pool_state.hpp"
-#include "../backing/memory_source.hpp"
 #include "../base/observer.hpp"
 #include "dedicated.hpp"
 #include "environment.hpp"
+#include "neighbours.hpp"
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
-inline cache_settings cache_settings_for(const pool_settings& pool, bool is_plain,
+inline cache_settings cache_settings_for(const pool_settings& pool, bool keeps_all,
                                          const memory_pool_properties& properties) noexcept {
   cache_settings result;
   result.caching = pool.caching;
   if (properties.max_pool_size != 0) result.capacity = properties.max_pool_size;
   // Plain allocations go back only at a trim or exhaustion.
-  if (!is_plain) result.threshold = properties.release_threshold;
+  if (!keeps_all) result.threshold = properties.release_threshold;
   result.initial_size = properties.initial_pool_size;
   result.shareable = pool.handle_types != cudaMemHandleTypeNone;
   return result;
@@ -35,20 +35,21 @@ void* observed(std::uint64_t pool, std::size_t bytes, CUstream stream, Allocate 
   }
 }
 
-pool_state::pool_state(memory_kind kind, std::unique_ptr<memory_source> source,
+pool_state::pool_state(memory_kind kind, std::unique_ptr<pool_source> source,
                        const memory_pool_properties& properties,
-                       void (*reclaim_ended_pools)(waiting) noexcept,
                        void (*after_last_handle)(pool_state*) noexcept)
-    : pool_front{source->kind() == backing::plain},
+    : pool_front{source->owning_context().has_value()},
       settings{kind, source->service.device(), properties.allocation_handle_type,
                properties.cache && environment_allows_cache(), properties.max_pool_size},
-      cache{hits, std::move(source), cache_settings_for(settings, can_be_lost, properties),
-            reclaim_ended_pools},
+      others{std::make_unique<pool_neighbours>(id, settings)},
+      cache{hits, std::move(source), cache_settings_for(settings, can_be_lost, properties), *others},
       dedicated{std::make_shared<dedicated_blocks>(kind, settings.caching, properties.release_threshold,
                                                    cache, cache.source().service)},
       after_last_handle_{after_last_handle} {}
 
 pool_state::~pool_state() = default;
+
+pool_source& pool_state::source() const noexcept { return static_cast<pool_source&>(cache.source()); }
 
 void* pool_front::allocate_on_miss(CUstream stream, std::size_t bytes, std::size_t alignment) {
   return static_cast<pool_state*>(this)->cache.allocate_on_miss(stream, bytes, alignment);
@@ -102,9 +103,9 @@ bool pool_state::free_dedicated(void* pointer, CUstream stream) {
   return dedicated->free(pointer, stream);
 }
 
-bool pool_state::free_dedicated_in_batch(void* pointer) {
+bool pool_state::free_dedicated_later(void* pointer) {
   observe_dedicated_free(pointer, nullptr);
-  return dedicated->free_in_batch(pointer);
+  return dedicated->free_later(pointer);
 }
 
 pool_statistics pool_state::dedicated_statistics() const {

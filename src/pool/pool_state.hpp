@@ -10,6 +10,8 @@ CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
 class dedicated_blocks;
+class pool_neighbours;
+class pool_source;
 
 struct pool_settings {
   memory_kind kind;
@@ -23,6 +25,7 @@ class pool_state : public pool_front {
  public:
   const std::uint64_t id = process().pools++;
   const pool_settings settings;
+  const std::unique_ptr<pool_neighbours> others;
   block_cache cache;
   const std::shared_ptr<dedicated_blocks> dedicated;
   /// The drop-in functions give its dedicated blocks, unless the program has made the pool itself.
@@ -31,12 +34,11 @@ class pool_state : public pool_front {
   /// Expires with the pool.
   const std::shared_ptr<const void> lifetime = std::make_shared<char>();
 
-  pool_state(memory_kind kind, std::unique_ptr<memory_source> source,
-             const memory_pool_properties& properties, void (*reclaim_ended_pools)(waiting) noexcept,
+  pool_state(memory_kind kind, std::unique_ptr<pool_source> source, const memory_pool_properties& properties,
              void (*after_last_handle)(pool_state*) noexcept);
   ~pool_state();
 
-  [[nodiscard]] memory_source& source() const noexcept { return cache.source(); }
+  [[nodiscard]] pool_source& source() const noexcept;
 
   /// Whether a device reset has destroyed its memory.
   [[nodiscard]] bool is_lost() const noexcept;
@@ -48,9 +50,9 @@ class pool_state : public pool_front {
 
   /// Usable at once. Null for zero bytes.
   void* allocate_dedicated(std::size_t bytes);
-  // See `dedicated_blocks::free` and `free_in_batch`.
+  // See `dedicated_blocks::free` and `free_later`.
   bool free_dedicated(void* pointer, CUstream stream);
-  bool free_dedicated_in_batch(void* pointer);
+  bool free_dedicated_later(void* pointer);
   [[nodiscard]] pool_statistics dedicated_statistics() const;
   /// Whether `pointer` lies in a dedicated block, be it live or not.
   [[nodiscard]] bool has_dedicated_around(const void* pointer) const;

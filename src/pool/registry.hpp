@@ -11,7 +11,7 @@
 #include <set>
 #include <utility>
 
-#include "../backing/memory_source.hpp"
+#include "../backing/pool_source.hpp"
 #include "dedicated.hpp"
 #include "pool_state.hpp"
 
@@ -79,7 +79,7 @@ inline bool ended_pools_keep_too_much() {
   pool_registry& all = registry();
   const mutex_lock lock{all.lock};
   for (const std::unique_ptr<pool_state>& pool : all.ended) {
-    if (pool->source().kind() != backing::plain) continue;
+    if (pool->source().can().releases_in_order) continue;
     bytes += pool->cache.statistics().cached_bytes;
     ++pools;
   }
@@ -134,15 +134,42 @@ inline bool is_abandoned(const void* pointer) {
   return false;
 }
 
-/// The pool that has a segment or a dedicated block around `pointer`. Empty if there is none, or its last
-/// handle is just going.
+/// Whether any pool is still to be destroyed, after a sweep that waits for nothing.
+inline bool has_ended_pools() {
+  sweep_ended_pools(waiting::forbidden);
+  pool_registry& all = registry();
+  const mutex_lock lock{all.lock};
+  return !all.ended.empty() || all.sweeps != 0;
+}
+
+/// Empty if its last handle is just going.
+inline pool_ref open_pool(pool_registry& all, pool_state& pool) CUPOOL_REQUIRES(all.lock) {
+  if (pool.source().can().has_other_users) return open_wrapped_pool(all.wrapped.at(pool.source().handle()));
+  handle_share* const share = pool.handles.open_if_in_use();
+  return share != nullptr ? pool_ref{pool, *share} : pool_ref{};
+}
+
+/// The usable pools that `matches` accepts.
+template <class Matches>
+std::vector<pool_ref> find_pools(Matches matches) {
+  std::vector<pool_ref> found;  // Dropping a handle can take the registry's lock.
+  pool_registry& all = registry();
+  const mutex_lock lock{all.lock};
+  found.reserve(all.in_use.size());
+  for (pool_state* pool : all.in_use) {
+    if (pool->is_lost() || !matches(*pool)) continue;
+    if (pool_ref opened = open_pool(all, *pool)) found.push_back(std::move(opened));
+  }
+  return found;
+}
+
+/// The pool that has a segment or a dedicated block around `pointer`. Empty if there is none.
 inline pool_ref find_pool_around(const void* pointer) {
   pool_registry& all = registry();
   const mutex_lock lock{all.lock};
   for (pool_state* pool : all.in_use) {
     if (pool->is_lost() || !(pool->has_dedicated_around(pointer) || pool->cache.spans(pointer))) continue;
-    if (pool->source().has_other_users()) return open_wrapped_pool(all.wrapped.at(pool->source().handle()));
-    if (handle_share* const share = pool->handles.open_if_in_use()) return {*pool, *share};
+    if (pool_ref opened = open_pool(all, *pool)) return opened;
   }
   return {};
 }

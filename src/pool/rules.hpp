@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "../backing/memory_source.hpp"
+#include "../backing/pool_source.hpp"
 #include "../driver/native_pool.hpp"
 #include "pool_state.hpp"
 
@@ -26,8 +26,7 @@ inline bool needs_change_of_access(const pool_state& pool, int device, permissio
   }
   if (kind == memory_kind::pinned && wanted == permission::read_only)
     refuse(action, "the driver offers that only for device memory");
-  if (wanted != permission::denied &&
-      !(kind == memory_kind::pinned && pool.source().kind() == backing::plain))
+  if (wanted != permission::denied && !(kind == memory_kind::pinned && pool.source().handle() == nullptr))
     require_reachable_from(device, kind, place, action);
   return true;
 }

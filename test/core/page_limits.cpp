@@ -188,24 +188,6 @@ TEST_CASE("sizes that never settle make a pool grow until it moves few pages, un
   CHECK(pool.statistics().peak_reserved_bytes <= program.live_peak / 100 * (limited ? 110 : 120));
 }
 
-TEST_CASE("moves that recur earn slack that a new peak keeps, and moves that make new peaks earn none") {
-  detail::page_policy policy{{}};
-  const auto percent_after = [&](int misses, std::size_t& live, std::size_t rise) {
-    for (; misses > 0; --misses) {
-      policy.observe(live += rise, 0, {});
-      policy.note_moves(16);
-    }
-    return std::lround(100.0 * static_cast<double>(policy.roomy_bytes(live) - live) /
-                       static_cast<double>(live));
-  };
-  std::size_t live = 1000 * MiB;
-  CHECK(percent_after(20, live, MiB) == 1);
-  CHECK(percent_after(3, live, 0) == 2);
-  CHECK(percent_after(20, live, MiB) == 2);
-  CHECK(percent_after(12, live, 0) == 18);
-  CHECK(percent_after(20, live, 1000 * MiB) == 1);
-}
-
 TEST_CASE("a request that fails does not make a pool grow where it could move pages") {
   simulator::machine_description description;
   description.gpus[0].memory = 1024 * MiB;

@@ -2,14 +2,14 @@
 #pragma once
 
 #include <core/subject.hpp>
-#include <src/engine/state.hpp>
+#include <src/engine/engine.hpp>
 #include <src/pool/pool_state.hpp>
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
 struct cache_probe {
-  static cache_state& state_of(const test::subject& pool) {
+  static cache_core& state_of(const test::subject& pool) {
     return *detail::state_of(pool.pool()).cache.state_;
   }
 };
@@ -22,7 +22,7 @@ namespace cupool::test {
 /// Calls `look` with the pool's cache, under its mutex.
 template <class Look>
 auto inside(const subject& pool, Look look) {
-  detail::cache_state& cache = detail::cache_probe::state_of(pool);
+  detail::cache_core& cache = detail::cache_probe::state_of(pool);
   const detail::pool_guard guard{cache};
   return look(cache);
 }

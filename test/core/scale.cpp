@@ -114,7 +114,7 @@ TEST_CASE("a producer and a consumer use a bounded number of events and segments
     pool.free(consumer, p);
     if (i % 100 == 99) machine.advance(100);
   }
-  CHECK(machine.count().events == detail::event_pool::batch);
+  CHECK(machine.count().events == detail::event_pool::refill);
   CHECK(pool.statistics().cached_bytes <= 16 * MiB);
 }
 

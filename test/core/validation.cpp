@@ -16,7 +16,7 @@ TEST_CASE("validate names the rule that a damaged cache breaks") {
 
   // Exchanges one field with `value`, in the freeing stream's heap or in the block that waits for it.
   const auto broken = [&](auto field, auto value, const char* rule) {
-    const auto exchange = [&](detail::cache_state& cache) CUPOOL_LOCKED {
+    const auto exchange = [&](detail::cache_core& cache) CUPOOL_LOCKED {
       detail::stream_heap& heap = cache.heaps.all().back();
       std::swap(field(heap, *heap.holds.front().item), value);
     };

@@ -1,9 +1,9 @@
 // Mistakes that the lock annotations must catch. ci/lint fails unless exactly the marked lines are refused.
-#include <src/engine/wait.hpp>
+#include <src/engine/core/wait.hpp>
 
 using namespace cupool::detail;
 
-std::size_t field_without_the_mutex(cache_state& cache) {
+std::size_t field_without_the_mutex(cache_core& cache) {
   return cache.store.bytes();  // refused
 }
 
@@ -14,7 +14,7 @@ void heap_without_its_lock(stream_heap& locked, stream_heap& other) CUPOOL_LOCKE
 
 void heap_lock_without_the_mutex(stream_heap& item) { const heap_lock lock{item}; }  // refused
 
-void blocking_calls_under_the_mutex(cache_state& cache, CUevent event, CUstream stream) {
+void blocking_calls_under_the_mutex(cache_core& cache, CUevent event, CUstream stream) {
   const pool_guard guard{cache};
   record_event(event, stream);         // refused
   cache.source->acquire(256, stream);  // refused

@@ -37,7 +37,7 @@ CUresult create(world& w, CUmemGenericAllocationHandle* handle, std::size_t byte
   const int device = wanted->location.id;
   if (!w.gpus.at(device).description.virtual_memory) return CUDA_ERROR_NOT_SUPPORTED;
   if (!is_granular(bytes)) return w.violate("a page was created that is no multiple of the granularity");
-  if (bytes > w.free_memory(device)) return CUDA_ERROR_OUT_OF_MEMORY;
+  if (!w.find_room(device, bytes)) return CUDA_ERROR_OUT_OF_MEMORY;
   const std::uintptr_t begin = std::exchange(w.pages.next_physical, w.pages.next_physical + bytes);
   *handle = ++w.serial;
   w.pages.handles[*handle] =

@@ -17,7 +17,7 @@ CUresult check_call(world& w) {
 CUresult allocate(world& w, CUdeviceptr* base, std::size_t bytes, kind memory) {
   if (const CUresult result = check_call(w)) return result;
   if (memory == kind::device) {
-    if (bytes > w.free_memory(w.current()->index)) return CUDA_ERROR_OUT_OF_MEMORY;
+    if (!w.find_room(w.current()->index, bytes)) return CUDA_ERROR_OUT_OF_MEMORY;
     w.plain_bytes[w.current()->index] += bytes;
     *base = std::exchange(w.next_plain, w.next_plain + (bytes + 511) / 512 * 512);
   } else {

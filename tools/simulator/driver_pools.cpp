@@ -62,13 +62,18 @@ CUresult pool_set_access(world& w, CUmemoryPool handle, const CUmemAccessDesc* w
 CUresult pool_allocate(world& w, CUdeviceptr* address, std::size_t bytes, CUmemoryPool handle, CUstream on) {
   return on_pool(w, handle, [&](memory_pool& pool) {
     return queue_on(w, on, [&](stream& target) {
-      const std::size_t limit =
-          pool.on_device() ? w.free_memory(pool.properties.location.id) + pool.reserved() : SIZE_MAX;
-      *address = pool.allocate(bytes, *target.own, target.before, w.now, limit);
+      const int device = pool.properties.location.id;
+      const auto allocate = [&] {
+        return pool.allocate(bytes, *target.own, target.before, w.now,
+                             pool.on_device() ? w.free_memory(device) + pool.reserved() : SIZE_MAX);
+      };
+      *address = allocate();
+      if (*address == 0 && pool.on_device() && w.find_room(device, bytes, &pool)) *address = allocate();
       if (*address == 0) return CUDA_ERROR_OUT_OF_MEMORY;
       w.allocations[*address] = {*address + bytes, w.pools[handle]};
       const work allocated = w.enqueue(target);
-      if (w.description.check_order) w.memory.assign({*address, *address + bytes}, {allocated, {}, {}});
+      if (w.description.check_order && !pool.is_out_of_reach())
+        w.memory.assign({*address, *address + bytes}, {allocated, {}, {}});
       return ok;
     });
   });

@@ -1,6 +1,7 @@
 // The program's side of the simulation: streams, kernels, graphs and injected failures.
 #include <simulator/accesses.hpp>
 #include <src/driver/free_wait.hpp>
+#include <src/order/oracle.hpp>
 #include <src/pool/default_table.hpp>
 #include <src/pool/registry.hpp>
 #include <stdexcept>
@@ -115,6 +116,8 @@ void machine::end_pools() {
   synchronize_all();
   detail::sweep_ended_pools(detail::waiting::allowed);
   detail::process_wide<detail::kept_pages>().clear();
+  detail::service_context service{0};
+  detail::process_wide<detail::order_oracle>().clear(service);
 }
 
 void machine::set_device(int device) {
@@ -380,9 +383,23 @@ std::vector<std::string> machine::failed_symbols() {
 census machine::count() {
   const world& w = *world_;
   const std::lock_guard lock{world_->mutex};
-  return {w.streams.size(),      w.events.size(),       w.pools.size(),         w.allocations.size(),
-          w.user_objects.size(), w.pages.ranges.size(), w.pages.handles.size(), w.pages.mappings.size(),
-          w.pages.bytes_on(0),   w.copied_bytes};
+  const auto counts = [](const std::shared_ptr<memory_pool>& pool) {
+    return !pool || !pool->is_out_of_reach();
+  };
+  const auto pools =
+      std::count_if(w.pools.begin(), w.pools.end(), [&](const auto& entry) { return counts(entry.second); });
+  const auto allocations = std::count_if(w.allocations.begin(), w.allocations.end(),
+                                         [&](const auto& entry) { return counts(entry.second.pool); });
+  return {w.streams.size(),
+          w.events.size(),
+          static_cast<std::size_t>(pools),
+          static_cast<std::size_t>(allocations),
+          w.user_objects.size(),
+          w.pages.ranges.size(),
+          w.pages.handles.size(),
+          w.pages.mappings.size(),
+          w.pages.bytes_on(0),
+          w.copied_bytes};
 }
 
 std::vector<std::string> machine::take_violations() {

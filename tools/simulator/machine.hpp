@@ -51,6 +51,7 @@ struct machine_description {
   bool implicit_order = false;
 };
 
+/// It leaves out the pools that no GPU can reach, such as the order oracle's.
 struct census {
   std::size_t streams = 0, events = 0, pools = 0, allocations = 0, user_objects = 0;
   std::size_t ranges = 0, pages = 0, mappings = 0, page_bytes = 0;

@@ -54,6 +54,10 @@ class memory_pool {
     return properties.allocType == CU_MEM_ALLOCATION_TYPE_PINNED &&
            properties.location.type == CU_MEM_LOCATION_TYPE_DEVICE;
   }
+  /// A pinned pool that no GPU can reach, whose blocks so have no work to be ordered after.
+  [[nodiscard]] bool is_out_of_reach() const {
+    return properties.allocType == CU_MEM_ALLOCATION_TYPE_PINNED && access.was_never_set();
+  }
   [[nodiscard]] range space() const { return space_; }
   [[nodiscard]] std::size_t reserved() const { return attributes[CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT]; }
 

@@ -329,6 +329,17 @@ struct world {
     return gpus[device].description.memory - used;
   }
 
+  /// Whether the GPU has `bytes` free, if need be once its pools but `spared` have given up their idle
+  /// memory.
+  bool find_room(int device, std::size_t bytes, const memory_pool* spared = nullptr) {
+    for (const auto& [handle, pool] : pools) {
+      if (bytes > free_memory(device) && pool.get() != spared && pool->on_device() &&
+          pool->properties.location.id == device)
+        pool->trim(0);
+    }
+    return bytes <= free_memory(device);
+  }
+
   /// Gives the next entry.
   auto end_plain_allocation(std::map<std::uintptr_t, allocation>::iterator entry) {
     const range where{entry->first, entry->second.end};

@@ -50,7 +50,7 @@ inline void bind_framework_pools(nb::module_& module) {
       [](int device, std::uintptr_t address) {
         framework_pool* const pool = pools().find(memory_kind::device, device);
         if (pool != nullptr && detail::driver_usable())
-          pool->pool().free_dedicated_in_batch(pointer_to(address));
+          pool->pool().free_dedicated_later(pointer_to(address));
       },
       unlocked{});
 

@@ -4,8 +4,7 @@
 //   block    a piece of a segment: live, free, or withheld (freed, but not to be reused yet)
 //   idle     of a segment: all of it is one free block
 //   stamp    a number on each block, which splits copy and merges take the newer of
-//   run      a segment that can be cut anywhere, and joined to its neighbours: on pages, or in a plain
-//   allocation
+//   run      a segment that can be cut at any free byte, and joined to its neighbours
 #pragma once
 
 #include <algorithm>
@@ -22,9 +21,12 @@ namespace detail {
 
 /// Blocks start at multiples of this, as the driver's own do. Textures refuse anything less.
 inline constexpr std::size_t block_spacing = 512;
-/// Blocks up to this size share segments. A larger one has its own, since a live block keeps all of its
-/// segment from going back. On pages, it lies in a run.
+/// Blocks up to this size share segments with no larger ones.
 inline constexpr std::size_t largest_small_block = mebibyte;
+
+/// Outside runs, a larger block has a segment of its own, since a live block keeps all of its segment from
+/// going back.
+inline constexpr std::size_t largest_medium_block = 8 * mebibyte;
 
 /// The size of a free block that has room for `size` bytes at `alignment`, wherever it starts.
 constexpr std::size_t padded_size(std::size_t size, std::size_t alignment) noexcept {
@@ -65,13 +67,17 @@ static_assert(sizeof(block) == 64,
 
 enum class segment_kind : std::uint8_t {
   small,
-  large,
+  medium,
+  large,  ///< A hit takes only all of it.
+  run,    ///< For all but small blocks. It never counts among the idle or touched segments.
   whole,  ///< Has one block, which is never split, and never handed out again.
 };
 
-constexpr segment_kind kind_for(std::size_t size) noexcept {
-  return size <= largest_small_block ? segment_kind::small : segment_kind::large;
-}
+enum class segment_origin : std::uint8_t {
+  source,  ///< It came in one piece, and goes back so.
+  runs,    ///< It is a run, or was cut from one.
+  group,   ///< A graph group has mapped it.
+};
 
 struct segment {
   block edge;  ///< Closes the ring of blocks and is never free, so merging needs no bounds check.
@@ -82,37 +88,43 @@ struct segment {
   std::uint64_t touched =
       0;  ///< The heap's stamp when a block of it was last freed, or it ceased to be idle.
   segment_kind kind = segment_kind::small;
-  bool is_run = false;  ///< If so it is `large`, and never counts among the idle or touched segments.
-  // The heap reads none of these five, nor `id` and `birth`.
+  segment_origin origin = segment_origin::source;
+
+  // The heap reads none of these three, nor `id` and `birth`.
   bool transient = false;          ///< Goes back to the source as soon as it can.
   bool one_off = false;            ///< Unlikely to be reused, so it goes back if its heap's stream frees it.
-  bool must_finish = false;        ///< The source cannot take it in a stream's order.
-  bool for_group = false;          ///< A graph group has mapped it.
   std::uint32_t export_count = 0;  ///< While above zero, another process may have it mapped.
   /// Its live blocks' starts, in granules. Made by the first search that needs it, so that other hits are
   /// spared.
   std::unique_ptr<start_index> starts;
-  /// If it is a run or was cut from one, one for each zone that it touches. Only a run's are current: a free
-  /// block there can be so large that its own stamp, which every merge renews, would never get old.
+  /// If it is from runs, one for each zone that it touches, or none in a heap that has only finished memory.
+  /// Only a run's are current: a free block there can be so large that its own stamp, which every merge
+  /// renews, would never get old.
   std::vector<std::uint64_t> stamps;
   /// While the segment is on its way back to the source, this links it to the others that are.
   list_link<segment> among_idle;
   list_link<segment> among_owned;
   heap* owner = nullptr;
   std::uintptr_t base = 0;
-  std::uintptr_t allocation = 0;  ///< The base of the plain allocation that it lies in, or zero.
+  extent allocation;  ///< Of runs that cannot be remapped: the source's allocation that it lies in.
   std::uint64_t id = 0;
   std::uint64_t birth =
       0;  ///< Its first stamp, if a fence followed at once and it has not changed heaps. Or zero.
 
   [[nodiscard]] extent span() const noexcept { return {base, size}; }
-  [[nodiscard]] bool from_runs() const noexcept { return !stamps.empty(); }
+  [[nodiscard]] bool is_run() const noexcept { return kind == segment_kind::run; }
+  [[nodiscard]] bool from_runs() const noexcept { return origin == segment_origin::runs; }
+  [[nodiscard]] bool for_group() const noexcept { return origin == segment_origin::group; }
   [[nodiscard]] std::size_t zone_of(std::uintptr_t address) const noexcept {
     return address / zone - base / zone;
   }
-  [[nodiscard]] std::uint64_t newest_zone_stamp() const noexcept {
-    return *std::max_element(stamps.begin(), stamps.end());
+
+  [[nodiscard]] std::uint64_t newest_zone_stamp(extent part) const noexcept {
+    if (stamps.empty()) return 0;
+    const std::uint64_t* const first = &stamps[zone_of(part.base)];
+    return *std::max_element(first, first + zones_in(part));
   }
+  [[nodiscard]] std::uint64_t newest_zone_stamp() const noexcept { return newest_zone_stamp(span()); }
   [[nodiscard]] bool idle() const noexcept { return used == 0; }
   [[nodiscard]] bool has_live_blocks() const noexcept { return used != withheld; }
   [[nodiscard]] block& first() const noexcept { return *edge.upper; }

@@ -21,17 +21,20 @@ class heap {
 
   explicit heap(record_depot& depot, std::uint64_t first_stamp = 1) : stamp_{first_stamp}, table_{depot} {}
 
-  /// Null if no free block fits. `size` is a multiple of the granule. In a heap without runs, a large block
-  /// fits only a request of its own size; `best_fit` and `take_from` can split it.
+  /// For a heap that has no hits, and only finished memory. Cutting its runs then costs the same at any size.
+  void keep_no_zone_stamps() noexcept { keeps_zone_stamps_ = false; }
+
+  /// Null if no free block fits. `size` is a multiple of the granule. A large segment fits only a request of
+  /// its own size; `best_fit` and `take_from` can split it.
   CUPOOL_INLINE block* take(std::size_t size) {
     CUPOOL_ASSERT(size != 0 && size % granule == 0);
     if (stash_ != nullptr && stash_->live_size() == size) return &hand_out(*std::exchange(stash_, nullptr));
     settle();
     const segment_kind kind = kind_for(size);
     free_index& index = index_of(kind);
-    block* const found = kind == segment_kind::small ? index.find(size)
-                         : runs_ != 0                ? index.find_tightest(size)
-                                                     : index.find_exact(size);
+    block* const found = kind == segment_kind::small   ? index.find(size)
+                         : kind == segment_kind::large ? index.find_exact(size)
+                                                       : index.find_tightest(size);
     if (CUPOOL_UNLIKELY(found == nullptr)) return nullptr;
     table_.reserve(1);
     index.remove(*found);
@@ -40,8 +43,8 @@ class heap {
 
   CUPOOL_SLOW_PATH block* take(std::size_t size, std::size_t alignment);
 
-  /// The free block that suits the request best, or null.
-  [[nodiscard]] block* best_fit(std::size_t size, std::size_t alignment) noexcept;
+  /// The free block in a segment of `kind` that suits the request best, or null.
+  [[nodiscard]] block* best_fit(segment_kind kind, std::size_t size, std::size_t alignment) noexcept;
 
   block& take_from(block& roomy, std::size_t size, std::size_t alignment);
 
@@ -74,6 +77,9 @@ class heap {
   /// Frees a live block, but keeps it from reuse until `reinstate`.
   void withhold(block& item) noexcept;
 
+  /// Keeps a free block from reuse until `reinstate`.
+  void withhold_free(block& item) noexcept;
+
   /// Keeps an idle segment from reuse until `reinstate` of its block, or `remove`.
   void withhold(segment& idle) noexcept;
 
@@ -94,10 +100,10 @@ class heap {
   /// Forgets a segment whose only block is withheld.
   void remove(segment& gone) noexcept;
 
-  /// Moves a segment here with all its blocks, and clears their stamps. Both heaps must be settled.
-  void adopt(segment& moved);
+  /// Moves a segment here with all its blocks, and gives them `stamp`. Both heaps must be settled.
+  void adopt(segment& moved, std::uint64_t stamp = 0);
 
-  /// Takes on a run that is all free, with its stamps. Needs `prepare_to_add`.
+  /// Takes on a run that is all free, with its stamps if this heap keeps any. Needs `prepare_to_add`.
   void add_run(segment& fresh) noexcept;
 
   /// Gives the blank record `upper` the part of a run from `at`, which is at an end of `roomy`, or inside
@@ -128,9 +134,7 @@ class heap {
   /// true. It must not change the heap before that.
   template <class Visit>
   void search_runs(std::size_t size, Visit visit) {
-    index_of(segment_kind::large).search(size, [&](block& item) {
-      return item.parent->is_run && visit(item);
-    });
+    if (runs_ != 0) index_of(segment_kind::run).search(size, visit);
   }
 
   [[nodiscard]] std::uint64_t current_stamp() const noexcept { return stamp_; }
@@ -142,7 +146,7 @@ class heap {
   CUPOOL_INLINE void stamp(block& item) noexcept {
     CUPOOL_ASSERT(owns(item) && item.state != block::status::free);
     item.stamp = static_cast<std::uint32_t>(stamp_);
-    if (CUPOOL_UNLIKELY(item.parent->is_run)) stamp_zones(item);
+    if (CUPOOL_UNLIKELY(item.parent->is_run())) stamp_zones(item);
   }
 
   void stamp_every_block() noexcept;
@@ -162,11 +166,14 @@ class heap {
   /// What `kept_bytes` would be with a live block freed.
   [[nodiscard]] CUPOOL_INLINE std::size_t kept_with(const block& item) const noexcept {
     const segment& parent = *item.parent;
-    if (CUPOOL_UNLIKELY(parent.is_run)) return kept_bytes() + unstamped_bytes(item);
+    if (CUPOOL_UNLIKELY(parent.is_run())) return kept_bytes() + unstamped_bytes(item);
     const std::size_t added =
         item.size + (parent.touched == stamp_ ? 0 : parent.free_bytes) + (parent.used == 1 ? parent.size : 0);
     return (idle_bytes_ + idle_or_touched_bytes_ + added) / 2 + stamped_run_bytes_;
   }
+
+  /// The zones of runs that have the current stamp.
+  [[nodiscard]] std::size_t stamped_run_bytes() const noexcept { return stamped_run_bytes_; }
 
   /// The size of the segments that were touched under the current stamp, whether or not they are still here.
   [[nodiscard]] std::size_t touched_bytes() const noexcept { return touched_bytes_; }
@@ -179,6 +186,7 @@ class heap {
   }
 
   [[nodiscard]] std::size_t runs() const noexcept { return runs_; }
+  [[nodiscard]] std::size_t free_run_bytes() const noexcept { return free_run_bytes_; }
   /// Outside runs.
   [[nodiscard]] std::size_t free_bytes() const noexcept { return free_bytes_; }
   [[nodiscard]] std::size_t idle_bytes() const noexcept { return idle_bytes_; }
@@ -212,9 +220,21 @@ class heap {
     if (CUPOOL_UNLIKELY(parent.starts != nullptr)) parent.starts->erase(parent.granules_below(item.address));
   }
 
+  [[nodiscard]] CUPOOL_INLINE segment_kind kind_for(std::size_t size) const noexcept {
+    if (size <= largest_small_block) return segment_kind::small;
+    return runs_ != 0                     ? segment_kind::run
+           : size <= largest_medium_block ? segment_kind::medium
+                                          : segment_kind::large;
+  }
+
+  /// No heap has both runs and medium segments.
+  static constexpr std::size_t index_number(segment_kind kind) noexcept {
+    return static_cast<std::size_t>(kind == segment_kind::run ? segment_kind::medium : kind);
+  }
+
   CUPOOL_INLINE free_index& index_of(segment_kind kind) noexcept {
     CUPOOL_ASSERT(kind != segment_kind::whole);
-    return indexes_[static_cast<std::size_t>(kind)];
+    return indexes_[index_number(kind)];
   }
 
   CUPOOL_INLINE block& hand_out(block& item) noexcept {
@@ -241,7 +261,7 @@ class heap {
   }
 
   CUPOOL_INLINE void touch(segment& parent) noexcept {
-    if (CUPOOL_LIKELY(parent.touched == stamp_) || parent.is_run) return;
+    if (CUPOOL_LIKELY(parent.touched == stamp_) || parent.is_run()) return;
     parent.touched = stamp_;
     idle_or_touched_bytes_ += parent.free_bytes;
     touched_bytes_ += parent.size;
@@ -264,9 +284,10 @@ class heap {
 
   CUPOOL_INLINE void count_as_used(const block& item) noexcept {
     segment& parent = *item.parent;
-    if (CUPOOL_UNLIKELY(parent.is_run)) {
+    if (CUPOOL_UNLIKELY(parent.is_run())) {
       ++parent.used;
       parent.free_bytes -= item.size;
+      free_run_bytes_ -= item.size;
       return;
     }
     if (parent.used++ == 0) leave_idle(parent);
@@ -278,9 +299,10 @@ class heap {
   CUPOOL_INLINE void count_as_free(const block& item) noexcept {
     segment& parent = *item.parent;
     CUPOOL_ASSERT(!parent.idle());
-    if (CUPOOL_UNLIKELY(parent.is_run)) {
+    if (CUPOOL_UNLIKELY(parent.is_run())) {
       --parent.used;
       parent.free_bytes += item.size;
+      free_run_bytes_ += item.size;
       return;
     }
     touch(parent);
@@ -356,8 +378,11 @@ class heap {
     item.touched = 0;
     segments_.push_back(item);
     owned_bytes_[static_cast<std::size_t>(item.kind)] += item.size;
-    runs_ += item.is_run ? 1 : 0;
-    if (item.is_run) return;
+    if (item.is_run()) {
+      ++runs_;
+      free_run_bytes_ += item.free_bytes;
+      return;
+    }
     free_bytes_ += item.free_bytes;
     if (!item.idle()) return;
     enter_idle(item);
@@ -367,8 +392,11 @@ class heap {
   void disown(segment& item) noexcept {
     segments_.remove(item);
     owned_bytes_[static_cast<std::size_t>(item.kind)] -= item.size;
-    runs_ -= item.is_run ? 1 : 0;
-    if (item.is_run) return;
+    if (item.is_run()) {
+      --runs_;
+      free_run_bytes_ -= item.free_bytes;
+      return;
+    }
     if (item.idle()) leave_idle(item);
     free_bytes_ -= item.free_bytes;
     idle_or_touched_bytes_ -= item.touched == stamp_ ? item.free_bytes : 0;
@@ -385,10 +413,12 @@ class heap {
   std::size_t idle_bytes_ = 0;
   block_table table_;
   std::size_t runs_ = 0;
+  std::size_t free_run_bytes_ = 0;
+  bool keeps_zone_stamps_ = true;
   idle_list idle_;
   segment_list segments_;
-  std::array<std::size_t, 3> owned_bytes_{};
-  std::array<free_index, 2> indexes_;
+  std::array<std::size_t, 5> owned_bytes_{};
+  std::array<free_index, 3> indexes_;
 };
 
 }  // namespace detail

@@ -33,6 +33,9 @@ class live_gauge {
   /// As of the last free. The live bytes can have passed it since.
   [[nodiscard]] std::size_t peak() const noexcept { return static_cast<std::size_t>(peak_.load()); }
 
+  /// Roughly, while other threads allocate and free.
+  [[nodiscard]] std::size_t total() const noexcept;
+
   /// Makes the present live bytes the peak.
   void reset() noexcept;
 

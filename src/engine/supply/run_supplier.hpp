@@ -1,0 +1,174 @@
+// Supply from runs. In order of cost: the commons, other heaps' finished memory, new memory within the slack,
+// unfinished memory that the stream follows, and whatever else the source can do. No step waits for the GPU.
+#pragma once
+
+#include <algorithm>
+
+#include "chunk_supplier.hpp"
+#include "inherit.hpp"
+#include "run_request.hpp"
+#include "slack.hpp"
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+class run_supplier : public supplier, protected placement {
+ public:
+  void* supply(attempt& current, const ledger::selection& donors) override CUPOOL_LOCKED {
+    const std::size_t size = next_segment_size(current);
+    if (void* found =
+            current.kind() == segment_kind::small ? heap_search{current}.adopt(donors, size) : nullptr)
+      return found;
+    run_request wanted{current, *this, round_up(size, block_spacing), pressure::none};
+    return serve(wanted);
+  }
+
+  block_growth grow_block(attempt& current, block*& item, void*& pointer,
+                          pressure how) override CUPOOL_LOCKED {
+    const std::size_t size = item->live_size() + current.wanted.size(),
+                      added = round_up(size, block_spacing) - item->size;
+    run_request in_place{current, *this, added, how, item};
+    if (in_place.take(fit::at_a_pinch) != nullptr) return block_growth::done;
+    if (sweep_above(in_place) && in_place.take(fit::at_a_pinch) != nullptr) return block_growth::done;
+    // A copy into memory that is free anyway costs no more of it, and is far quicker than moving pages.
+    for (stream_heap* donor : {&current.own_heap(), &cache_.heaps.commons()}) {
+      const heap_lock lock{*donor};
+      if (has_free_run_block(*donor, size)) return block_growth::better_copied;
+    }
+    return map_above(in_place, item, pointer);
+  }
+
+  void forget_peak() noexcept override CUPOOL_LOCKED { slack_.forget_peak(); }
+
+ protected:
+  explicit run_supplier(cache_core& cache) noexcept : cache_{cache} {}
+
+  /// Within the headroom, nothing moves.
+  enum class growth { within_headroom, whatever_it_takes };
+
+  /// Adds memory to the commons, or moves it, so that the request has room. False if it cannot.
+  virtual bool grow(run_request& wanted, growth how) CUPOOL_LOCKED = 0;
+
+  /// Whether `grow` would have to go beyond the headroom.
+  virtual bool is_short(run_request& wanted) CUPOOL_LOCKED = 0;
+
+  /// The rest of `grow_block`, for a block that has too little free memory above it.
+  virtual block_growth map_above(run_request& /*wanted*/, block*& /*item*/,
+                                 void*& /*pointer*/) CUPOOL_LOCKED {
+    return block_growth::better_copied;
+  }
+
+  /// Null if runs cannot serve the request now.
+  void* serve(run_request& wanted) CUPOOL_LOCKED {
+    if (wanted.size > cache_.can.most_bytes) return nullptr;
+    const std::size_t live = live_bytes(wanted);
+    void* const found = search(wanted);
+    if (found != nullptr) slack_.note_live(live);
+    return found;
+  }
+
+  /// A graph uses all that its lanes have.
+  [[nodiscard]] std::size_t live_bytes(const run_request& wanted) const noexcept CUPOOL_LOCKED {
+    return cache_.gauge.total() + cache_.heaps.books().lane_bytes + wanted.current.wanted.size();
+  }
+
+  /// What the slack leaves for new memory. Small segments may add a little, rather than lie among large
+  /// blocks.
+  std::size_t headroom(const run_request& wanted) noexcept CUPOOL_LOCKED {
+    if (wanted.exhausted) return 0;
+    const std::size_t live = live_bytes(wanted);
+    const std::size_t apart = wanted.kind() == segment_kind::small ? slack_.tight_slack(live) : 0;
+    return saturating_minus(slack_.roomy_bytes(live) + apart,
+                            cache_.store.bytes() + cache_.store.transit_bytes());
+  }
+
+  cache_core& cache_;
+  slack_policy slack_ CUPOOL_POOL_GUARDED;
+
+ private:
+  void* search(run_request& wanted) CUPOOL_LOCKED {
+    join_bequests(cache_);
+    if (void* found = wanted.take(fit::good)) return found;
+    // Streams that keep taking each other's memory never get to hit.
+    if (void* found = slack_.is_in_debt() ? take_new(wanted, growth::within_headroom) : nullptr) return found;
+    if (void* found = sweep_and_take(wanted, fit::good)) return found;
+    if (void* found = take_new(wanted, growth::within_headroom)) return found;
+    if (void* found = take_any(wanted)) return found;
+    if (void* found = dissolve_idle_segments(cache_) ? sweep_and_take(wanted, fit::at_a_pinch) : nullptr)
+      return found;
+    if (void* found = inherit(wanted)) return found;
+    if (void* found = fence_loose_heaps(wanted) ? sweep_and_take(wanted, fit::at_a_pinch) : nullptr)
+      return found;
+    return take_new(wanted, growth::whatever_it_takes);
+  }
+
+  static void* take_any(run_request& wanted, fit least = fit::at_a_pinch) CUPOOL_LOCKED {
+    void* const found = wanted.take(least);
+    return found != nullptr ? found : wanted.take_across(least);
+  }
+
+  void* take_new(run_request& wanted, growth how) CUPOOL_LOCKED {
+    // Another thread can retire the request's heap meanwhile, and with it the free memory that the plan
+    // counted on.
+    for (int tries = 0; tries < 2 && grow(wanted, how); ++tries) {
+      if (void* found = take_any(wanted, fit::good)) return found;
+      if (void* found = take_any(wanted)) return found;
+    }
+    return nullptr;
+  }
+
+  /// The heaps take turns, a few at a time, so that a miss costs the same with any number of streams.
+  void* sweep_and_take(run_request& wanted, fit least) CUPOOL_LOCKED {
+    auto& turns = cache_.heaps.fresh_books().with_free_runs;
+    const bool spares_own = !wanted.takes_only_finished() && !wanted.exhausted;
+    std::size_t swept = 0;
+    for (std::size_t left = turns.size(); left > 0 && !turns.empty(); --left) {
+      auto& donor = static_cast<stream_heap&>(turns.front());
+      turns.push_back(donor);
+      if ((spares_own && &donor == &wanted.current.own_heap()) || !sweep(cache_, donor)) continue;
+      slack_.spend(sweep_cost);
+      if (void* found = ++swept % ledger::selection::most == 0 ? wanted.take(least) : nullptr) return found;
+    }
+    return take_any(wanted, least);
+  }
+
+  /// Sweeps the heap whose run is in the way of a growing block.
+  bool sweep_above(run_request& wanted) CUPOOL_LOCKED {
+    stream_heap& own = wanted.current.own_heap();
+    const segment* above = nullptr;
+    {
+      const heap_lock lock{own};
+      above = cache_.store.containing(wanted.reach_above_grown());
+    }
+    return above != nullptr && &owner_of(*above) != &own && sweep(cache_, owner_of(*above));
+  }
+
+  void* inherit(run_request& wanted) CUPOOL_LOCKED {
+    if (wanted.current.eager_heap() == nullptr || wanted.takes_only_finished()) return nullptr;
+    inheritance_search heirloom{wanted.current};
+    do {
+      while (heirloom.take(wanted.size)) {
+        if (void* found = wanted.grown == nullptr ? take_from_own_heap(wanted.current) : nullptr)
+          return found;
+        dissolve_idle_segments(cache_);
+        if (void* found = take_any(wanted)) return found;
+        if (!is_short(wanted)) return nullptr;
+      }
+    } while (heirloom.ask() && !wanted.takes_only_finished());
+    return nullptr;
+  }
+
+  /// Says whether the loose heaps are worth another look.
+  bool fence_loose_heaps(run_request& wanted) CUPOOL_LOCKED {
+    const stream_heap* const within_reach =
+        wanted.takes_only_finished() ? nullptr : &wanted.current.own_heap();
+    if (wanted.exhausted || !is_worth_a_context_fence(cache_, within_reach) || !is_short(wanted) ||
+        !fence_contexts_in(wanted.current))
+      return false;
+    dissolve_idle_segments(cache_);
+    return true;
+  }
+};
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE

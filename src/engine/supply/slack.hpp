@@ -1,0 +1,50 @@
+// The slack: how far a pool that cuts runs may grow beyond its live peak before it works to reuse what it
+// has.
+//
+// It starts tight. Sweeps and moves are paid for with time, and the slack rises with the pool's debt.
+#pragma once
+
+#include <algorithm>
+
+#include "../core/time_credit.hpp"
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+class slack_policy {
+ public:
+  /// Up to this size, a pool grows rather than move pages. `live` includes the request.
+  [[nodiscard]] std::size_t roomy_bytes(std::size_t live) noexcept {
+    const std::size_t peak = std::max(peak_, live);
+    return peak + tight_slack(live) + earned(peak);
+  }
+
+  [[nodiscard]] std::size_t tight_slack(std::size_t live) const noexcept {
+    return std::max(peak_, live) / 100;
+  }
+
+  [[nodiscard]] bool is_in_debt() noexcept { return credit_.balance().count() < 0; }
+
+  /// After a miss that was served. One that fails must leave no peak.
+  void note_live(std::size_t live) noexcept { peak_ = std::max(peak_, live); }
+
+  void spend(time_credit::duration cost) noexcept { credit_.spend(cost); }
+
+  void forget_peak() noexcept { peak_ = 0; }
+
+ private:
+  std::size_t earned(std::size_t peak) noexcept {
+    const double debt = -std::chrono::duration<double>{credit_.balance()} / debt_for_usual_slack;
+    const auto part = [](double of_one, std::size_t bytes) {
+      return static_cast<std::size_t>(std::clamp(of_one, 0.0, 1.0) * static_cast<double>(bytes));
+    };
+    const bool is_deep = credit_.balance() <= -most_credit / 2;
+    return part(debt, usual_slack(peak)) + (is_deep ? peak / peaks_in_deep_slack : 0);
+  }
+
+  std::size_t peak_ = 0;  ///< Of the live bytes at misses. Hits can pass it only within what the pool has.
+  time_credit credit_{first_credit, most_credit};
+};
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE
