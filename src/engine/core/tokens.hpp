@@ -29,8 +29,10 @@ class token_desk {
   void open() noexcept CUPOOL_UNLOCKED { pool_ = oracle().enrol(service_); }
 
   /// For the fence that ends `epoch`. Each token answers one stream, so much memory gets several.
-  tokens due(stream_heap& item, std::uint64_t epoch) noexcept CUPOOL_LOCKED {
-    if (pool_ == 0 || item.freed_since_token < least_for_token || item.role != heap_role::stream ||
+  tokens due(stream_heap& item, std::uint64_t epoch, std::size_t pool_bytes) noexcept CUPOOL_LOCKED {
+    // Freeing all of a pool must not use up its credit, since the last token matters most.
+    const std::size_t least = std::max(least_for_token, 2 * pool_bytes / most_saved);
+    if (pool_ == 0 || (item.freed_since_token < least && !item.owes_token) || item.role != heap_role::stream ||
         !item.stream_takes_returns())
       return {};
     const auto affordable = static_cast<std::size_t>(credit_.balance() / token_cost);
@@ -39,6 +41,7 @@ class token_desk {
     const std::size_t count = affordable > most_saved / 2 ? std::max<std::size_t>(wanted, 1) : 1;
     credit_.spend(token_cost * count);
     item.freed_since_token = 0;
+ item.owes_token = false;
     item.last_token = epoch;
     return {{stream_identity::kind::eager, item.stream, item.id()}, {pool_, &item, epoch}, count};
   }
@@ -48,11 +51,11 @@ class token_desk {
       oracle().leave(promised.stream, promised.reached, service_);
   }
 
-  /// A miss would have liked memory that has not finished.
-  void note_demand() noexcept CUPOOL_LOCKED { credit_.add(token_cost * fan_out); }
+  /// A miss has a use for memory that has not finished.
+  void note_demand() noexcept CUPOOL_LOCKED { credit_.add(token_cost * most_saved); }
 
   /// Makes the heap's next fence get a token.
-  static void request(stream_heap& item) noexcept CUPOOL_LOCKED { item.freed_since_token += least_for_token; }
+  static void request(stream_heap& item) noexcept CUPOOL_LOCKED { item.owes_token = true; }
 
   /// Says whether there was news. It also takes the stream's own tokens back.
   static bool ask(const stream_identity& stream) noexcept CUPOOL_UNLOCKED { return oracle().ask(stream); }

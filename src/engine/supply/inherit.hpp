@@ -22,7 +22,8 @@ class inheritance_search {
   bool take(std::size_t size) CUPOOL_LOCKED {
     const bool any = take_held(size);
     if (!any && !take_stretches(size)) return false;
-    attempt_.lock.fence(own());  // Its stream may not call again.
+    cache_.tokens.note_demand();
+ attempt_.lock.fence(own());  // Its stream may not call again.
     return true;
   }
 
