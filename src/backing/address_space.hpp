@@ -87,10 +87,12 @@ class address_space {
     return hole.base + below;
   }
 
-  /// The same, but it widens the space if it must.
-  std::uintptr_t claim_or_widen(std::size_t bytes) CUPOOL_UNLOCKED {
-    const std::uintptr_t base = claim_anywhere(bytes);
-    return base == 0 && widen(bytes) ? claim_anywhere(bytes) : base;
+  /// Takes `wanted` if that has a base and is free, or else as much anywhere, and widens the space if it
+  /// must. Zero if it cannot.
+  std::uintptr_t claim_there_or_anywhere(extent wanted) CUPOOL_UNLOCKED {
+    if (wanted.base != 0 && claim(wanted)) return wanted.base;
+    const std::uintptr_t base = claim_anywhere(wanted.size);
+    return base == 0 && widen(wanted.size) ? claim_anywhere(wanted.size) : base;
   }
 
   void give_back(extent unmapped) noexcept {

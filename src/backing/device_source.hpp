@@ -22,14 +22,15 @@ class device_source : public owned_pool_source {
 
   std::uintptr_t acquire(std::size_t bytes, CUstream stream) override {
     if (!has_used_pool_) has_used_pool_ = true;
+    const bool is_watched = has_had_pages_ && limit_ != 0;
+    const std::optional<reservation> before = is_watched ? usage() : std::nullopt;
     const std::uintptr_t base = owned_pool_source::acquire(bytes, stream);
     if (base == 0 || !has_had_pages_) return base;
     note_growth();
-    if (limit_ == 0) return base;
     // The driver's own limit knows nothing of the pages.
-    const std::optional<reservation> now = usage();
-    const bool fits = !now || now->bytes <= round_up(limit_, driver_chunk);
-    return fits || !release({base, bytes}, stream) ? base : 0;
+    const std::optional<reservation> now = before ? usage() : std::nullopt;
+    const bool is_too_much = now && now->bytes > std::max(before->bytes, limit_ + driver_chunk);
+    return is_too_much && release({base, bytes}, stream) ? 0 : base;
   }
 
   bool release(extent span, CUstream stream) noexcept override {
@@ -89,13 +90,14 @@ class device_source : public owned_pool_source {
   }
 
  protected:
-  /// Pages have been created.
+  /// Pages may have been created. Under a limit, the idle memory of the driver's pool makes way for them.
   void note_growth() noexcept {
     has_had_pages_ = true;
     const relaxed_capture relaxed;
     for (figure* one : {&reserved_, &used_}) {
       std::size_t now = page_bytes();
       try {
+        if (has_used_pool_ && limit_ != 0 && one == &reserved_) trim_pool(handle(), saturating_minus(limit_, now) / driver_chunk * driver_chunk);
         if (has_used_pool_) now += owned_pool_source::attribute(one->current);
       } catch (...) {  // NOLINT(bugprone-empty-catch): the next reading makes up for it.
       }

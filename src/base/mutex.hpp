@@ -40,11 +40,11 @@ class pool_mutex {
     CUPOOL_ASSERT(!any_held());
     if (!mutex_.try_lock()) lock_contended();
     looks_taken_.store(true, std::memory_order_relaxed);
-    ++held_;
+    ++*(counted_in_ = &held_);
   }
 
   void unlock() noexcept {
-    --held_;
+    --*counted_in_;
     looks_taken_.store(false, std::memory_order_relaxed);
     mutex_.unlock();
   }
@@ -65,8 +65,9 @@ class pool_mutex {
   static constexpr std::chrono::microseconds longest_spin{30};
   static inline thread_local int held_ = 0;
 
-  std::mutex mutex_;
-  std::atomic<bool> looks_taken_{false};  ///< Spinning on this leaves the holder its cache line.
+  int* counted_in_ = nullptr;  ///< Each library has a count, and one can unlock what another has locked.
+ std::mutex mutex_;
+ std::atomic<bool> looks_taken_{false};  ///< Spinning on this leaves the holder its cache line.
 };
 
 }  // namespace detail

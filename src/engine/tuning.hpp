@@ -18,7 +18,7 @@ namespace detail {
 inline constexpr std::size_t base_budget = 64 * mebibyte;
 /// The budget grows by this part of the pool's peak. A cached block also keeps the source from joining the
 /// free memory around it: with much more, a training job outgrows the driver's pool.
-inline constexpr std::size_t budgets_in_peak = 16;
+inline constexpr std::size_t budgets_in_peak = 32;
 /// It is at most this part of `max_pool_size`, since a gap that is made now cannot be closed when the pool is
 /// full.
 inline constexpr std::size_t budgets_in_capacity = 32;
@@ -105,6 +105,12 @@ inline constexpr std::size_t pages_in_capacity = 32;
 /// and at most as large as the driver's own chunks.
 inline constexpr std::size_t largest_page = 32 * mebibyte;
 
+/// Below this size, a pool gets pages of half that if it has room for more than `few_blocks` of its largest block.
+inline constexpr std::size_t modest_pool = 4096 * mebibyte, few_blocks = 5;
+
+/// While a pool has time to spare, a page is about this part of its live peak, or as large as a medium block.
+inline constexpr std::size_t fine_pages_in_peak = 256;
+
 /// A pool may spend this part of its time on moves and sweeps, and as much on tokens.
 inline constexpr int time_per_credit = 50;
 
@@ -117,10 +123,13 @@ inline constexpr std::chrono::milliseconds first_credit{2}, most_credit{50};
 /// The slack is 1% of the live peak. With this debt, it has risen by all that the promise about memory
 /// leaves.
 inline constexpr std::chrono::milliseconds debt_for_usual_slack{4};
-constexpr std::size_t usual_slack(std::size_t peak) noexcept { return peak / 100 * 8 + 64 * mebibyte; }
+constexpr std::size_t usual_slack(std::size_t peak) noexcept { return peak / 25 + 96 * mebibyte; }
 
-/// Sizes that are drawn at random need this much more to get by without moves.
-inline constexpr std::size_t peaks_in_deep_slack = 8;
+/// At the deepest debt, it has risen by this part of the peak too. Sizes that are drawn at random need that much.
+inline constexpr std::size_t peaks_in_deep_slack = 4;
+
+/// A pool stays thrifty for this many misses.
+inline constexpr std::uint64_t thrifty_misses = 65536;
 
 /// Less memory than this is not worth a token.
 inline constexpr std::size_t least_for_token = 4 * mebibyte;

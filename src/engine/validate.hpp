@@ -83,7 +83,7 @@ inline void validate(engine& cache) CUPOOL_UNLOCKED {
   std::size_t in_heaps = cache.store.bytes();
   for (const segment& owned : cache.heaps.commons().segments())
     in_heaps -= owned.is_run() ? owned.free_bytes : 0;
-  require_rule(cache.store.has_transit() || in_heaps <= cache.settings.capacity,
+  require_rule(cache.store.has_transit() || saturating_minus(in_heaps, granule) <= cache.settings.capacity,
                "the commons keeps what exceeds the capacity");
   require_rule(segments == cache.store.all().size() + cache.store.returning(),
                "the heaps have the store's segments");

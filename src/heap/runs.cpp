@@ -8,7 +8,7 @@ namespace detail {
 
 void heap::add_run(segment& fresh) noexcept {
   CUPOOL_ASSERT(fresh.owner == nullptr && fresh.is_run() && fresh.from_runs());
-  index_of(fresh.kind).insert(open(fresh, fresh.span(), 0));
+  index_of(fresh.kind).insert(open(fresh, fresh.span(), fresh.newest_zone_stamp()));
 }
 
 /// Gives `upper` the stamps of `lower` from `at`. If it throws, `lower` has not changed.

@@ -83,22 +83,22 @@ TEST_CASE("statistics, attributes and snapshots count pages, and the driver's po
   pool.free(stream, pool.allocate(stream, 41 * MiB));
 
   const pool_statistics now = pool.statistics();
-  CHECK((now.reserved_bytes == 42 * MiB && now.live_bytes + now.cached_bytes == now.reserved_bytes));
-  CHECK(now.driver_calls == 21);
+  CHECK((now.reserved_bytes == 44 * MiB && now.live_bytes + now.cached_bytes == now.reserved_bytes));
+  CHECK(now.driver_calls == 12);
   std::size_t in_segments = 0;
   for (const segment_info& segment : handle.snapshot().segments) in_segments += segment.size;
-  CHECK(in_segments == 42 * MiB);
-  CHECK(handle.attribute(attributes::reserved_mem_current) == 42 * MiB);
-  CHECK(handle.attribute(attributes::used_mem_current) == 42 * MiB);
+  CHECK(in_segments == 44 * MiB);
+  CHECK(handle.attribute(attributes::reserved_mem_current) == 44 * MiB);
+  CHECK(handle.attribute(attributes::used_mem_current) == 44 * MiB);
   CHECK(handle.attribute(attributes::release_threshold) == SIZE_MAX);
   CHECK(detail::read_attribute(handle.get(), CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH) == 0);
 
   pool.trim();
   CHECK(pool.statistics().reserved_bytes == 2 * MiB);
-  CHECK(pool.statistics().peak_reserved_bytes == 42 * MiB);
+  CHECK(pool.statistics().peak_reserved_bytes == 44 * MiB);
   handle.set_attribute(attributes::reserved_mem_high, 0);
   CHECK(pool.statistics().peak_reserved_bytes == 2 * MiB);
-  CHECK(handle.attribute(attributes::used_mem_high) == 42 * MiB);
+  CHECK(handle.attribute(attributes::used_mem_high) == 44 * MiB);
   pool.free(stream, small);
   CHECK(pool.drains());
 }

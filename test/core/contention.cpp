@@ -106,14 +106,14 @@ TEST_CASE("a pool with a limit does not put finished memory behind the work of t
   checked_machine machine;
   const subject pool{{kind::device, true}, capped_at(1024 * MiB)};
   CUstream stream = machine.create_stream();
-  for (int i = 0; i < 2; ++i) use_briefly(machine, pool, stream, 8 * MiB);
-  machine.synchronize(stream);
-  inside(pool, [](auto& cache) CUPOOL_LOCKED {
+  for (int i = 0; i < 2; ++i) use_briefly(machine, pool, stream, 10 * MiB);
+ machine.synchronize(stream);
+ inside(pool, [](auto& cache) CUPOOL_LOCKED {
     for (detail::stream_heap& item : cache.heaps.all()) detail::poll_fences(item);
   });
-  REQUIRE(pool.statistics().cached_bytes == 8 * MiB);
-  machine.keep_busy(stream, 1000);
-  void* const other_size = pool.allocate(stream, 4 * MiB);
+  REQUIRE(pool.statistics().cached_bytes == 10 * MiB);
+ machine.keep_busy(stream, 1000);
+ void* const other_size = pool.allocate(stream, 9 * MiB);
   REQUIRE(pool.statistics().cached_bytes == 0);
   void* const rest = pool.allocate(cpu, 900 * MiB);
   pool.trim();
@@ -274,33 +274,21 @@ TEST_CASE("a busy stream that grows does not make a limited pool's idle memory w
   pool.free(busy, small);
 }
 
-TEST_CASE("a miss that must map a second time looks for other streams' pages again") {
+TEST_CASE("no other thread takes the free memory that a miss is mapping pages above") {
   checked_machine machine;
   const subject pool{on_pages};
-  CUstream own = machine.create_stream(), other = machine.create_stream(), busy = machine.create_stream();
-  std::array<void*, 4> others{};
-  for (void*& block : others) block = pool.allocate(other, 32 * MiB);
-  void* passed_on = pool.allocate(other, 4 * MiB);
-  void* const out_of_reach = pool.allocate(busy, 8 * MiB);  // So the first search comes up short.
-  pool.free(own, pool.allocate(own, 64 * MiB));
-  machine.keep_busy(busy, 1'000'000);
-  pool.free(busy, out_of_reach);
+  CUstream stream = machine.create_stream();
+  pool.free(stream, pool.allocate(stream, 64 * MiB));
 
-  // While the first pages are mapped, another thread takes the free ones below them, and frees others.
-  void* stolen = nullptr;
+  void* meanwhile = nullptr;
+  bool has_met = false;
   const std::size_t pages = machine.count().pages;
   machine.before_blocking_calls([&] {
-    if (stolen != nullptr || machine.count().pages == pages) return;
-    stolen = pool.allocate(own, 64 * MiB);
-    for (const int freed : {0, 2}) pool.free(other, std::exchange(others[freed], nullptr));
-    pool.free(other, passed_on);
-    machine.synchronize(other);
-    passed_on =
-        pool.allocate(nullptr, 4 * MiB);  // This polls the fences, so that nothing is left to wait for.
+    if (machine.count().pages != pages && !std::exchange(has_met, true)) meanwhile = pool.allocate(stream, 64 * MiB);
   });
-  void* const block = pool.allocate(own, 128 * MiB);
+  void* const block = pool.allocate(stream, 128 * MiB);
   machine.before_blocking_calls({});
-  REQUIRE(stolen != nullptr);
-  CHECK(pool.statistics().reserved_bytes <= pool.statistics().live_bytes + 16 * MiB);
-  for (void* live : {block, stolen, passed_on, others[1], others[3]}) pool.free(own, live);
+  CHECK(meanwhile == static_cast<char*>(block) + 128 * MiB);
+  CHECK(pool.statistics().reserved_bytes == 192 * MiB);
+  for (void* live : {block, meanwhile}) pool.free(stream, live);
 }

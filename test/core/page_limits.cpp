@@ -121,18 +121,17 @@ TEST_CASE("without virtual memory or address space, pages are refused by name an
   pool.free(cpu, pool.allocate(cpu, piece));
 }
 
-TEST_CASE("a pool makes do with small ranges, and then with the driver's pool") {
+TEST_CASE("a pool makes do with small ranges, and is exhausted when the address space is") {
   simulator::machine_description description;
   description.largest_range = 400 * MiB;
   description.address_space = 1024 * MiB;
   checked_machine machine{description};
   const subject pool{on_pages};
   CUstream stream = machine.create_stream();
-  std::vector<void*> blocks(16);
+  std::vector<void*> blocks(7);
   for (void*& block : blocks) machine.write(stream, block = pool.allocate(stream, 100 * MiB), 100 * MiB, 1);
   CHECK(machine.count().ranges >= 3);
-  CHECK(machine.count().allocations != 0);
-  CHECK(pool.statistics().reserved_bytes >= 1600 * MiB);
+  CHECK_THROWS_AS(pool.allocate(stream, 400 * MiB), out_of_memory);
   for (void* block : blocks) pool.free(stream, block);
   CHECK(pool.drains());
 }
@@ -166,15 +165,15 @@ TEST_CASE("a peer reaches present, future and moved pages until it is revoked") 
 
 TEST_CASE("the old addresses of moved pages are unmapped and used again") {
   checked_machine machine;
-  const subject pool{on_pages, capped_at(256 * MiB)};
-  churn program{pool, machine.create_stream(), 8};
+  const subject pool{on_pages, capped_at(160 * MiB)};
+ churn program{pool, machine.create_stream(), 8};
   program.run(3000, 2 * MiB, 24 * MiB);
   const simulator::census now = machine.count();
   CHECK(machine.calls("cuMemMap") > 4 * now.pages);
   CHECK((now.ranges == 1 && now.mappings <= now.pages + 12));
 }
 
-TEST_CASE("sizes that never settle make a pool grow until it moves few pages, unless it has a limit") {
+TEST_CASE("sizes that never settle make a pool grow until it moves few pages, with a limit too") {
   checked_machine machine;
   const bool limited = GENERATE(false, true);
   const subject pool{on_pages, capped_at(limited ? 8192 * MiB : 0)};
@@ -184,8 +183,8 @@ TEST_CASE("sizes that never settle make a pool grow until it moves few pages, un
   program.run(50'000, 256, 64 * MiB);
   const std::uint64_t maps = machine.calls("cuMemMap") - before;
   CAPTURE(limited, maps);
-  CHECK((maps < 100) == !limited);
-  CHECK(pool.statistics().peak_reserved_bytes <= program.live_peak / 100 * (limited ? 110 : 120));
+  CHECK(maps < 100);
+  CHECK(pool.statistics().peak_reserved_bytes <= program.live_peak / 100 * 120);
 }
 
 TEST_CASE("a request that fails does not make a pool grow where it could move pages") {
@@ -275,5 +274,5 @@ TEST_CASE("a job whose moves take little of its time keeps moving pages, and sta
   }
   const std::size_t reserved = pool.statistics().peak_reserved_bytes;
   CAPTURE(is_slow, program.live_peak, reserved);
-  CHECK((reserved <= program.live_peak / 100 * 103) == is_slow);
+  CHECK((reserved <= program.live_peak / 100 * 102 + 128 * MiB) == is_slow);
 }

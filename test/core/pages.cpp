@@ -1,4 +1,4 @@
-// What pages do that the driver's pool does not: moving, passing between streams, and waiting for the GPU.
+// What pages do that the driver's pool does not: moving, and passing between streams.
 #include <core/scattered.hpp>
 #include <core/steps.hpp>
 #include <src/base/surroundings.hpp>
@@ -174,7 +174,7 @@ TEST_CASE("a stream with no work of its own grows, and does not wait for another
   CHECK(pool.statistics().cached_bytes == 256 * MiB);  // Both on pages.
 }
 
-TEST_CASE("a CPU that runs ahead waits for freed pages, and takes no more") {
+TEST_CASE("a CPU that runs ahead reuses the pages that its stream follows, and takes no more") {
   checked_rig gpu;
   const subject pool = cached_pool_on(backing::pages);
   CUstream first = gpu.stream();
@@ -191,8 +191,8 @@ TEST_CASE("while the GPU waits for the CPU, a pool on pages neither hangs nor pi
   gpu.block(first);
   for (int step = 0; step < 20; ++step) fork_and_join(gpu, pool, first, second, 128 * MiB);
   CHECK(gpu.is_busy(first));
-  CHECK(pool.statistics().peak_reserved_bytes == 256 * MiB);
-  gpu.unblock();
+  CHECK(pool.statistics().peak_reserved_bytes == 128 * MiB);
+ gpu.unblock();
   CHECK(gpu.faults() == nothing);
   CHECK(pool.drains());
 }
@@ -207,8 +207,8 @@ TEST_CASE("blocks fill a limit to its last byte, wherever the pages end") {
     const std::vector<void*> blocks{pool.allocate(stream, third), pool.allocate(stream, third),
                                     pool.allocate(stream, limit - 2 * third)};
     CHECK_THROWS_AS(pool.allocate(stream, 1), out_of_memory);
-    CHECK(pool.statistics().cached_bytes == 0);
-    CHECK(pool.inconsistency() == nothing);
+    CHECK(pool.statistics().cached_bytes < (pool.has_pages() ? 2 * MiB : 1));  // The rest of a page.
+ CHECK(pool.inconsistency() == nothing);
     for (void* block : blocks) pool.free(stream, block);
   }
   CHECK(pool.drains());

@@ -56,6 +56,10 @@ inline void sweep_all(cache_core& cache) CUPOOL_LOCKED {
   for (stream_heap& item : cache.heaps.all()) poll_fences(item);  // Each can drop holds in any other.
   dissolve_idle_segments(cache);
   for (stream_heap& item : cache.heaps.all()) sweep(cache, item);
+  // A join that found no host memory has left two runs apart.
+  for (const segment& owned : cache.heaps.commons().segments()) {
+    if (owned.is_run()) cache.heaps.bequests().push_back(owned.base);
+  }
   join_bequests(cache);
 }
 

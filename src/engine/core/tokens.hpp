@@ -26,18 +26,21 @@ class token_desk {
   explicit token_desk(service_context& service) noexcept : service_{service} {}
 
   /// Until then, no fence gets a token. Comes before the pool's first use.
-  void open() noexcept CUPOOL_UNLOCKED { pool_ = oracle().enrol(service_); }
+  void open() noexcept CUPOOL_UNLOCKED {
+ oracle_ = &process_wide<order_oracle>();
+ pool_ = oracle_->enrol(service_);
+ }
 
   /// For the fence that ends `epoch`. Each token answers one stream, so much memory gets several.
   tokens due(stream_heap& item, std::uint64_t epoch, std::size_t pool_bytes) noexcept CUPOOL_LOCKED {
     // Freeing all of a pool must not use up its credit, since the last token matters most.
     const std::size_t least = std::max(least_for_token, 2 * pool_bytes / most_saved);
-    if (pool_ == 0 || (item.freed_since_token < least && !item.owes_token) || item.role != heap_role::stream ||
+    if (oracle_ == nullptr || (item.freed_since_token < least && !item.owes_token) || item.role != heap_role::stream ||
         !item.stream_takes_returns())
       return {};
     const auto affordable = static_cast<std::size_t>(credit_.balance() / token_cost);
     if (affordable == 0) return {};
-    const std::size_t wanted = std::min(item.freed_since_token / least_for_token / fan_out, fan_out);
+    const std::size_t wanted = std::min(item.freed_since_token / (2 * largest_page), fan_out);
     const std::size_t count = affordable > most_saved / 2 ? std::max<std::size_t>(wanted, 1) : 1;
     credit_.spend(token_cost * count);
     item.freed_since_token = 0;
@@ -48,7 +51,7 @@ class token_desk {
 
   void leave(const tokens& promised) noexcept CUPOOL_UNLOCKED {
     for (std::size_t left = promised.count; left > 0; --left)
-      oracle().leave(promised.stream, promised.reached, service_);
+      oracle_->leave(promised.stream, promised.reached, service_);
   }
 
   /// A miss has a use for memory that has not finished.
@@ -58,7 +61,7 @@ class token_desk {
   static void request(stream_heap& item) noexcept CUPOOL_LOCKED { item.owes_token = true; }
 
   /// Says whether there was news. It also takes the stream's own tokens back.
-  static bool ask(const stream_identity& stream) noexcept CUPOOL_UNLOCKED { return oracle().ask(stream); }
+  [[nodiscard]] bool ask(const stream_identity& stream) const noexcept CUPOOL_UNLOCKED { return oracle_->ask(stream); }
 
   /// The last epoch of `other` whose work comes before all that `asking` will queue.
   [[nodiscard]] std::uint64_t followed(const stream_heap& asking,
@@ -66,16 +69,17 @@ class token_desk {
     if (&other == &asking) return asking.epoch();
     const std::uint64_t completed = other.fences.completed();
     if (other.last_token <= completed) return completed;
-    return std::max(completed, oracle().followed(asking.id(), pool_, &other));
+    return std::max(completed, oracle_->followed(asking.id(), pool_, &other));
   }
 
  private:
   static constexpr std::size_t most_saved = fan_out * fan_out;
 
-  static order_oracle& oracle() noexcept { return process_wide<order_oracle>(); }
+  
 
   service_context& service_;
-  std::uint64_t pool_ = 0;
+  order_oracle* oracle_ = nullptr;
+ std::uint64_t pool_ = 0;
   time_credit credit_ CUPOOL_POOL_GUARDED{token_cost * most_saved, token_cost * most_saved};
 };
 

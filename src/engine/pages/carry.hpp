@@ -70,7 +70,7 @@ class block_carrier {
     address_space& addresses = cache_.can.remapper->addresses;
     const std::size_t above = round_up(attempt_.wanted.size(), zone) + 2 * largest_page,
                       all = order.bytes() + above;
-    const std::uintptr_t base = addresses.claim_or_widen(all);
+    const std::uintptr_t base = addresses.claim_there_or_anywhere({0, all});
     if (base == 0) return;
     addresses.give_back({base + order.bytes(), above});
     if (!cache_.can.remapper->fill(base, order)) return;

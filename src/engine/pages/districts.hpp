@@ -17,6 +17,10 @@ constexpr std::size_t page_size_within(std::size_t bytes) noexcept {
   return size;
 }
 
+inline std::size_t largest_page_of(const cache_core& cache) noexcept CUPOOL_LOCKED {
+  return page_size_within(std::min(cache.store.capacity, cache.store.threshold) / pages_in_capacity);
+}
+
 class districts {
  public:
   /// The large blocks have all addresses that the others have not.

@@ -39,8 +39,7 @@ class page_supplier final : public run_supplier {
   }
 
   void* supply_at_exhaustion(attempt& current) override CUPOOL_LOCKED {
-    run_request wanted{current, *this, round_up(current.wanted.padded(), block_spacing),
-                       pressure::exhaustion};
+    run_request wanted{current, *this, current.wanted.padded(), pressure::exhaustion};
     if (void* found = heap_search{current}.scavenge()) return found;
     give_back_everything(current);
     current.flush();
@@ -122,9 +121,9 @@ class page_supplier final : public run_supplier {
           (wanted.grown != nullptr && made.base == 0))
         return false;
       const std::size_t page_size = page_size_for(wanted, made.new_bytes);
-      new_bytes = wanted.exhausted ? made.new_bytes : std::min(round_up(made.new_bytes, page_size), room);
+      new_bytes = wanted.exhausted || made.closes || (wanted.grown == nullptr && made.new_bytes > page_size) ? made.new_bytes : std::min(round_up(made.new_bytes, page_size), room);
       mapping.emplace(current.lock, aliases_, new_bytes, page_size);
-      withhold(*mapping, made, current, own);
+      withhold(*mapping, made, wanted, own);
     }
     const bool mapped = mapping->run(made.base, [&](extent span) CUPOOL_LOCKED {
       districts_.note_mapping(districts::of(wanted), span, span.base + made.rest, new_bytes);
@@ -183,33 +182,36 @@ class page_supplier final : public run_supplier {
   }
 
   [[nodiscard]] std::size_t limited(std::size_t page_size) const noexcept CUPOOL_LOCKED {
-    return std::min(page_size, page_size_within(std::min(cache_.store.capacity, cache_.store.threshold) /
-                                                pages_in_capacity));
+    return std::min(page_size, largest_page_of(cache_));
   }
 
   /// Each growing block has a last page of its own.
-  [[nodiscard]] std::size_t page_size_for(const run_request& wanted,
-                                          std::size_t new_bytes) const noexcept CUPOOL_LOCKED {
-    return limited(wanted.grown != nullptr
-                       ? page_size_within((wanted.grown->size + wanted.size) / steps_in_growth)
-                       : districts_.page_size(districts::of(wanted), new_bytes));
+  std::size_t page_size_for(const run_request& wanted, std::size_t new_bytes) noexcept CUPOOL_LOCKED {
+    if (wanted.grown != nullptr) return limited(page_size_within((wanted.grown->size + wanted.size) / steps_in_growth));
+    std::size_t quick = limited(districts_.page_size(districts::of(wanted), new_bytes));
+    largest_request_ = std::max(largest_request_, wanted.size);
+    // Each gap can strand a part of a page, and a limit that has room for many blocks has room for many gaps.
+    const std::size_t limit = cache_.store.capacity;
+    const std::size_t scale = limit != SIZE_MAX ? limit : slack_.peak_with(live_bytes(wanted));
+ if (districts::of(wanted)==districts::large && scale < modest_pool && scale / few_blocks > largest_request_) quick = std::min(quick, largest_page / 2);
+    const std::size_t fine = page_size_within(std::max(largest_medium_block, slack_.peak_with(live_bytes(wanted)) / fine_pages_in_peak));
+    return fine < quick && slack_.buy_pages(new_bytes / fine + 1) ? fine : quick;
   }
 
-  void withhold(page_mapping& mapping, const page_plan& made, attempt& current,
-                stream_heap& own) CUPOOL_LOCKED CUPOOL_REQUIRES(own.lock) {
+  void withhold(page_mapping& mapping, const page_plan& made, const run_request& wanted, stream_heap& own) CUPOOL_LOCKED CUPOOL_REQUIRES(own.lock) {
     stream_heap& commons = cache_.heaps.commons();
     const heap_lock lock{commons};
     for (block* item : made.tail)
       &owner_of(*item) == &own ? mapping.keep(own, *item) : mapping.keep(commons, *item);
     for (const free_stretch& pages : made.moved) {
-      slack_.spend(move_cost * cache_.can.remapper->count_pages_in(pages.span));
+      slack_.note_moves(cache_.can.remapper->count_pages_in(pages.span), wanted.size);
       if (&owner_of(*pages.within) == &commons) {
         mapping.move(commons, pages);
         continue;
       }
       mapping.move(own, pages);
       // The old addresses are unmapped behind this fence, or a context fence.
-      if (&own == current.eager_heap() && !own.is_loose) current.lock.fence(own);
+      if (&own == wanted.current.eager_heap() && !own.is_loose) wanted.current.lock.fence(own);
     }
   }
 
@@ -225,7 +227,8 @@ class page_supplier final : public run_supplier {
   }
 
   districts districts_ CUPOOL_POOL_GUARDED;
-  alias_list aliases_;
+  std::size_t largest_request_ CUPOOL_POOL_GUARDED = 0;
+ alias_list aliases_;
   threshold_wait threshold_wait_;
 };
 

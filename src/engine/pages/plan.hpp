@@ -40,13 +40,14 @@ struct page_plan {
   std::uintptr_t base = 0;   ///< The start of a hole, or zero for anywhere.
   std::vector<block*> tail;  ///< The free blocks right below that, with which the request's memory begins.
   std::size_t rest = 0;      ///< What the request needs beyond those.
+  bool closes = false;       ///< `rest` is all of the hole, and the free block above it is among `tail`.
   std::vector<free_stretch> moved;
   std::size_t new_bytes = 0;
 };
 
 /// Chooses the hole in the request's district that leaves the least to map, or the one above its growing
 /// block. Needs the lock of the request's heap.
-inline page_plan choose_hole(run_request& wanted, const districts& map) CUPOOL_LOCKED {
+inline page_plan choose_hole(run_request& wanted, const districts& map, bool may_close = false) CUPOOL_LOCKED {
   cache_core& cache = wanted.current.cache;
   page_plan best;
   best.rest = wanted.size;
@@ -55,20 +56,26 @@ inline page_plan choose_hole(run_request& wanted, const districts& map) CUPOOL_L
     if (only != 0 ? hole.base != only : map.below(hole.base) != districts::of(wanted)) continue;
     const segment* const below = cache.store.containing(hole.base - 1);
     std::vector<block*> tail = below != nullptr ? wanted.free_blocks_below(*below) : std::vector<block*>{};
-    const std::size_t rest =
-        saturating_minus(wanted.size, tail.empty() ? 0 : hole.base - tail.back()->address);
+    std::size_t rest = saturating_minus(wanted.size, tail.empty() ? 0 : hole.base - tail.back()->address);
     // Pages that move can add up to more than is needed.
-    if (hole.size < rest + 2 * largest_page || (best.base != 0 && rest >= best.rest)) continue;
-    best = {hole.base, std::move(tail), rest, {}, 0};
+    const bool closes = hole.size < rest + 2 * largest_page_of(cache);
+    if (closes) {
+      const segment* const above = cache.store.containing(hole.end());
+      block* const head = above != nullptr ? wanted.free_block_at_start_of(*above) : nullptr;
+      if (!may_close || hole.size + (head != nullptr ? head->size : 0) < rest) continue;
+      if (head != nullptr) tail.push_back(head);
+      rest = hole.size;
+    }
+    if (best.base == 0 || rest < best.rest) best = {hole.base, std::move(tail), rest, closes, {}, 0};
   }
   return best;
 }
 
 /// Beyond `headroom`, it creates pages only if it has none to move.
 inline page_plan plan_pages(run_request& wanted, stream_heap& own, const districts& map,
-                            std::size_t headroom) CUPOOL_LOCKED CUPOOL_REQUIRES(own.lock) {
+                            std::size_t headroom, bool may_close = true) CUPOOL_LOCKED CUPOOL_REQUIRES(own.lock) {
   cache_core& cache = wanted.current.cache;
-  page_plan made = choose_hole(wanted, map);
+  page_plan made = choose_hole(wanted, map, may_close && wanted.grown == nullptr);
   const std::size_t to_move = saturating_minus(made.rest, headroom / zone * zone);
   {
     stream_heap& commons = cache.heaps.commons();
@@ -80,6 +87,7 @@ inline page_plan plan_pages(run_request& wanted, stream_heap& own, const distric
          free_pages_of(cache, own, saturating_minus(to_move, bytes_of(made.moved)), made.tail))
       made.moved.push_back(pages);
   }
+  if (made.closes && (bytes_of(made.moved) > made.rest || made.rest - bytes_of(made.moved) > headroom)) return plan_pages(wanted, own, map, headroom, false);
   made.new_bytes = round_up(saturating_minus(made.rest, bytes_of(made.moved)), zone);
   return made;
 }

@@ -44,7 +44,7 @@ class inheritance_search {
     if (!may_learn) return false;
 
     bool has_news = false;
-    attempt_.unlocked([&] { has_news = token_desk::ask(*attempt_.wanted.stream); });
+    attempt_.unlocked([&] { has_news = cache_.tokens.ask(*attempt_.wanted.stream); });
     // The question has taken the stream's own tokens, and one that others wanted too.
     token_desk::request(own());
     attempt_.lock.fence(own());
@@ -103,9 +103,9 @@ class inheritance_search {
     const std::uint64_t epoch = followed(from);
     const heap_lock lock{from};
     const segment& parent = *item.parent;
-    if (parent.is_run() ? parent.newest_zone_stamp(item.span()) > epoch
-                        : parent.has_live_blocks() || from.newest_stamp_in(parent) > epoch)
-      return false;
+    // In a run, either stamp covers the block: merges renew its own, and its neighbours' frees those of its ends.
+    const std::uint64_t stamp = parent.is_run() ? std::min(from.blocks().stamp_of(item), parent.newest_zone_stamp(item.span())) : from.newest_stamp_in(parent);
+    if (stamp > epoch || (!parent.is_run() && parent.has_live_blocks())) return false;
     segment& moved = parent.is_run() ? isolate(cache_, from, item, item.span()) : *item.parent;
     const heap_lock also{own()};
     own().blocks().adopt(moved, own().epoch());

@@ -59,9 +59,9 @@ class run_request {
     stream_heap& to = own();
     const heap_lock lock{to};
     if (grown != nullptr) return extend(to);
-    if (block* const roomy = takes_only_finished() ? nullptr : best_fit(to)) return cut(to, *roomy);
-    segment* const piece = take_from_commons(to);
-    return piece != nullptr ? hand_out(to, *piece) : nullptr;
+    block* const roomy = takes_only_finished() ? nullptr : best_fit(to);
+    if (segment* const piece = take_from_commons(to, roomy != nullptr ? roomy->size : SIZE_MAX)) return hand_out(to, *piece);
+    return roomy != nullptr ? cut(to, *roomy) : nullptr;
   }
 
   /// The same where free blocks of its heap and of the commons make room only together.
@@ -89,6 +89,11 @@ class run_request {
     std::vector<block*> found;
     walk_down(below.span().end(), below, [&](block& item) { found.push_back(&item); });
     return found;
+  }
+
+  /// The same for the one free block at the start of `above`. Null if there is none.
+  [[nodiscard]] block* free_block_at_start_of(const segment& above) const noexcept CUPOOL_LOCKED {
+    return run_at(above.base, above) != nullptr && above.first().state == block::status::free ? &above.first() : nullptr;
   }
 
   /// Where the free memory within its reach ends, above the block that it grows. Needs its heap's lock.
@@ -148,14 +153,14 @@ class run_request {
     return found;
   }
 
-  /// Gives the heap a run of just the size, with the padding that keeps the next block's spacing.
-  segment* take_from_commons(stream_heap& to) CUPOOL_LOCKED CUPOOL_REQUIRES(to.lock) {
+  /// Gives the heap a run of just the size, from a block that is smaller than `rival`.
+ segment* take_from_commons(stream_heap& to, std::size_t rival) CUPOOL_LOCKED CUPOOL_REQUIRES(to.lock) {
     if (size > room_in_heaps(cache_)) return nullptr;
     stream_heap& commons = cache_.heaps.commons();
     const heap_lock lock{commons};
     block* const roomy = best_fit(commons);
-    if (roomy == nullptr) return nullptr;
-    segment& piece = isolate(cache_, commons, *roomy,
+    if (roomy == nullptr || roomy->size >= rival) return nullptr;
+ segment& piece = isolate(cache_, commons, *roomy,
                              {roomy->address, std::min(round_up(size, block_spacing), roomy->size)});
     try {
       to.blocks().adopt(piece);

@@ -88,9 +88,10 @@ class run_supplier : public supplier, protected placement {
  private:
   void* search(run_request& wanted) CUPOOL_LOCKED {
     join_bequests(cache_);
+ keep_to_thrift(wanted.current.own_heap());
     if (void* found = wanted.take(fit::good)) return found;
     // Streams that keep taking each other's memory never get to hit.
-    if (void* found = slack_.is_in_debt() ? take_new(wanted, growth::within_headroom) : nullptr) return found;
+    if (void* found = wanted.size <= largest_page && slack_.is_in_debt() ? take_new(wanted, growth::within_headroom) : nullptr) return found;
     if (void* found = sweep_and_take(wanted, fit::good)) return found;
     if (void* found = take_new(wanted, growth::within_headroom)) return found;
     if (void* found = take_any(wanted)) return found;
@@ -100,6 +101,14 @@ class run_supplier : public supplier, protected placement {
     if (void* found = fence_loose_heaps(wanted) ? sweep_and_take(wanted, fit::at_a_pinch) : nullptr)
       return found;
     return take_new(wanted, growth::whatever_it_takes);
+  }
+
+  /// Each heap's own best fit cuts up the large gaps that all of them need. So a thrifty pool treats its heaps as one.
+  void keep_to_thrift(stream_heap& own) CUPOOL_LOCKED {
+    const bool is_thrifty = slack_.count_miss();
+    if (is_thrifty) sweep(cache_, own);
+    const heap_lock lock{own};
+    own.blocks().set_thrifty(is_thrifty);
   }
 
   static void* take_any(run_request& wanted, fit least = fit::at_a_pinch) CUPOOL_LOCKED {
@@ -127,6 +136,7 @@ class run_supplier : public supplier, protected placement {
       turns.push_back(donor);
       if ((spares_own && &donor == &wanted.current.own_heap()) || !sweep(cache_, donor)) continue;
       slack_.spend(sweep_cost);
+ if (&donor != &wanted.current.own_heap()) slack_.note_sharing();
       if (void* found = ++swept % ledger::selection::most == 0 ? wanted.take(least) : nullptr) return found;
     }
     return take_any(wanted, least);

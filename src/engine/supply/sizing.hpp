@@ -33,7 +33,7 @@ inline std::size_t roomy_size(const attempt& current, std::size_t spaced) noexce
   }
   const bool is_shared = kind == segment_kind::small ||
                          (kind == segment_kind::medium &&
-                          cache.store.medium_bytes() < budget(cache) * budgets_in_medium_segments);
+                          cache.store.medium_bytes() < budget(cache) * K("BM",1));
   if (!is_shared) return 0;
   // A larger one would go back whenever it became idle.
   const std::size_t most = budget(cache) / 2;

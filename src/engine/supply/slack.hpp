@@ -25,10 +25,29 @@ class slack_policy {
 
   [[nodiscard]] bool is_in_debt() noexcept { return credit_.balance().count() < 0; }
 
+  /// Whether it can pay for that many more pages, and still for the moves that may follow.
+  bool buy_pages(std::size_t count) noexcept {
+    if (credit_.balance() < move_cost * static_cast<std::int64_t>(count) + debt_for_usual_slack) return false;
+    return spend(move_cost * count), true;
+  }
+  [[nodiscard]] std::size_t peak_with(std::size_t live) const noexcept { return std::max(peak_, live); }
+
   /// After a miss that was served. One that fails must leave no peak.
   void note_live(std::size_t live) noexcept { peak_ = std::max(peak_, live); }
 
   void spend(time_credit::duration cost) noexcept { credit_.spend(cost); }
+
+  /// A miss has taken another heap's memory.
+  void note_sharing() noexcept { last_sharing_ = misses_; }
+
+  /// For the pages that one miss moves.
+  void note_moves(std::size_t pages, std::size_t request) noexcept {
+    spend(move_cost * pages);
+    if (request > largest_page && misses_ - last_sharing_ < 2 && is_in_debt()) thrifty_until_ = misses_ + thrifty_misses;
+  }
+
+  /// Says whether the pool is thrifty: streams that share large blocks have made it move more than it can afford.
+  bool count_miss() noexcept { return ++misses_ < thrifty_until_; }
 
   void forget_peak() noexcept { peak_ = 0; }
 
@@ -38,12 +57,13 @@ class slack_policy {
     const auto part = [](double of_one, std::size_t bytes) {
       return static_cast<std::size_t>(std::clamp(of_one, 0.0, 1.0) * static_cast<double>(bytes));
     };
-    const bool is_deep = credit_.balance() <= -most_credit / 2;
-    return part(debt, usual_slack(peak)) + (is_deep ? peak / peaks_in_deep_slack : 0);
+    const double deep = -std::chrono::duration<double>{credit_.balance() + debt_for_usual_slack} / most_credit;
+ return part(debt, usual_slack(peak)) + part(deep, peak / peaks_in_deep_slack);
   }
 
   std::size_t peak_ = 0;  ///< Of the live bytes at misses. Hits can pass it only within what the pool has.
-  time_credit credit_{first_credit, most_credit};
+  std::uint64_t misses_ = 2, last_sharing_ = 0, thrifty_until_ = 0;
+ time_credit credit_{first_credit, most_credit};
 };
 
 }  // namespace detail

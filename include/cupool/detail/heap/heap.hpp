@@ -9,6 +9,7 @@
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
+#define K(n,d) ([]{static const long v=getenv(n)?atol(getenv(n)):d; return v;}())
 /// The block freed last waits unmerged in a stash, since its size is often asked for next. Call `settle`
 /// before anything but `take`, `find_live` and the counters.
 ///
@@ -24,6 +25,9 @@ class heap {
   /// For a heap that has no hits, and only finished memory. Cutting its runs then costs the same at any size.
   void keep_no_zone_stamps() noexcept { keeps_zone_stamps_ = false; }
 
+  /// While it is, `take` leaves a block in a run whole that is much larger than the request.
+  void set_thrifty(bool wanted) noexcept { is_thrifty_ = wanted; }
+
   /// Null if no free block fits. `size` is a multiple of the granule. A large segment fits only a request of
   /// its own size; `best_fit` and `take_from` can split it.
   CUPOOL_INLINE block* take(std::size_t size) {
@@ -35,8 +39,8 @@ class heap {
     block* const found = kind == segment_kind::small   ? index.find(size)
                          : kind == segment_kind::large ? index.find_exact(size)
                                                        : index.find_tightest(size);
-    if (CUPOOL_UNLIKELY(found == nullptr)) return nullptr;
-    table_.reserve(1);
+    if (CUPOOL_UNLIKELY(found == nullptr || (is_thrifty_ && kind == segment_kind::run && found->size > size + size / 4))) return nullptr;
+ table_.reserve(1);
     index.remove(*found);
     return &carve(index, *found, size);
   }
@@ -415,6 +419,7 @@ class heap {
   std::size_t runs_ = 0;
   std::size_t free_run_bytes_ = 0;
   bool keeps_zone_stamps_ = true;
+ bool is_thrifty_ = false;
   idle_list idle_;
   segment_list segments_;
   std::array<std::size_t, 5> owned_bytes_{};
