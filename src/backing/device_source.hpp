@@ -97,7 +97,8 @@ class device_source : public owned_pool_source {
     for (figure* one : {&reserved_, &used_}) {
       std::size_t now = page_bytes();
       try {
-        if (has_used_pool_ && limit_ != 0 && one == &reserved_) trim_pool(handle(), saturating_minus(limit_, now) / driver_chunk * driver_chunk);
+        if (has_used_pool_ && limit_ != 0 && one == &reserved_)
+          trim_pool(handle(), saturating_minus(limit_, now) / driver_chunk * driver_chunk);
         if (has_used_pool_) now += owned_pool_source::attribute(one->current);
       } catch (...) {  // NOLINT(bugprone-empty-catch): the next reading makes up for it.
       }

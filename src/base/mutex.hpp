@@ -66,8 +66,8 @@ class pool_mutex {
   static inline thread_local int held_ = 0;
 
   int* counted_in_ = nullptr;  ///< Each library has a count, and one can unlock what another has locked.
- std::mutex mutex_;
- std::atomic<bool> looks_taken_{false};  ///< Spinning on this leaves the holder its cache line.
+  std::mutex mutex_;
+  std::atomic<bool> looks_taken_{false};  ///< Spinning on this leaves the holder its cache line.
 };
 
 }  // namespace detail

@@ -16,8 +16,11 @@ namespace detail {
 
 /// Enough for a few streams to cache blocks of a few mebibytes, whatever the pool's size.
 inline constexpr std::size_t base_budget = 64 * mebibyte;
+/// It grows with the threads, up to twice that, since they wait for each other in the driver.
+inline constexpr std::size_t threads_to_double_budget = 8;
+
 /// The budget grows by this part of the pool's peak. A cached block also keeps the source from joining the
-/// free memory around it: with much more, a training job outgrows the driver's pool.
+/// free memory around it: at twice this budget, a training job reserves a tenth more.
 inline constexpr std::size_t budgets_in_peak = 32;
 /// It is at most this part of `max_pool_size`, since a gap that is made now cannot be closed when the pool is
 /// full.
@@ -74,9 +77,7 @@ inline constexpr std::size_t most_blocks_in_segment = 64;
 inline constexpr std::size_t growth_divisor = 2;
 /// Padding stops at this part of the room that `max_pool_size` leaves, so that several streams fit in it.
 inline constexpr std::size_t segments_in_room = 16;
-/// A live medium block can keep a whole chunk, so medium segments are padded only until they make this many
-/// budgets.
-inline constexpr std::size_t budgets_in_medium_segments = 4;
+
 /// A graph cannot return what it has outgrown. So a lane pads a large request to the size of its idle
 /// segments, up to this many halves of the request: room for a growing buffer and its next copy.
 inline constexpr std::size_t lane_growth_halves = 5;
@@ -105,7 +106,8 @@ inline constexpr std::size_t pages_in_capacity = 32;
 /// and at most as large as the driver's own chunks.
 inline constexpr std::size_t largest_page = 32 * mebibyte;
 
-/// Below this size, a pool gets pages of half that if it has room for more than `few_blocks` of its largest block.
+/// Below this size, a pool gets pages of half that if it has room for more than `few_blocks` of its largest
+/// block.
 inline constexpr std::size_t modest_pool = 4096 * mebibyte, few_blocks = 5;
 
 /// While a pool has time to spare, a page is about this part of its live peak, or as large as a medium block.
@@ -120,12 +122,13 @@ inline constexpr std::chrono::microseconds move_cost{50}, sweep_cost{10}, token_
 /// A job's moves come in bursts, so it can save up.
 inline constexpr std::chrono::milliseconds first_credit{2}, most_credit{50};
 
-/// The slack is 1% of the live peak. With this debt, it has risen by all that the promise about memory
-/// leaves.
+/// The slack is 1% of the live peak. With this debt it has risen by `usual_slack`, which still keeps the
+/// promise about memory.
 inline constexpr std::chrono::milliseconds debt_for_usual_slack{4};
 constexpr std::size_t usual_slack(std::size_t peak) noexcept { return peak / 25 + 96 * mebibyte; }
 
-/// At the deepest debt, it has risen by this part of the peak too. Sizes that are drawn at random need that much.
+/// At the deepest debt, it has risen by this part of the peak too. Sizes that are drawn at random need that
+/// much.
 inline constexpr std::size_t peaks_in_deep_slack = 4;
 
 /// A pool stays thrifty for this many misses.

@@ -2,10 +2,10 @@
 #pragma once
 
 #include <algorithm>
+#include <bitset>
 #include <deque>
 #include <list>
 #include <vector>
-#include <bitset>
 
 #include "../heap/record_depot.hpp"
 #include "stream_heap.hpp"
@@ -45,9 +45,11 @@ class heap_set {
   [[nodiscard]] std::vector<std::uintptr_t>& bequests() noexcept CUPOOL_LOCKED { return bequests_; }
 
   /// How many threads at a time have brought streams. At least one.
- [[nodiscard]] std::size_t threads() const noexcept CUPOOL_LOCKED { return std::max<std::size_t>(seats_.count(), 1); }
+  [[nodiscard]] std::size_t threads() const noexcept CUPOOL_LOCKED {
+    return std::max<std::size_t>(seats_.count(), 1);
+  }
 
- [[nodiscard]] std::uint64_t waits_for_device() const noexcept CUPOOL_LOCKED { return waits_for_device_; }
+  [[nodiscard]] std::uint64_t waits_for_device() const noexcept CUPOOL_LOCKED { return waits_for_device_; }
   void note_wait_for_device() noexcept CUPOOL_LOCKED { ++waits_for_device_; }
 
   /// Whether any heap may need context fences.
@@ -88,7 +90,7 @@ class heap_set {
     stream_heap& item = blank(heap_role::stream, stream.handle);
 
     item.context_id = context.id;
- seats_.set(own_seat());
+    seats_.set(own_seat());
     item.fences.attach(events);
     streams_.push_back(item);
     const heap_lock lock{item};
@@ -304,7 +306,7 @@ class heap_set {
   std::vector<pooled_event> unreported_ CUPOOL_POOL_GUARDED;
   std::vector<std::uintptr_t> bequests_ CUPOOL_POOL_GUARDED;
   std::bitset<all_seats> seats_ CUPOOL_POOL_GUARDED;
- std::uint64_t waits_for_device_ CUPOOL_POOL_GUARDED = 0;
+  std::uint64_t waits_for_device_ CUPOOL_POOL_GUARDED = 0;
   bool has_loose_frees_ CUPOOL_POOL_GUARDED = false;
   bool has_missed_a_birth_ CUPOOL_POOL_GUARDED = false;
   std::size_t heaps_with_allowance_ CUPOOL_POOL_GUARDED = 0;

@@ -169,8 +169,8 @@ class stream_heap : public locked_heap, public account {
   std::size_t unfenced_traffic CUPOOL_POOL_GUARDED = 0;
   /// The memory that has come to depend on its stream since that last left a token.
   std::size_t freed_since_token CUPOOL_POOL_GUARDED = 0;
-  bool owes_token CUPOOL_POOL_GUARDED = false;  ///< Whatever that amounts to.
- std::uint64_t last_token CUPOOL_POOL_GUARDED = 0;  ///< The epoch that it ended.
+  bool owes_token CUPOOL_POOL_GUARDED = false;       ///< Whatever that amounts to.
+  std::uint64_t last_token CUPOOL_POOL_GUARDED = 0;  ///< The epoch that it ended.
   bool has_donated CUPOOL_POOL_GUARDED = false;      ///< Another heap took some of its memory.
   /// So its stream is in use, and taking more would only thrash.
   bool missed_after_donating CUPOOL_POOL_GUARDED = false;

@@ -13,10 +13,9 @@ cupool_add_objects(core_subject subject.cpp)
 cupool_add_objects(core_conformance conformance.cpp)
 cupool_add_objects(core_common streams.cpp graphs.cpp exhaustion.cpp pools.cpp contexts.cpp edges.cpp uses.cpp
                                backlog.cpp driver_behaviour.cpp stress.cpp footprint.cpp budget.cpp backing.cpp
-                               pages.cpp plain.cpp groups.cpp buffers.cpp defaults.cpp batches.cpp
-                               drop_in.cpp per_thread_file.cpp)
+                               pages.cpp plain.cpp groups.cpp buffers.cpp defaults.cpp batches.cpp inheritance.cpp full_card.cpp drop_in.cpp per_thread_file.cpp)
 cupool_add_objects(core_simulated_only topology.cpp scale.cpp failures.cpp contention.cpp property.cpp
-                                       returns.cpp validation.cpp footprint_property.cpp page_limits.cpp
+                                       returns.cpp validation.cpp footprint_property.cpp page_limits.cpp page_policy.cpp
                                        machines.cpp growth_failures.cpp batch_costs.cpp drop_in_limits.cpp)
 cupool_add_objects(core_gpu_only gpu_only.cpp runtime_calls.cpp)
 cupool_add_objects(core_scenarios scenarios.cpp)

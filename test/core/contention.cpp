@@ -107,13 +107,13 @@ TEST_CASE("a pool with a limit does not put finished memory behind the work of t
   const subject pool{{kind::device, true}, capped_at(1024 * MiB)};
   CUstream stream = machine.create_stream();
   for (int i = 0; i < 2; ++i) use_briefly(machine, pool, stream, 10 * MiB);
- machine.synchronize(stream);
- inside(pool, [](auto& cache) CUPOOL_LOCKED {
+  machine.synchronize(stream);
+  inside(pool, [](auto& cache) CUPOOL_LOCKED {
     for (detail::stream_heap& item : cache.heaps.all()) detail::poll_fences(item);
   });
   REQUIRE(pool.statistics().cached_bytes == 10 * MiB);
- machine.keep_busy(stream, 1000);
- void* const other_size = pool.allocate(stream, 9 * MiB);
+  machine.keep_busy(stream, 1000);
+  void* const other_size = pool.allocate(stream, 9 * MiB);
   REQUIRE(pool.statistics().cached_bytes == 0);
   void* const rest = pool.allocate(cpu, 900 * MiB);
   pool.trim();
@@ -284,7 +284,8 @@ TEST_CASE("no other thread takes the free memory that a miss is mapping pages ab
   bool has_met = false;
   const std::size_t pages = machine.count().pages;
   machine.before_blocking_calls([&] {
-    if (machine.count().pages != pages && !std::exchange(has_met, true)) meanwhile = pool.allocate(stream, 64 * MiB);
+    if (machine.count().pages != pages && !std::exchange(has_met, true))
+      meanwhile = pool.allocate(stream, 64 * MiB);
   });
   void* const block = pool.allocate(stream, 128 * MiB);
   machine.before_blocking_calls({});

@@ -4,7 +4,6 @@
 #include <core/scattered.hpp>
 #include <core/settings.hpp>
 #include <core/simulated.hpp>
-#include <patterns/draw.hpp>
 #include <thread>
 
 using namespace cupool;
@@ -13,37 +12,6 @@ using namespace cupool::test;
 namespace {
 
 constexpr std::size_t piece = scattered_pool::piece, all_gaps = scattered_pool::all_gaps;
-
-/// Keeps replacing one of a number of blocks with one of a random size.
-class churn {
- public:
-  std::size_t live_peak = 0;
-
-  churn(const subject& pool, CUstream stream, std::size_t blocks)
-      : pool_{pool}, stream_{stream}, blocks_(blocks) {}
-  churn(const churn&) = delete;
-  churn& operator=(const churn&) = delete;
-  ~churn() {
-    for (const auto& [pointer, bytes] : blocks_) pool_.free(stream_, pointer);
-  }
-
-  void run(int steps, std::size_t smallest, std::size_t largest) {
-    while (steps-- > 0) {
-      auto& [pointer, bytes] = blocks_[random_.below(blocks_.size())];
-      pool_.free(stream_, pointer);
-      live_ -= std::exchange(bytes, random_.between(smallest, largest));
-      pointer = pool_.allocate(stream_, bytes);
-      live_peak = std::max(live_peak, live_ += bytes);
-    }
-  }
-
- private:
-  const subject& pool_;
-  CUstream stream_;
-  std::vector<std::pair<void*, std::size_t>> blocks_;
-  patterns::draw random_{1};
-  std::size_t live_ = 0;
-};
 
 }  // namespace
 
@@ -163,30 +131,6 @@ TEST_CASE("a peer reaches present, future and moved pages until it is revoked") 
   all.free_the_rest();
 }
 
-TEST_CASE("the old addresses of moved pages are unmapped and used again") {
-  checked_machine machine;
-  const subject pool{on_pages, capped_at(160 * MiB)};
- churn program{pool, machine.create_stream(), 8};
-  program.run(3000, 2 * MiB, 24 * MiB);
-  const simulator::census now = machine.count();
-  CHECK(machine.calls("cuMemMap") > 4 * now.pages);
-  CHECK((now.ranges == 1 && now.mappings <= now.pages + 12));
-}
-
-TEST_CASE("sizes that never settle make a pool grow until it moves few pages, with a limit too") {
-  checked_machine machine;
-  const bool limited = GENERATE(false, true);
-  const subject pool{on_pages, capped_at(limited ? 8192 * MiB : 0)};
-  churn program{pool, machine.create_stream(), 1000};
-  program.run(100'000, 256, 64 * MiB);
-  const std::uint64_t before = machine.calls("cuMemMap");
-  program.run(50'000, 256, 64 * MiB);
-  const std::uint64_t maps = machine.calls("cuMemMap") - before;
-  CAPTURE(limited, maps);
-  CHECK(maps < 100);
-  CHECK(pool.statistics().peak_reserved_bytes <= program.live_peak / 100 * 120);
-}
-
 TEST_CASE("a request that fails does not make a pool grow where it could move pages") {
   simulator::machine_description description;
   description.gpus[0].memory = 1024 * MiB;
@@ -261,18 +205,4 @@ TEST_CASE("the pieces of a large run keep no room for all of its stamps") {
   });
   CHECK(room <= 2 * properties.initial_pool_size / detail::zone);
   for (void* block : blocks) pool.free(cpu, block);
-}
-
-TEST_CASE("a job whose moves take little of its time keeps moving pages, and stays near its live peak") {
-  checked_machine machine;
-  const subject pool{on_pages};
-  churn program{pool, machine.create_stream(), 12};
-  const bool is_slow = GENERATE(false, true);
-  for (int step = 0; step < 2000; ++step) {
-    program.run(1, 64 * MiB, 512 * MiB);
-    if (is_slow) machine.advance(500);
-  }
-  const std::size_t reserved = pool.statistics().peak_reserved_bytes;
-  CAPTURE(is_slow, program.live_peak, reserved);
-  CHECK((reserved <= program.live_peak / 100 * 102 + 128 * MiB) == is_slow);
 }

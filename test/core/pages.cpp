@@ -192,7 +192,7 @@ TEST_CASE("while the GPU waits for the CPU, a pool on pages neither hangs nor pi
   for (int step = 0; step < 20; ++step) fork_and_join(gpu, pool, first, second, 128 * MiB);
   CHECK(gpu.is_busy(first));
   CHECK(pool.statistics().peak_reserved_bytes == 128 * MiB);
- gpu.unblock();
+  gpu.unblock();
   CHECK(gpu.faults() == nothing);
   CHECK(pool.drains());
 }
@@ -208,7 +208,7 @@ TEST_CASE("blocks fill a limit to its last byte, wherever the pages end") {
                                     pool.allocate(stream, limit - 2 * third)};
     CHECK_THROWS_AS(pool.allocate(stream, 1), out_of_memory);
     CHECK(pool.statistics().cached_bytes < (pool.has_pages() ? 2 * MiB : 1));  // The rest of a page.
- CHECK(pool.inconsistency() == nothing);
+    CHECK(pool.inconsistency() == nothing);
     for (void* block : blocks) pool.free(stream, block);
   }
   CHECK(pool.drains());

@@ -412,7 +412,8 @@ class random_program {
     const pool_statistics now = pool_->statistics();
     require(now.live_bytes == live, "live_bytes is wrong");
     const std::size_t margin = pool_->has_pages() ? std::max(detail::margin_of(cap_), detail::zone) : 0;
-    require(cap_ == 0 || (now.live_bytes <= cap_ && now.live_bytes + now.cached_bytes <= cap_ + margin), "the cap was passed");
+    require(cap_ == 0 || (now.live_bytes <= cap_ && now.live_bytes + now.cached_bytes <= cap_ + margin),
+            "the cap was passed");
   }
 
   void check_violations() {

@@ -7,6 +7,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 LAYERS = ["base", "driver", "heap", "order", "backing", "engine", "pool"]
+ENGINE_PARTS = ["core", "supply", "pages", "free"]
 PYTHON_LAYERS = ["frameworks", "buffers", "torch", "bindings"]
 
 PUBLIC = r"include/cupool/(ipc/)?\w+\.hpp"
@@ -15,6 +16,7 @@ BASE = r"(include/cupool/detail|src)/base/.*"
 HEAP = r"(include/cupool/detail|src)/heap/.*"
 HIT = r"include/cupool/detail/hit/.*"
 FACADE = r"src/engine/block_cache\.hpp"
+NAMES_BACKINGS = r"src/(backing/.*|pool/(creation|defaults)\.cpp)"
 CLIENT = [PUBLIC, BASE, r".*/hit/null_stream\.hpp", r"src/(pool/access\.hpp|ipc/.*|driver/(?!table).*)"]
 
 
@@ -40,6 +42,10 @@ def patterns_for(path):
         below = [other for other in LAYERS[: LAYERS.index(layer[1])] if other != "engine"]
         patterns = [BASE, HEAP, HIT, VALUES, f"src/({'|'.join([*below, layer[1]])})/.*"]
         patterns += [FACADE, "include/.*"] if layer[1] == "pool" else []
+        if part := re.match(rf"src/engine/({'|'.join(ENGINE_PARTS)})/", path):
+            reached = "|".join(ENGINE_PARTS[: ENGINE_PARTS.index(part[1]) + 1])
+            inside = rf"src/engine/(({reached})/.*|terms\.hpp|tuning\.hpp)"
+            patterns = [*(f"(?!src/engine/){pattern}" for pattern in patterns), inside]
     elif layer := re.match(rf"python/native/({'|'.join(PYTHON_LAYERS)})/", path):
         reached = "|".join(PYTHON_LAYERS[: PYTHON_LAYERS.index(layer[1]) + 1])
         patterns = [*CLIENT, r"src/backing/page_map\.hpp", f"python/native/({reached})/.*"]
@@ -69,6 +75,9 @@ def violations(path, text):
     if not re.match(r"src/(pool|engine)/|include/", path):
         insides = r"\b(?:pool_state|pool_front|block_cache|ref_of|state_of)\b"
         found += [f"{path} uses {use}" for use in re.findall(insides, code)]
+    if path.startswith("src/") and not re.fullmatch(NAMES_BACKINGS, path):
+        names = r"\bbacking::(?:driver_pool|pages|plain)\b|\b(?:paged|plain|device|driver_pool)_source\b"
+        found += [f"{path} names the backing {use}" for use in re.findall(names, code)]
     return found
 
 
@@ -106,7 +115,11 @@ class Layers(unittest.TestCase):
             ("include/cupool/detail/hit/a.hpp", '#include "../../../../src/base/mutex.hpp"'),
             ("src/heap/a.hpp", '#include "../driver/stream.hpp"'),
             ("src/order/a.hpp", '#include "../engine/tuning.hpp"'),
-            ("src/pool/a.hpp", '#include "../engine/state.hpp"'),
+            ("src/pool/a.hpp", '#include "../engine/engine.hpp"'),
+            ("src/pool/a.hpp", "if (source.kind() == backing::plain) return;"),
+            ("src/engine/supply/a.hpp", "const paged_source* pages;"),
+            ("src/engine/supply/a.hpp", '#include "../engine.hpp"'),
+            ("src/engine/core/a.hpp", '#include "../pages/plan.hpp"'),
             ("src/new/a.hpp", "#include <cupool/detail/base/abi.hpp>"),
             ("src/engine/a.hpp", "driver().event_query(event);"),
             ("src/ipc/a.hpp", '#include "../pool/pool_state.hpp"'),

@@ -90,13 +90,13 @@ TEST_CASE("the gap before an aligned block stays usable") {
 TEST_CASE("small blocks stay out of large segments, and all blocks out of whole ones") {
   heaps h;
   free_now(h.grow(h.first, 16 * mebibyte, 2 * mebibyte, segment_kind::large));
- block& only = h.grow(h.first, 4 * KiB, 4 * KiB, segment_kind::whole);
+  block& only = h.grow(h.first, 4 * KiB, 4 * KiB, segment_kind::whole);
   h.first.withhold(only);
   h.first.reinstate(only);
   CHECK(only.parent->idle());
   CHECK(h.first.take(4 * KiB) == nullptr);
   CHECK(h.first.take(9 * mebibyte) == nullptr);  // Nor is a large one split.
- CHECK(h.first.take(16 * mebibyte) != nullptr);
+  CHECK(h.first.take(16 * mebibyte) != nullptr);
 }
 
 TEST_CASE("a stamp belongs to its block, and a merge takes the newer one") {

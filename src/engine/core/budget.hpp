@@ -10,7 +10,9 @@ CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
 inline std::size_t budget(const cache_core& cache) noexcept CUPOOL_LOCKED {
-  return std::min({base_budget + K("PT",8)*mebibyte*std::min<size_t>(cache.heaps.threads()-1,8) + cache.store.peak_bytes() / budgets_in_peak,
+  const std::size_t for_threads =
+      base_budget * std::min(cache.heaps.threads() - 1, threads_to_double_budget) / threads_to_double_budget;
+  return std::min({base_budget + for_threads + cache.store.peak_bytes() / budgets_in_peak,
                    cache.store.capacity / budgets_in_capacity, cache.store.threshold / budgets_in_threshold});
 }
 

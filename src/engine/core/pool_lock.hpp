@@ -143,7 +143,8 @@ class CUPOOL_SCOPED_LOCK pool_lock {
     if (via != nullptr && !why) via->fences.promise_nothing();
     const std::uint64_t epoch_during_calls = via != nullptr ? via->epoch() : 0;
     CUstream stream = via != nullptr ? via->stream : nullptr;
-    const token_desk::tokens tokens = why ? cache.tokens.due(*via, epoch, cache.store.bytes()) : token_desk::tokens{};
+    const token_desk::tokens tokens =
+        why ? cache.tokens.due(*via, epoch, cache.store.bytes()) : token_desk::tokens{};
     CUevent event = why ? spare_event(via->fences.events()) : nullptr;
     segment_list refused_on_stream, refused_finished;
     const bool returns_on_stream = !on_stream_.empty();

@@ -27,16 +27,16 @@ class token_desk {
 
   /// Until then, no fence gets a token. Comes before the pool's first use.
   void open() noexcept CUPOOL_UNLOCKED {
- oracle_ = &process_wide<order_oracle>();
- pool_ = oracle_->enrol(service_);
- }
+    oracle_ = &process_wide<order_oracle>();
+    pool_ = oracle_->enrol(service_);
+  }
 
   /// For the fence that ends `epoch`. Each token answers one stream, so much memory gets several.
   tokens due(stream_heap& item, std::uint64_t epoch, std::size_t pool_bytes) noexcept CUPOOL_LOCKED {
     // Freeing all of a pool must not use up its credit, since the last token matters most.
     const std::size_t least = std::max(least_for_token, 2 * pool_bytes / most_saved);
-    if (oracle_ == nullptr || (item.freed_since_token < least && !item.owes_token) || item.role != heap_role::stream ||
-        !item.stream_takes_returns())
+    if (oracle_ == nullptr || (item.freed_since_token < least && !item.owes_token) ||
+        item.role != heap_role::stream || !item.stream_takes_returns())
       return {};
     const auto affordable = static_cast<std::size_t>(credit_.balance() / token_cost);
     if (affordable == 0) return {};
@@ -44,7 +44,7 @@ class token_desk {
     const std::size_t count = affordable > most_saved / 2 ? std::max<std::size_t>(wanted, 1) : 1;
     credit_.spend(token_cost * count);
     item.freed_since_token = 0;
- item.owes_token = false;
+    item.owes_token = false;
     item.last_token = epoch;
     return {{stream_identity::kind::eager, item.stream, item.id()}, {pool_, &item, epoch}, count};
   }
@@ -61,7 +61,9 @@ class token_desk {
   static void request(stream_heap& item) noexcept CUPOOL_LOCKED { item.owes_token = true; }
 
   /// Says whether there was news. It also takes the stream's own tokens back.
-  [[nodiscard]] bool ask(const stream_identity& stream) const noexcept CUPOOL_UNLOCKED { return oracle_->ask(stream); }
+  [[nodiscard]] bool ask(const stream_identity& stream) const noexcept CUPOOL_UNLOCKED {
+    return oracle_->ask(stream);
+  }
 
   /// The last epoch of `other` whose work comes before all that `asking` will queue.
   [[nodiscard]] std::uint64_t followed(const stream_heap& asking,
@@ -75,11 +77,9 @@ class token_desk {
  private:
   static constexpr std::size_t most_saved = fan_out * fan_out;
 
-  
-
   service_context& service_;
   order_oracle* oracle_ = nullptr;
- std::uint64_t pool_ = 0;
+  std::uint64_t pool_ = 0;
   time_credit credit_ CUPOOL_POOL_GUARDED{token_cost * most_saved, token_cost * most_saved};
 };
 

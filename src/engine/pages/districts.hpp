@@ -41,8 +41,13 @@ class districts {
 
   /// The driver's cost goes by the number of pages, so they grow with all that their district has ever
   /// mapped.
-  [[nodiscard]] std::size_t page_size(name which, std::size_t new_bytes) const noexcept {
-    return page_size_within((all_[which].created + new_bytes) / steps_in_growth);
+  std::size_t page_size(const run_request& wanted, std::size_t new_bytes,
+                        std::size_t pool_bytes) noexcept CUPOOL_LOCKED {
+    largest_request_ = std::max(largest_request_, wanted.size);
+    const bool has_many_gaps =
+        of(wanted) == large && pool_bytes < modest_pool && pool_bytes / few_blocks > largest_request_;
+    return std::min(page_size_within((all_[of(wanted)].created + new_bytes) / steps_in_growth),
+                    has_many_gaps ? largest_page / 2 : largest_page);
   }
 
   [[nodiscard]] placement::fit judge(name asking, const block& roomy) const noexcept {
@@ -77,6 +82,7 @@ class districts {
   };
 
   std::array<district, 3> all_;
+  std::size_t largest_request_ = 0;
 };
 
 }  // namespace detail

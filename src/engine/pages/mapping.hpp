@@ -68,7 +68,8 @@ class page_mapping {
       const segment_store::transit counted{cache_.store, order_.new_bytes};
       if (base == 0 || !pages_.addresses.claim({base, bytes()}))
         base = pages_.addresses.claim_anywhere(bytes());
-      if (base == 0) base = lock_.unlocked([&] { return pages_.addresses.claim_there_or_anywhere({0, bytes()}); });
+      if (base == 0)
+        base = lock_.unlocked([&] { return pages_.addresses.claim_there_or_anywhere({0, bytes()}); });
       if (base == 0) return false;
       claimed(extent{base, bytes()});
       if (!lock_.unlocked([&] { return pages_.fill(base, order_); })) return false;

@@ -121,14 +121,18 @@ class page_supplier final : public run_supplier {
           (wanted.grown != nullptr && made.base == 0))
         return false;
       const std::size_t page_size = page_size_for(wanted, made.new_bytes);
-      new_bytes = wanted.exhausted || made.closes || (wanted.grown == nullptr && made.new_bytes > page_size) ? made.new_bytes : std::min(round_up(made.new_bytes, page_size), room);
+      // A block of several pages ends its last one, so that its memory can move and go without a rest.
+      const bool is_exact =
+          wanted.exhausted || made.closes || (wanted.grown == nullptr && made.new_bytes > page_size);
+      new_bytes = is_exact ? made.new_bytes : std::min(round_up(made.new_bytes, page_size), room);
       mapping.emplace(current.lock, aliases_, new_bytes, page_size);
       withhold(*mapping, made, wanted, own);
     }
     const bool mapped = mapping->run(made.base, [&](extent span) CUPOOL_LOCKED {
       districts_.note_mapping(districts::of(wanted), span, span.base + made.rest, new_bytes);
     });
-    current.find_heap_again();  // Before the tail is free again, since it can release the mutex.
+    current.find_heap_again();  // Before the blocks beside the hole are free again, since it can release the
+                                // mutex.
     return mapped;
   }
 
@@ -155,7 +159,7 @@ class page_supplier final : public run_supplier {
 
   bool has_hole_above(run_request& wanted) CUPOOL_LOCKED {
     const heap_lock lock{wanted.current.own_heap()};
-    return choose_hole(wanted, districts_).base != 0;
+    return choose_hole(wanted, districts_, holes::open).base != 0;
   }
 
   /// Another process could not import a block of the source's as it does pages.
@@ -175,7 +179,7 @@ class page_supplier final : public run_supplier {
                                 const page_plan& made) const noexcept CUPOOL_LOCKED {
     std::size_t own_bytes = 0;
     const stream_heap& own = wanted.current.own_heap();
-    for (const block* item : made.tail) own_bytes += &owner_of(*item) == &own ? item->size : 0;
+    for (const block* item : made.beside) own_bytes += &owner_of(*item) == &own ? item->size : 0;
     for (const free_stretch& pages : made.moved)
       own_bytes += &owner_of(*pages.within) == &own ? pages.span.size : 0;
     return saturating_minus(wanted.size, own_bytes) <= room_in_heaps(cache_);
@@ -185,23 +189,23 @@ class page_supplier final : public run_supplier {
     return std::min(page_size, largest_page_of(cache_));
   }
 
-  /// Each growing block has a last page of its own.
+  /// Large pages are quick to map, but each gap between live blocks can strand a part of one.
   std::size_t page_size_for(const run_request& wanted, std::size_t new_bytes) noexcept CUPOOL_LOCKED {
-    if (wanted.grown != nullptr) return limited(page_size_within((wanted.grown->size + wanted.size) / steps_in_growth));
-    std::size_t quick = limited(districts_.page_size(districts::of(wanted), new_bytes));
-    largest_request_ = std::max(largest_request_, wanted.size);
-    // Each gap can strand a part of a page, and a limit that has room for many blocks has room for many gaps.
-    const std::size_t limit = cache_.store.capacity;
-    const std::size_t scale = limit != SIZE_MAX ? limit : slack_.peak_with(live_bytes(wanted));
- if (districts::of(wanted)==districts::large && scale < modest_pool && scale / few_blocks > largest_request_) quick = std::min(quick, largest_page / 2);
-    const std::size_t fine = page_size_within(std::max(largest_medium_block, slack_.peak_with(live_bytes(wanted)) / fine_pages_in_peak));
+    // Each growing block has a last page of its own.
+    if (wanted.grown != nullptr)
+      return limited(page_size_within((wanted.grown->size + wanted.size) / steps_in_growth));
+    const std::size_t peak = slack_.peak_with(live_bytes(wanted)), limit = cache_.store.capacity;
+    const std::size_t quick =
+        limited(districts_.page_size(wanted, new_bytes, limit != SIZE_MAX ? limit : peak));
+    const std::size_t fine = page_size_within(std::max(largest_medium_block, peak / fine_pages_in_peak));
     return fine < quick && slack_.buy_pages(new_bytes / fine + 1) ? fine : quick;
   }
 
-  void withhold(page_mapping& mapping, const page_plan& made, const run_request& wanted, stream_heap& own) CUPOOL_LOCKED CUPOOL_REQUIRES(own.lock) {
+  void withhold(page_mapping& mapping, const page_plan& made, const run_request& wanted,
+                stream_heap& own) CUPOOL_LOCKED CUPOOL_REQUIRES(own.lock) {
     stream_heap& commons = cache_.heaps.commons();
     const heap_lock lock{commons};
-    for (block* item : made.tail)
+    for (block* item : made.beside)
       &owner_of(*item) == &own ? mapping.keep(own, *item) : mapping.keep(commons, *item);
     for (const free_stretch& pages : made.moved) {
       slack_.note_moves(cache_.can.remapper->count_pages_in(pages.span), wanted.size);
@@ -227,8 +231,8 @@ class page_supplier final : public run_supplier {
   }
 
   districts districts_ CUPOOL_POOL_GUARDED;
-  std::size_t largest_request_ CUPOOL_POOL_GUARDED = 0;
- alias_list aliases_;
+
+  alias_list aliases_;
   threshold_wait threshold_wait_;
 };
 

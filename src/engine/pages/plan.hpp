@@ -37,17 +37,20 @@ inline std::vector<free_stretch> free_pages_of(cache_core& cache, stream_heap& o
 
 /// It holds for as long as the request's heap stays locked.
 struct page_plan {
-  std::uintptr_t base = 0;   ///< The start of a hole, or zero for anywhere.
-  std::vector<block*> tail;  ///< The free blocks right below that, with which the request's memory begins.
-  std::size_t rest = 0;      ///< What the request needs beyond those.
-  bool closes = false;       ///< `rest` is all of the hole, and the free block above it is among `tail`.
+  std::uintptr_t base = 0;     ///< The start of a hole, or zero for anywhere.
+  std::vector<block*> beside;  ///< The free blocks right below that, with which the request's memory begins.
+  std::size_t rest = 0;        ///< What the request needs beyond those.
+  bool closes = false;         ///< `rest` is all of the hole, and the free block above it is among `beside`.
   std::vector<free_stretch> moved;
   std::size_t new_bytes = 0;
 };
 
+/// Closing a hole lets the free memory on its two sides merge, but takes pages that add up to just its size.
+enum class holes { open, open_or_closed };
+
 /// Chooses the hole in the request's district that leaves the least to map, or the one above its growing
 /// block. Needs the lock of the request's heap.
-inline page_plan choose_hole(run_request& wanted, const districts& map, bool may_close = false) CUPOOL_LOCKED {
+inline page_plan choose_hole(run_request& wanted, const districts& map, holes left) CUPOOL_LOCKED {
   cache_core& cache = wanted.current.cache;
   page_plan best;
   best.rest = wanted.size;
@@ -62,7 +65,7 @@ inline page_plan choose_hole(run_request& wanted, const districts& map, bool may
     if (closes) {
       const segment* const above = cache.store.containing(hole.end());
       block* const head = above != nullptr ? wanted.free_block_at_start_of(*above) : nullptr;
-      if (!may_close || hole.size + (head != nullptr ? head->size : 0) < rest) continue;
+      if (left == holes::open || hole.size + (head != nullptr ? head->size : 0) < rest) continue;
       if (head != nullptr) tail.push_back(head);
       rest = hole.size;
     }
@@ -72,22 +75,23 @@ inline page_plan choose_hole(run_request& wanted, const districts& map, bool may
 }
 
 /// Beyond `headroom`, it creates pages only if it has none to move.
-inline page_plan plan_pages(run_request& wanted, stream_heap& own, const districts& map,
-                            std::size_t headroom, bool may_close = true) CUPOOL_LOCKED CUPOOL_REQUIRES(own.lock) {
+inline page_plan plan_pages(run_request& wanted, stream_heap& own, const districts& map, std::size_t headroom,
+                            holes left = holes::open_or_closed) CUPOOL_LOCKED CUPOOL_REQUIRES(own.lock) {
   cache_core& cache = wanted.current.cache;
-  page_plan made = choose_hole(wanted, map, may_close && wanted.grown == nullptr);
+  page_plan made = choose_hole(wanted, map, wanted.grown == nullptr ? left : holes::open);
   const std::size_t to_move = saturating_minus(made.rest, headroom / zone * zone);
   {
     stream_heap& commons = cache.heaps.commons();
     const heap_lock lock{commons};
-    made.moved = free_pages_of(cache, commons, to_move, made.tail);
+    made.moved = free_pages_of(cache, commons, to_move, made.beside);
   }
   if (!wanted.takes_only_finished()) {
     for (const free_stretch& pages :
-         free_pages_of(cache, own, saturating_minus(to_move, bytes_of(made.moved)), made.tail))
+         free_pages_of(cache, own, saturating_minus(to_move, bytes_of(made.moved)), made.beside))
       made.moved.push_back(pages);
   }
-  if (made.closes && (bytes_of(made.moved) > made.rest || made.rest - bytes_of(made.moved) > headroom)) return plan_pages(wanted, own, map, headroom, false);
+  if (made.closes && (bytes_of(made.moved) > made.rest || made.rest - bytes_of(made.moved) > headroom))
+    return plan_pages(wanted, own, map, headroom, holes::open);
   made.new_bytes = round_up(saturating_minus(made.rest, bytes_of(made.moved)), zone);
   return made;
 }

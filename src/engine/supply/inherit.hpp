@@ -23,7 +23,7 @@ class inheritance_search {
     const bool any = take_held(size);
     if (!any && !take_stretches(size)) return false;
     cache_.tokens.note_demand();
- attempt_.lock.fence(own());  // Its stream may not call again.
+    attempt_.lock.fence(own());  // Its stream may not call again.
     return true;
   }
 
@@ -103,8 +103,11 @@ class inheritance_search {
     const std::uint64_t epoch = followed(from);
     const heap_lock lock{from};
     const segment& parent = *item.parent;
-    // In a run, either stamp covers the block: merges renew its own, and its neighbours' frees those of its ends.
-    const std::uint64_t stamp = parent.is_run() ? std::min(from.blocks().stamp_of(item), parent.newest_zone_stamp(item.span())) : from.newest_stamp_in(parent);
+    // In a run, either stamp covers the block: merges renew its own, and its neighbours' frees those of its
+    // ends.
+    const std::uint64_t stamp =
+        parent.is_run() ? std::min(from.blocks().stamp_of(item), parent.newest_zone_stamp(item.span()))
+                        : from.newest_stamp_in(parent);
     if (stamp > epoch || (!parent.is_run() && parent.has_live_blocks())) return false;
     segment& moved = parent.is_run() ? isolate(cache_, from, item, item.span()) : *item.parent;
     const heap_lock also{own()};

@@ -60,7 +60,8 @@ class run_request {
     const heap_lock lock{to};
     if (grown != nullptr) return extend(to);
     block* const roomy = takes_only_finished() ? nullptr : best_fit(to);
-    if (segment* const piece = take_from_commons(to, roomy != nullptr ? roomy->size : SIZE_MAX)) return hand_out(to, *piece);
+    if (segment* const piece = take_from_commons(to, roomy != nullptr ? roomy->size : SIZE_MAX))
+      return hand_out(to, *piece);
     return roomy != nullptr ? cut(to, *roomy) : nullptr;
   }
 
@@ -82,7 +83,7 @@ class run_request {
     return roomy != nullptr ? cut(to, *roomy) : nullptr;
   }
 
-  /// The free blocks within its reach that lie side by side below `address`, where `below` ends. Needs its
+  /// The free blocks within its reach that lie side by side at the end of `below`. Needs its
   /// heap's lock.
   [[nodiscard]] std::vector<block*> free_blocks_below(const segment& below) CUPOOL_LOCKED {
     least_ = placement::fit::never;
@@ -93,7 +94,8 @@ class run_request {
 
   /// The same for the one free block at the start of `above`. Null if there is none.
   [[nodiscard]] block* free_block_at_start_of(const segment& above) const noexcept CUPOOL_LOCKED {
-    return run_at(above.base, above) != nullptr && above.first().state == block::status::free ? &above.first() : nullptr;
+    return run_at(above.base, above) != nullptr && above.first().state == block::status::free ? &above.first()
+                                                                                              : nullptr;
   }
 
   /// Where the free memory within its reach ends, above the block that it grows. Needs its heap's lock.
@@ -154,13 +156,13 @@ class run_request {
   }
 
   /// Gives the heap a run of just the size, from a block that is smaller than `rival`.
- segment* take_from_commons(stream_heap& to, std::size_t rival) CUPOOL_LOCKED CUPOOL_REQUIRES(to.lock) {
+  segment* take_from_commons(stream_heap& to, std::size_t rival) CUPOOL_LOCKED CUPOOL_REQUIRES(to.lock) {
     if (size > room_in_heaps(cache_)) return nullptr;
     stream_heap& commons = cache_.heaps.commons();
     const heap_lock lock{commons};
     block* const roomy = best_fit(commons);
     if (roomy == nullptr || roomy->size >= rival) return nullptr;
- segment& piece = isolate(cache_, commons, *roomy,
+    segment& piece = isolate(cache_, commons, *roomy,
                              {roomy->address, std::min(round_up(size, block_spacing), roomy->size)});
     try {
       to.blocks().adopt(piece);

@@ -88,10 +88,13 @@ class run_supplier : public supplier, protected placement {
  private:
   void* search(run_request& wanted) CUPOOL_LOCKED {
     join_bequests(cache_);
- keep_to_thrift(wanted.current.own_heap());
+    keep_to_thrift(wanted.current.own_heap());
     if (void* found = wanted.take(fit::good)) return found;
     // Streams that keep taking each other's memory never get to hit.
-    if (void* found = wanted.size <= largest_page && slack_.is_in_debt() ? take_new(wanted, growth::within_headroom) : nullptr) return found;
+    if (void* found = wanted.size <= largest_page && slack_.is_in_debt()
+                          ? take_new(wanted, growth::within_headroom)
+                          : nullptr)
+      return found;
     if (void* found = sweep_and_take(wanted, fit::good)) return found;
     if (void* found = take_new(wanted, growth::within_headroom)) return found;
     if (void* found = take_any(wanted)) return found;
@@ -103,7 +106,8 @@ class run_supplier : public supplier, protected placement {
     return take_new(wanted, growth::whatever_it_takes);
   }
 
-  /// Each heap's own best fit cuts up the large gaps that all of them need. So a thrifty pool treats its heaps as one.
+  /// Each heap's own best fit cuts up the large gaps that all of them need. So a thrifty pool treats its
+  /// heaps as one.
   void keep_to_thrift(stream_heap& own) CUPOOL_LOCKED {
     const bool is_thrifty = slack_.count_miss();
     if (is_thrifty) sweep(cache_, own);
@@ -136,7 +140,7 @@ class run_supplier : public supplier, protected placement {
       turns.push_back(donor);
       if ((spares_own && &donor == &wanted.current.own_heap()) || !sweep(cache_, donor)) continue;
       slack_.spend(sweep_cost);
- if (&donor != &wanted.current.own_heap()) slack_.note_sharing();
+      if (&donor != &wanted.current.own_heap()) slack_.note_sharing();
       if (void* found = ++swept % ledger::selection::most == 0 ? wanted.take(least) : nullptr) return found;
     }
     return take_any(wanted, least);
@@ -155,16 +159,16 @@ class run_supplier : public supplier, protected placement {
 
   void* inherit(run_request& wanted) CUPOOL_LOCKED {
     if (wanted.current.eager_heap() == nullptr || wanted.takes_only_finished()) return nullptr;
-    inheritance_search heirloom{wanted.current};
+    inheritance_search inheritance{wanted.current};
     do {
-      while (heirloom.take(wanted.size)) {
+      while (inheritance.take(wanted.size)) {
         if (void* found = wanted.grown == nullptr ? take_from_own_heap(wanted.current) : nullptr)
           return found;
         dissolve_idle_segments(cache_);
         if (void* found = take_any(wanted)) return found;
         if (!is_short(wanted)) return nullptr;
       }
-    } while (heirloom.ask() && !wanted.takes_only_finished());
+    } while (inheritance.ask() && !wanted.takes_only_finished());
     return nullptr;
   }
 

@@ -25,8 +25,8 @@ inline void* take_from_own_heap(const attempt& current) CUPOOL_LOCKED {
   heap& blocks = from.blocks();
   if (const block* found = blocks.take(wanted.size(), wanted.alignment)) return found->pointer();
   if (current.kind() == segment_kind::run) return nullptr;  // The commons may have a better one.
- block* const gap = blocks.best_fit(current.kind(), wanted.size(), wanted.alignment); if (gap == nullptr || (gap->parent->idle() && can_return(from, *gap->parent)))
-    return nullptr;
+  block* const gap = blocks.best_fit(current.kind(), wanted.size(), wanted.alignment);
+  if (gap == nullptr || (gap->parent->idle() && can_return(from, *gap->parent))) return nullptr;
   return blocks.take_from(*gap, wanted.size(), wanted.alignment).pointer();
 }
 

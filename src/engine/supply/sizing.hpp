@@ -31,9 +31,9 @@ inline std::size_t roomy_size(const attempt& current, std::size_t spaced) noexce
     return std::min(
         {spaced / 2 * lane_growth_halves, growing.blocks().idle_bytes(), largest_segment(cache.settings)});
   }
+  // A live medium block can keep a whole chunk, so only the first budget of medium segments is padded.
   const bool is_shared = kind == segment_kind::small ||
-                         (kind == segment_kind::medium &&
-                          cache.store.medium_bytes() < budget(cache) * K("BM",1));
+                         (kind == segment_kind::medium && cache.store.medium_bytes() < budget(cache));
   if (!is_shared) return 0;
   // A larger one would go back whenever it became idle.
   const std::size_t most = budget(cache) / 2;

@@ -15,13 +15,11 @@ class slack_policy {
  public:
   /// Up to this size, a pool grows rather than move pages. `live` includes the request.
   [[nodiscard]] std::size_t roomy_bytes(std::size_t live) noexcept {
-    const std::size_t peak = std::max(peak_, live);
+    const std::size_t peak = peak_with(live);
     return peak + tight_slack(live) + earned(peak);
   }
 
-  [[nodiscard]] std::size_t tight_slack(std::size_t live) const noexcept {
-    return std::max(peak_, live) / 100;
-  }
+  [[nodiscard]] std::size_t tight_slack(std::size_t live) const noexcept { return peak_with(live) / 100; }
 
   [[nodiscard]] bool is_in_debt() noexcept { return credit_.balance().count() < 0; }
 
@@ -38,16 +36,21 @@ class slack_policy {
   void spend(time_credit::duration cost) noexcept { credit_.spend(cost); }
 
   /// A miss has taken another heap's memory.
-  void note_sharing() noexcept { last_sharing_ = misses_; }
+  void note_sharing() noexcept { has_shared_ = true; }
 
   /// For the pages that one miss moves.
   void note_moves(std::size_t pages, std::size_t request) noexcept {
     spend(move_cost * pages);
-    if (request > largest_page && misses_ - last_sharing_ < 2 && is_in_debt()) thrifty_until_ = misses_ + thrifty_misses;
+    if (request > largest_page && has_shared_ && is_in_debt()) thrifty_misses_left_ = thrifty_misses;
   }
 
-  /// Says whether the pool is thrifty: streams that share large blocks have made it move more than it can afford.
-  bool count_miss() noexcept { return ++misses_ < thrifty_until_; }
+  /// Says whether the pool is thrifty: streams that share large blocks have made it move more than it can
+  /// afford.
+  bool count_miss() noexcept {
+    has_shared_ = false;
+    thrifty_misses_left_ = saturating_minus(thrifty_misses_left_, 1);
+    return thrifty_misses_left_ != 0;
+  }
 
   void forget_peak() noexcept { peak_ = 0; }
 
@@ -57,13 +60,15 @@ class slack_policy {
     const auto part = [](double of_one, std::size_t bytes) {
       return static_cast<std::size_t>(std::clamp(of_one, 0.0, 1.0) * static_cast<double>(bytes));
     };
-    const double deep = -std::chrono::duration<double>{credit_.balance() + debt_for_usual_slack} / most_credit;
- return part(debt, usual_slack(peak)) + part(deep, peak / peaks_in_deep_slack);
+    const double deep =
+        -std::chrono::duration<double>{credit_.balance() + debt_for_usual_slack} / most_credit;
+    return part(debt, usual_slack(peak)) + part(deep, peak / peaks_in_deep_slack);
   }
 
-  std::size_t peak_ = 0;  ///< Of the live bytes at misses. Hits can pass it only within what the pool has.
-  std::uint64_t misses_ = 2, last_sharing_ = 0, thrifty_until_ = 0;
- time_credit credit_{first_credit, most_credit};
+  std::size_t peak_ = 0;     ///< Of the live bytes at misses. Hits can pass it only within what the pool has.
+  bool has_shared_ = false;  ///< In the present miss.
+  std::uint64_t thrifty_misses_left_ = 0;
+  time_credit credit_{first_credit, most_credit};
 };
 
 }  // namespace detail

@@ -9,7 +9,6 @@
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
-#define K(n,d) ([]{static const long v=getenv(n)?atol(getenv(n)):d; return v;}())
 /// The block freed last waits unmerged in a stash, since its size is often asked for next. Call `settle`
 /// before anything but `take`, `find_live` and the counters.
 ///
@@ -39,8 +38,10 @@ class heap {
     block* const found = kind == segment_kind::small   ? index.find(size)
                          : kind == segment_kind::large ? index.find_exact(size)
                                                        : index.find_tightest(size);
-    if (CUPOOL_UNLIKELY(found == nullptr || (is_thrifty_ && kind == segment_kind::run && found->size > size + size / 4))) return nullptr;
- table_.reserve(1);
+    if (CUPOOL_UNLIKELY(found == nullptr ||
+                        (is_thrifty_ && kind == segment_kind::run && found->size > size + size / 4)))
+      return nullptr;
+    table_.reserve(1);
     index.remove(*found);
     return &carve(index, *found, size);
   }
@@ -419,7 +420,7 @@ class heap {
   std::size_t runs_ = 0;
   std::size_t free_run_bytes_ = 0;
   bool keeps_zone_stamps_ = true;
- bool is_thrifty_ = false;
+  bool is_thrifty_ = false;
   idle_list idle_;
   segment_list segments_;
   std::array<std::size_t, 5> owned_bytes_{};
