@@ -17,19 +17,14 @@ class device_source : public owned_pool_source {
     const driver_scope scope{service};
     // Another process could not import a block on pages.
     if (properties.allocation_handle_type == cudaMemHandleTypeNone && why_no_pages(device).empty())
-      abilities_.scratch = &scratch_.emplace(service, SIZE_MAX, scratch_range, [this] { note_growth(); });
+      abilities_.scratch =
+          &scratch_.emplace(service, SIZE_MAX, scratch_range, [this] { return note_growth(); });
   }
 
   std::uintptr_t acquire(std::size_t bytes, CUstream stream) override {
     if (!has_used_pool_) has_used_pool_ = true;
-    const bool is_watched = has_had_pages_ && limit_ != 0;
-    const std::optional<reservation> before = is_watched ? usage() : std::nullopt;
     const std::uintptr_t base = owned_pool_source::acquire(bytes, stream);
-    if (base == 0 || !has_had_pages_) return base;
-    note_growth();
-    // The driver's own limit knows nothing of the pages.
-    const std::optional<reservation> now = before ? usage() : std::nullopt;
-    const bool is_too_much = now && now->bytes > std::max(before->bytes, limit_ + driver_chunk);
+    const bool is_too_much = base != 0 && has_had_pages_ && !note_growth();
     return is_too_much && release({base, bytes}, stream) ? 0 : base;
   }
 
@@ -90,20 +85,22 @@ class device_source : public owned_pool_source {
   }
 
  protected:
-  /// Pages may have been created. Under a limit, the idle memory of the driver's pool makes way for them.
-  void note_growth() noexcept {
+  /// Says whether the pages and the driver's pool still fit the limit together, of which the driver knows
+  /// nothing.
+  bool note_growth() noexcept try {
     has_had_pages_ = true;
     const relaxed_capture relaxed;
-    for (figure* one : {&reserved_, &used_}) {
-      std::size_t now = page_bytes();
-      try {
-        if (has_used_pool_ && limit_ != 0 && one == &reserved_)
-          trim_pool(handle(), saturating_minus(limit_, now) / driver_chunk * driver_chunk);
-        if (has_used_pool_) now += owned_pool_source::attribute(one->current);
-      } catch (...) {  // NOLINT(bugprone-empty-catch): the next reading makes up for it.
-      }
-      one->peak.raise_to(now);
-    }
+    const auto sum = [&](const figure& one) {
+      return page_bytes() + (has_used_pool_ ? owned_pool_source::attribute(one.current) : 0);
+    };
+    const auto fits = [&] {
+      return limit_ == 0 || !has_used_pool_ || sum(reserved_) <= limit_ + driver_chunk;
+    };
+    if (!fits()) owned_pool_source::trim_to(0);
+    for (figure* one : {&reserved_, &used_}) one->peak.raise_to(sum(*one));
+    return fits();
+  } catch (...) {
+    return true;  // The next reading makes up for it.
   }
 
  private:

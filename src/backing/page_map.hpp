@@ -34,11 +34,11 @@ class page_map {
  public:
   address_space addresses;
 
-  /// The device has `device_bytes` in all. `after_growth` runs whenever pages have been created, and cannot
-  /// throw.
+  /// The device has `device_bytes` in all. `after_growth` runs whenever pages have been created, and says
+  /// whether they may stay.
   page_map(
       service_context& service, std::size_t device_bytes, std::size_t range_size,
-      std::function<void()> after_growth = [] {})
+      std::function<bool()> after_growth = [] { return true; })
       : addresses{range_size},
         service_{service},
         device_bytes_{device_bytes},
@@ -114,8 +114,8 @@ class page_map {
       unmap_leftovers();
       const std::vector<shared_page> pages = gather(order);
 
+      if (order.new_bytes + order.new_bytes_below != 0) check_growth();
       attach(pages, next);
-      after_growth_();
       return true;
     } catch (const cuda_error& error) {
       undo();
@@ -131,7 +131,7 @@ class page_map {
   shared_page create_shared() CUPOOL_UNLOCKED {
     const context_scope scope{service_.context()};
     shared_page made = std::make_shared<page>(properties_, zone, shared_bytes_);
-    after_growth_();
+    check_growth();
     return made;
   }
 
@@ -189,6 +189,11 @@ class page_map {
 
  private:
   using table = std::map<std::uintptr_t, shared_page>;
+
+  void check_growth() const {
+    if (!after_growth_())
+      throw cuda_error{cudaErrorMemoryAllocation, "cupool: the new pages exceed max_pool_size"};
+  }
 
   std::vector<shared_page> gather(const page_order& order) {
     // Finding that out page by page would take long, and starve other allocators meanwhile. But the driver's
@@ -279,7 +284,7 @@ class page_map {
 
   service_context& service_;
   const std::size_t device_bytes_;
-  const std::function<void()> after_growth_;
+  const std::function<bool()> after_growth_;
   CUmemAllocationProp properties_;
   std::atomic<std::size_t> bytes_{0};
   std::atomic<std::size_t> shared_bytes_{0};

@@ -88,7 +88,7 @@ class block_cache {
   void set_handler(out_of_memory_handler handler);
   void trim_to(std::size_t bytes);
 
-  /// The same as far as memory has finished. It waits for no work.
+  /// The same as far as memory has finished. It breaks no capture.
   void trim_finished(std::size_t bytes);
   /// Waits for all work in every context. Invalidates any open capture.
   void wait_for_device();

@@ -58,8 +58,8 @@ struct neighbours {
   /// others.
   virtual bool could_make_room(std::size_t bytes) noexcept = 0;
 
-  /// Makes the others release `bytes` of idle memory, or all that they have if they may wait. Says whether
-  /// any did.
+  /// Makes the others release `bytes` of finished memory, or all that is idle if they may wait for the
+  /// device. Says whether any did.
   virtual bool make_way(std::size_t bytes, waiting for_users) noexcept = 0;
 
  protected:

@@ -32,11 +32,11 @@ inline void await_returns(cache_core& cache) CUPOOL_UNLOCKED {
 }
 
 /// Says whether at most `keep` bytes are reserved afterwards.
-inline bool trim_source(engine& cache, std::size_t keep, waiting for_device) CUPOOL_UNLOCKED {
+inline bool trim_source(engine& cache, std::size_t keep) CUPOOL_UNLOCKED {
   if (cache.cuts_runs) {
     pool_lock lock{cache};
     cache.supplies->release(lock, saturating_minus(cache.store.bytes() + cache.store.shared_bytes(), keep),
-                            for_device);
+                            waiting::allowed);
     cache.supplies->forget_peak();
     cache.store.reset_peak();
   }
@@ -46,13 +46,13 @@ inline bool trim_source(engine& cache, std::size_t keep, waiting for_device) CUP
   return left && left->bytes <= keep;
 }
 
-/// Releases what has finished, and waits for no work.
+/// Releases what has finished. Only freeing plain allocations waits for any work, and that breaks no capture.
 inline void trim_finished(engine& cache, std::size_t keep) CUPOOL_UNLOCKED {
   const profiler_range range{"trim"};
   const driver_scope scope{cache.source->service};
-  if (trim_source(cache, keep, waiting::forbidden)) return;
+  if (trim_source(cache, keep)) return;
   shrink(cache);
-  trim_source(cache, keep, waiting::forbidden);
+  trim_source(cache, keep);
 }
 
 /// A segment keeps more than its size reserved, since the source releases only whole chunks. So once the
@@ -64,7 +64,7 @@ inline void trim(engine& cache, std::size_t keep) CUPOOL_UNLOCKED {
        cache.reclaimers.run(reclaimer::occasion::exhaustion_or_trim) && pauses < pauses_for_others; ++pauses)
     pause_for_gpu();
 
-  bool reached = keep != 0 && trim_source(cache, keep, waiting::allowed);
+  bool reached = keep != 0 && trim_source(cache, keep);
   // After one round with no wait come two with one: dropping a hold can leave a segment idle whose stamp is
   // pending.
   for (int round = 0; !reached && round <= 2; ++round) {
@@ -72,7 +72,7 @@ inline void trim(engine& cache, std::size_t keep) CUPOOL_UNLOCKED {
     if (work.unfenced) wait_for_device_between_captures(cache);
     while (!work.fenced.empty()) wait_for_progress(cache, work.fenced);
     shrink(cache);
-    reached = trim_source(cache, keep, waiting::allowed);
+    reached = trim_source(cache, keep);
   }
   cache.others.sweep_ended(waiting::allowed);
 }

@@ -85,8 +85,8 @@ TEST_CASE("the driver gives a token only to a stream that follows it, and makes 
 
 TEST_CASE("a stream gets unfinished memory only if it follows the free") {
   relay_stage all;
-  enum { not_at_all, too_early, directly, through_another };
-  const int follows = GENERATE(not_at_all, too_early, directly, through_another);
+  constexpr int not_at_all = 0, too_early = 1, directly = 2, through_another = 3;
+  const int follows = GENERATE_COPY(not_at_all, too_early, directly, through_another);
   CAPTURE(follows);
   if (follows == too_early) {
     void* const lesser = all.written(all.first, 3, 8 * MiB);

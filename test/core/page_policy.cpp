@@ -100,7 +100,7 @@ TEST_CASE("a pool takes small pages while it has the time, and large ones again 
     pool.trim();
     return pages;
   };
-  machine.advance(4000);
+  machine.advance(3000);
   CHECK(pages_for_a_gibibyte() == 128);
   CHECK(pages_for_a_gibibyte() == 32);
 }

@@ -116,16 +116,19 @@ TEST_CASE("streams that take turns share their memory, with no wait for the devi
   CHECK(stage.machine.calls("cuCtxSynchronize") == 0);
 }
 
-TEST_CASE("a stream that is ordered after the frees waits for them rather than grow") {
+TEST_CASE("streams that take turns never wait, and share their memory if the GPU keeps up") {
   torch_stage stage;
+  const bool keeps_up = GENERATE(true, false);
   for (int turn = 0; turn < 8; ++turn) {
     CUstream stream = turn % 2 == 0 ? stage.main : stage.side;
     stage.machine.wait(stream, turn % 2 == 0 ? stage.side : stage.main);
     void* const block = stage.fill({stream}, 256 * MiB);
     stage.machine.keep_busy(stream, 50);
     stage.free(block);
+    CHECK(stage.machine.is_busy(stream));
+    if (keeps_up) stage.machine.advance(50);
   }
-  CHECK(stage.read().reserved_bytes.all.peak <= std::int64_t{300 * MiB});
+  CHECK(stage.read().reserved_bytes.all.peak <= static_cast<std::int64_t>((keeps_up ? 300 : 512) * MiB));
 }
 
 TEST_CASE("a job on one stream records no context fence, and its frees no event") {

@@ -1,5 +1,6 @@
 // Random PyTorch jobs. The machine checks their data, and a listener rebuilds the snapshots from the history.
 #include <patterns/draw.hpp>
+#include <src/driver/native_pool.hpp>
 
 #include "stage.hpp"
 
@@ -175,7 +176,9 @@ TEST_CASE("random jobs keep their data, their limit and true books") {
     if (steps % 50 != 0 || (steps >= 700 && seed % 3 == 2)) continue;
     check_books(stage, follower);
     const pool_statistics now = stage.pools.get(memory_kind::device, 0).statistics();
-    if (limit != 0) REQUIRE(now.live_bytes + now.cached_bytes <= limit);
+    if (limit != 0)
+      REQUIRE(
+          (now.live_bytes <= limit && now.live_bytes + now.cached_bytes <= limit + detail::margin_of(limit)));
   }
   CHECK(follower.faults == 0);
 }

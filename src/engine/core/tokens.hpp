@@ -46,7 +46,7 @@ class token_desk {
     item.freed_since_token = 0;
     item.owes_token = false;
     item.last_token = epoch;
-    return {{stream_identity::kind::eager, item.stream, item.id()}, {pool_, &item, epoch}, count};
+    return {{stream_identity::kind::eager, item.stream, item.id()}, epoch_end{pool_, &item, epoch}, count};
   }
 
   void leave(const tokens& promised) noexcept CUPOOL_UNLOCKED {

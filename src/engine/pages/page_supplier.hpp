@@ -123,7 +123,7 @@ class page_supplier final : public run_supplier {
       const std::size_t page_size = page_size_for(wanted, made.new_bytes);
       // A block of several pages ends its last one, so that its memory can move and go without a rest.
       const bool is_exact =
-          wanted.exhausted || made.closes || (wanted.grown == nullptr && made.new_bytes > page_size);
+          wanted.exhausted || made.closes || (wanted.grown == nullptr && made.new_bytes > 2 * page_size);
       new_bytes = is_exact ? made.new_bytes : std::min(round_up(made.new_bytes, page_size), room);
       mapping.emplace(current.lock, aliases_, new_bytes, page_size);
       withhold(*mapping, made, wanted, own);
