@@ -81,7 +81,7 @@ TEST_CASE("a recorded tensor also waits for a stream that was not recorded") {
 
 TEST_CASE("a stream for each request does not make the pool grow beyond the requests that still run") {
   torch_stage stage;
-  for (int request = 0; request < 50; ++request) {
+  for (int request = 0; request < 500; ++request) {
     CUstream brief = stage.machine.create_stream();
     stage.machine.keep_busy(brief, 100);
     stage.free(stage.fill(stage.foreign(brief), 16 * MiB));

@@ -63,14 +63,17 @@ inline void sweep_all(cache_core& cache) CUPOOL_LOCKED {
   join_bequests(cache);
 }
 
+inline std::size_t free_bytes_in_commons(cache_core& cache) noexcept CUPOOL_LOCKED {
+  stream_heap& commons = cache.heaps.commons();
+  const heap_lock lock{commons};
+  return commons.blocks().free_run_bytes();
+}
+
 /// What the heaps may still take from the commons, or from new pages. The commons keeps whatever the pool has
 /// beyond its capacity, so that no hit can make the live bytes pass that.
 inline std::size_t room_in_heaps(cache_core& cache) noexcept CUPOOL_LOCKED {
   if (cache.store.capacity == SIZE_MAX) return SIZE_MAX;
-  stream_heap& commons = cache.heaps.commons();
-  const heap_lock lock{commons};
-  return saturating_minus(cache.store.capacity,
-                          cache.store.counted_bytes() - commons.blocks().free_run_bytes());
+  return saturating_minus(cache.store.capacity, cache.store.counted_bytes() - free_bytes_in_commons(cache));
 }
 
 /// Gives the commons memory that has just been made, for which `record` was ready. If that throws, the memory

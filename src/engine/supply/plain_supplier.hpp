@@ -27,6 +27,7 @@ class plain_supplier final : public run_supplier {
     if (void* found = serve(wanted)) return found;
     if (void* found = heap_search{current}.scavenge()) return found;
     sweep_all(cache_);
+    if (void* found = wanted.take(fit::at_a_pinch)) return found;  // Another thread may have just freed it.
     // Freeing waits for the whole device, so it is left undone if the limit would have no room even then.
     const std::size_t lacking = saturating_minus(wanted.size, cache_.store.room());
     if (bytes_of(unused_allocations(SIZE_MAX)) < lacking) return nullptr;

@@ -87,6 +87,7 @@ class run_supplier : public supplier, protected placement {
 
  private:
   void* search(run_request& wanted) CUPOOL_LOCKED {
+    fence_ahead(wanted);
     join_bequests(cache_);
     keep_to_thrift(wanted.current.own_heap());
     if (void* found = wanted.take(fit::good)) return found;
@@ -170,6 +171,16 @@ class run_supplier : public supplier, protected placement {
       }
     } while (inheritance.ask() && !wanted.takes_only_finished());
     return nullptr;
+  }
+
+  /// A context fence takes as long as the GPU is behind. If it came only once the commons is empty, streams
+  /// that take turns would make the pool grow in every round.
+  void fence_ahead(run_request& wanted) CUPOOL_LOCKED {
+    if (!cache_.heaps.has_loose_frees() || wanted.exhausted || wanted.takes_only_finished()) return;
+    const std::size_t left = free_bytes_in_commons(cache_);
+    if (left >= wanted.size &&
+        unfenced_loose_bytes(cache_, &wanted.current.own_heap()) >= std::max(least_for_context_fence, left))
+      fence_contexts_in(wanted.current);
   }
 
   /// Says whether the loose heaps are worth another look.
