@@ -63,6 +63,22 @@ auto random_sizes(std::size_t largest, std::size_t live, std::size_t streams = 1
   };
 }
 
+/// Each stream first goes through blocks of up to 256 MiB, and frees them all.
+template <class Write>
+auto after_large_blocks(Write write) {
+  return [=](unsigned thread) {
+    script result = write(thread);
+    std::mt19937_64 random{thread + 1};
+    std::vector<event> earlier;
+    for (std::size_t step = 0; step < 200 * result.streams; ++step) {
+      earlier.push_back(make_event(MiB + log_uniform(random, 255 * MiB), 0, step % result.streams, false));
+      earlier.push_back(freeing(earlier.back()));
+    }
+    result.prologue.insert(result.prologue.begin(), earlier.begin(), earlier.end());
+    return result;
+  };
+}
+
 script from_trace(const std::string& path) {
   const replay::trace trace = replay::read_trace(path);
   script result{{}, trace.events, trace.slots, trace.streams.size()};
@@ -88,6 +104,12 @@ std::vector<workload> all_workloads(const std::string& trace_folder) {
   add("8 streams in rotation", random_sizes(MiB, 1000, 8));
   add("8 threads", random_sizes(MiB, 200)).threads = 8;
   add("16 threads", random_sizes(MiB, 200)).threads = 16;
+
+  add("4 KiB after large blocks", after_large_blocks(pairs(4 * KiB))).with_peers = false;
+  add("random to 1 MiB after large blocks", after_large_blocks(random_sizes(MiB, 1000))).with_peers = false;
+  add("8 streams after large blocks", after_large_blocks(random_sizes(MiB, 1000, 8))).with_peers = false;
+  add("8 threads after large blocks", after_large_blocks(random_sizes(MiB, 200))).with_peers = false;
+  all.back().threads = 8;
 
   std::set<std::filesystem::path> files;
   for (const auto& entry : std::filesystem::directory_iterator{trace_folder}) files.insert(entry.path());
