@@ -17,14 +17,14 @@ class device_source : public owned_pool_source {
     const driver_scope scope{service};
     // Another process could not import a block on pages.
     if (properties.allocation_handle_type == cudaMemHandleTypeNone && why_no_pages(device).empty())
-      abilities_.scratch =
-          &scratch_.emplace(service, SIZE_MAX, scratch_range, [this] { return note_growth(); });
+      abilities_.scratch = &scratch_.emplace(service, SIZE_MAX, scratch_range,
+                                             [this](std::size_t coming) { return note_growth(coming); });
   }
 
   std::uintptr_t acquire(std::size_t bytes, CUstream stream) override {
     if (!has_used_pool_) has_used_pool_ = true;
     const std::uintptr_t base = owned_pool_source::acquire(bytes, stream);
-    const bool is_too_much = base != 0 && has_had_pages_ && !note_growth();
+    const bool is_too_much = base != 0 && has_had_pages_ && !note_growth(0);
     return is_too_much && release({base, bytes}, stream) ? 0 : base;
   }
 
@@ -85,20 +85,21 @@ class device_source : public owned_pool_source {
   }
 
  protected:
-  /// Says whether the pages and the driver's pool still fit the limit together, of which the driver knows
-  /// nothing.
-  bool note_growth() noexcept try {
+  /// Says whether the pages, the driver's pool and the `coming` bytes fit the limit together, of which the
+  /// driver knows nothing.
+  bool note_growth(std::size_t coming) noexcept try {
     has_had_pages_ = true;
     const relaxed_capture relaxed;
     const auto sum = [&](const figure& one) {
       return page_bytes() + (has_used_pool_ ? owned_pool_source::attribute(one.current) : 0);
     };
     const auto fits = [&] {
-      return limit_ == 0 || !has_used_pool_ || sum(reserved_) <= limit_ + driver_chunk;
+      return limit_ == 0 || !has_used_pool_ || sum(reserved_) + coming <= limit_ + driver_chunk;
     };
     if (!fits()) owned_pool_source::trim_to(0);
+    if (!fits()) return false;
     for (figure* one : {&reserved_, &used_}) one->peak.raise_to(sum(*one));
-    return fits();
+    return true;
   } catch (...) {
     return true;  // The next reading makes up for it.
   }

@@ -34,15 +34,15 @@ class page_map {
  public:
   address_space addresses;
 
-  /// The device has `device_bytes` in all. `after_growth` runs whenever pages have been created, and says
-  /// whether they may stay.
+  /// The device has `device_bytes` in all. `on_growth` runs before pages are created, with their size, and
+  /// afterwards with zero. It can refuse them.
   page_map(
       service_context& service, std::size_t device_bytes, std::size_t range_size,
-      std::function<bool()> after_growth = [] { return true; })
+      std::function<bool(std::size_t)> on_growth = [](std::size_t) { return true; })
       : addresses{range_size},
         service_{service},
         device_bytes_{device_bytes},
-        after_growth_{std::move(after_growth)},
+        on_growth_{std::move(on_growth)},
         properties_{page_properties(service.device())},
         readers_{{service.device(), permission::granted}} {}
   page_map(const page_map&) = delete;
@@ -112,9 +112,10 @@ class page_map {
     try {
       const context_scope scope{service_.context()};
       unmap_leftovers();
+      const std::size_t added = order.new_bytes + order.new_bytes_below;
+      if (added != 0) check_growth(added);
       const std::vector<shared_page> pages = gather(order);
-
-      if (order.new_bytes + order.new_bytes_below != 0) check_growth();
+      if (added != 0) check_growth(0);
       attach(pages, next);
       return true;
     } catch (const cuda_error& error) {
@@ -131,7 +132,7 @@ class page_map {
   shared_page create_shared() CUPOOL_UNLOCKED {
     const context_scope scope{service_.context()};
     shared_page made = std::make_shared<page>(properties_, zone, shared_bytes_);
-    check_growth();
+    check_growth(0);
     return made;
   }
 
@@ -190,8 +191,8 @@ class page_map {
  private:
   using table = std::map<std::uintptr_t, shared_page>;
 
-  void check_growth() const {
-    if (!after_growth_())
+  void check_growth(std::size_t coming) const {
+    if (!on_growth_(coming))
       throw cuda_error{cudaErrorMemoryAllocation, "cupool: the new pages exceed max_pool_size"};
   }
 
@@ -284,7 +285,7 @@ class page_map {
 
   service_context& service_;
   const std::size_t device_bytes_;
-  const std::function<bool()> after_growth_;
+  const std::function<bool(std::size_t)> on_growth_;
   CUmemAllocationProp properties_;
   std::atomic<std::size_t> bytes_{0};
   std::atomic<std::size_t> shared_bytes_{0};

@@ -21,7 +21,7 @@ class paged_source final : public device_source {
     // Holes need addresses too.
     abilities_.most_bytes = total;
     abilities_.remapper = &pages_.emplace(service, total, round_up(std::min(total, 4 * limit), zone),
-                                          [this] { return note_growth(); });
+                                          [this](std::size_t coming) { return note_growth(coming); });
     if (!pages_->addresses.widen(round_up(std::min(limit, least_range), zone)))
       unsupported(action, "the process has no address space left for it");
     device_source::set_attribute(CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, 0);

@@ -58,8 +58,15 @@ class exhaustion {
     return search_everywhere(current, *cache_.supplies);
   }
 
+  [[nodiscard]] std::uint64_t refused_mappings() const CUPOOL_UNLOCKED {
+    const pool_guard guard{cache_};
+    return cache_.store.refused_mappings;
+  }
+
+  /// Pages that move need no room, so the limit can have too little for the request and still not be in the
+  /// way.
   [[nodiscard]] bool is_machine_full() const CUPOOL_UNLOCKED {
-    return has_room_for(cache_, wanted_.padded());
+    return has_room_for(cache_, wanted_.padded()) || refused_mappings() != refused_before_;
   }
 
   /// Whether live blocks alone are in the way, so that no wait helps, and the cache may as well stay.
@@ -117,6 +124,7 @@ class exhaustion {
   engine& cache_;
   const request& wanted_;
   const waiting may_wait_;  ///< For the whole device.
+  const std::uint64_t refused_before_ = refused_mappings();
 };
 
 /// A null `stream` asks for memory that is usable at once.

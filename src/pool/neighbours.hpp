@@ -34,6 +34,7 @@ class pool_neighbours final : public neighbours {
   }
 
   bool make_way(std::size_t bytes, waiting for_users) noexcept override try {
+    if (card_has_room_for(bytes)) return false;
     bool any = false;
     for (const pool_ref& handle : pools_nearby()) {
       pool_state& other = state_of(handle);
@@ -50,6 +51,13 @@ class pool_neighbours final : public neighbours {
   }
 
  private:
+  /// With the driver's rounding.
+  [[nodiscard]] bool card_has_room_for(std::size_t bytes) const {
+    if (settings_.kind != memory_kind::device) return false;
+    const device_scope scope{settings_.device};
+    return bytes + 2 * driver_chunk <= read_device_memory().free;
+  }
+
   static std::size_t reserved_bytes_of(const pool_state& pool) {
     return pool.cache.statistics().reserved_bytes + pool.dedicated_statistics().reserved_bytes;
   }

@@ -293,3 +293,60 @@ TEST_CASE("no other thread takes the free memory that a miss is mapping pages ab
   CHECK(pool.statistics().reserved_bytes == 192 * MiB);
   for (void* live : {block, meanwhile}) pool.free(stream, live);
 }
+
+TEST_CASE("a miss takes nothing from a heap that has become a graph's while its mutex was released") {
+  checked_machine machine;
+  const subject pool{on_pages};
+  CUstream asking = machine.create_stream(), brief = machine.create_stream(),
+           capturing = machine.create_stream();
+  void* const elsewhere = pool.allocate(cpu, 16 * MiB);
+  void* const kept = pool.allocate(brief, 4 * KiB);
+  machine.keep_busy(capturing, 100);
+  pool.free(capturing, pool.allocate(capturing, 512 * MiB));
+  pool.pool().set_attribute(attributes::release_threshold, 256 * MiB);
+  machine.synchronize_all();
+
+  void* scratch = nullptr;
+  CUgraph graph = nullptr;
+  bool has_met = false;
+  const std::uint64_t before = machine.calls("cuMemUnmap");
+  machine.before_blocking_calls([&] {
+    if (machine.calls("cuMemUnmap") == before || std::exchange(has_met, true)) return;
+    machine.destroy_stream(brief);
+    pool.record_use(elsewhere, machine.create_stream());  // The same handle, which retires the heap.
+    machine.synchronize_all();
+    static_cast<void>(pool.statistics());
+    machine.begin_capture(capturing);
+    machine.write(capturing, scratch = pool.allocate(capturing, 4 * KiB), 4 * KiB, 1);
+    pool.free(capturing, scratch);
+    graph = machine.end_capture(capturing);
+  });
+  void* const block = pool.allocate(asking, 4 * KiB);
+  machine.before_blocking_calls({});
+  REQUIRE(graph != nullptr);
+  CHECK(block != scratch);
+  machine.destroy_graph(graph);
+  for (void* live : {block, kept, elsewhere}) pool.free(asking, live);
+}
+
+TEST_CASE("a block that could not be carried after all leaves no page mapped twice") {
+  checked_machine machine;
+  const subject pool{on_pages, capped_at(1024 * MiB)};
+  CUstream stream = machine.create_stream();
+  void* const below = pool.allocate(stream, 17 * MiB);
+  void* block = pool.allocate(stream, 400 * MiB);
+  void* const above = pool.allocate(stream, 100 * MiB);
+  bool has_met = false;
+  const std::uint64_t before = machine.calls("cuMemMap");
+  machine.before_blocking_calls([&] {
+    if (machine.calls("cuMemMap") != before && !std::exchange(has_met, true))
+      pool.record_stream(block, stream);
+  });
+  CHECK(!pool.resize(stream, block, 400 * MiB, 450 * MiB));
+  machine.before_blocking_calls({});
+  for (void* live : {below, block, above}) pool.free(stream, live);
+  machine.synchronize(stream);
+  REQUIRE(pool.access().charge(1024 * MiB));  // It releases what it can without a wait.
+  CHECK(machine.count().page_bytes == 0);
+  pool.access().discharge(1024 * MiB);
+}

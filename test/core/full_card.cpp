@@ -127,3 +127,12 @@ TEST_CASE("a limit holds by the card's own count, whatever the GPU was busy with
   for (void* block : results) pool.free(second, block);
   CHECK(pool.drains());
 }
+
+TEST_CASE("a pool with a limit takes another's idle memory for the pages that it lacks") {
+  nearly_full_card card;
+  const subject limited = cached_pool_on(backing::pages, capped_at(card.room / 2));
+  limited.free(cpu, limited.allocate(cpu, card.room / 10 * 3));
+  card.fill(card.idle);
+  limited.free(cpu, limited.allocate(cpu, card.room / 100 * 48));
+  CHECK((limited.drains() && card.idle.drains()));
+}

@@ -186,6 +186,7 @@ TEST_CASE("following a stream says nothing about its loose frees") {
   all.gpu.busy(all.second);
   all.pool.access().deallocate_loosely(all.second, detail::identify(all.second).id, block, lot);
   all.pool.free(all.second, other);
+  if (GENERATE(false, true)) all.gpu.synchronize(all.second);
   all.gpu.wait(all.third, all.second);
   CHECK(!all.inherits(all.third, block));
   all.finish();

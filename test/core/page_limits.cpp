@@ -206,3 +206,15 @@ TEST_CASE("the pieces of a large run keep no room for all of its stamps") {
   CHECK(room <= 2 * properties.initial_pool_size / detail::zone);
   for (void* block : blocks) pool.free(cpu, block);
 }
+
+TEST_CASE("no page is created while the driver's pool has the room that the limit leaves") {
+  checked_machine machine;
+  memory_pool_properties properties = capped_at(1024 * MiB);
+  properties.release_threshold = 512 * MiB;
+  const subject pool{on_pages, properties};
+  CUstream busy = machine.create_stream(), other = machine.create_stream();
+  machine.keep_busy(busy, 1000);
+  pool.free(busy, pool.allocate(busy, 1000 * MiB));
+  pool.free(other, pool.allocate(other, 500 * MiB));
+  CHECK(pool.statistics().peak_reserved_bytes <= 1152 * MiB);
+}

@@ -68,7 +68,9 @@ CUresult pool_allocate(world& w, CUdeviceptr* address, std::size_t bytes, CUmemo
                              pool.on_device() ? w.free_memory(device) + pool.reserved() : SIZE_MAX);
       };
       *address = allocate();
-      if (*address == 0 && pool.on_device() && w.find_room(device, bytes, &pool)) *address = allocate();
+      if (*address == 0 && pool.on_device() &&
+          w.find_room(device, bytes - std::min(bytes, pool.idle_bytes()), &pool))
+        *address = allocate();
       if (*address == 0) return CUDA_ERROR_OUT_OF_MEMORY;
       w.allocations[*address] = {*address + bytes, w.pools[handle]};
       const work allocated = w.enqueue(target);

@@ -87,6 +87,12 @@ class memory_pool {
     pending_[freed.on->id].add({where.begin, where.begin + spaced(where.size())}, {freed, ends_at});
   }
 
+  /// What a trim could release.
+  std::size_t idle_bytes() {
+    trim(SIZE_MAX);
+    return reserved() - chunks_in_use_ * chunk;
+  }
+
   /// Only frees that a synchronise has covered count.
   void trim(std::size_t keep) {
     release_frees([](const pending_free& free) { return free.freed.synchronized(); });

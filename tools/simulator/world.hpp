@@ -332,12 +332,16 @@ struct world {
   /// Whether the GPU has `bytes` free, if need be once its pools but `spared` have given up their idle
   /// memory.
   bool find_room(int device, std::size_t bytes, const memory_pool* spared = nullptr) {
+    std::size_t room = free_memory(device);
+    if (bytes <= room) return true;
+    std::vector<memory_pool*> donors;
     for (const auto& [handle, pool] : pools) {
-      if (bytes > free_memory(device) && pool.get() != spared && pool->on_device() &&
-          pool->properties.location.id == device)
-        pool->trim(0);
+      if (pool.get() != spared && pool->on_device() && pool->properties.location.id == device)
+        room += donors.emplace_back(pool.get())->idle_bytes();
     }
-    return bytes <= free_memory(device);
+    if (bytes > room) return false;
+    for (memory_pool* pool : donors) pool->trim(0);
+    return true;
   }
 
   /// Gives the next entry.

@@ -45,6 +45,7 @@ class segment_store {
   /// Memory that is not the cache's, but counts against its capacity.
   std::size_t charged = 0;
   std::uint64_t source_calls = 0;
+  std::uint64_t refused_mappings = 0;
 
   /// While runs exceed a threshold that was lowered, all are `one_off`, so that no free in them is a hit.
   bool runs_must_shrink = false;

@@ -48,6 +48,8 @@ class block_carrier {
       }
       if (alias.front().span.size == 0) return nullptr;
       block* const moved = is_at_hand() ? &commit(alias.front()) : nullptr;
+      alias.front().user = &attempt_.own_heap();  // The copy is on its stream, also if the block stays.
+      attempt_.lock.fence(attempt_.own_heap());
       leave(alias);
       return moved;
     } catch (...) {
@@ -116,8 +118,7 @@ class block_carrier {
     block& first = blocks.take_from(open_run(cache_, own, std::move(record)).first(), gap + size, granule);
     block& moved = gap != 0 ? blocks.split_live(first, gap) : first;
     if (gap != 0) free(first);
-    alias = {whole_, &own};
-    attempt_.lock.fence(own);
+    alias.span = whole_;
     return moved;
   }
 

@@ -72,7 +72,8 @@ class page_mapping {
         base = lock_.unlocked([&] { return pages_.addresses.claim_there_or_anywhere({0, bytes()}); });
       if (base == 0) return false;
       claimed(extent{base, bytes()});
-      if (!lock_.unlocked([&] { return pages_.fill(base, order_); })) return false;
+      if (!lock_.unlocked([&] { return pages_.fill(base, order_); }))
+        return ++cache_.store.refused_mappings, false;
     }
     for (segment* run : std::exchange(moving_, {})) {
       const std::size_t size = run->size;

@@ -136,7 +136,8 @@ class run_supplier : public supplier, protected placement {
     auto& turns = cache_.heaps.fresh_books().with_free_runs;
     const bool spares_own = !wanted.takes_only_finished() && !wanted.exhausted;
     std::size_t swept = 0;
-    for (std::size_t left = turns.size(); left > 0 && !turns.empty(); --left) {
+    for (std::size_t left = std::min(turns.size(), wanted.exhausted ? SIZE_MAX : polls_per_miss);
+         left > 0 && !turns.empty(); --left) {
       auto& donor = static_cast<stream_heap&>(turns.front());
       turns.push_back(donor);
       if ((spares_own && &donor == &wanted.current.own_heap()) || !sweep(cache_, donor)) continue;

@@ -39,7 +39,9 @@ class heap_search {
   void* adopt(const ledger::selection& donors, std::size_t size) CUPOOL_LOCKED {
     for (account* entry : donors) {
       auto& donor = static_cast<stream_heap&>(*entry);
-      if (&donor == &own() || donor.owned_bytes(attempt_.kind()) == 0) continue;
+      // The mutex may have been released since they were chosen, and a heap reused as a lane.
+      if (&donor == &own() || donor.role == heap_role::lane || donor.owned_bytes(attempt_.kind()) == 0)
+        continue;
       bool wants_poll = false;
       if (void* found = adopt_finished(donor, size, wants_poll)) return found;
       if (!wants_poll) continue;
