@@ -218,3 +218,25 @@ TEST_CASE("tokens leave another stream's capture intact") {
   all.gpu.unblock();
   all.gpu.destroy(definition);
 }
+
+TEST_CASE("what a stream follows in one pool says nothing about a later pool at the same address") {
+  checked_rig gpu;
+  CUstream first = gpu.stream(), second = gpu.stream();
+  for (int round = 0; round < 12; ++round) {
+    {
+      const subject pool = cached_pool_on(backing::pages);
+      const bool follows = round % 2 == 0;
+      void* const block = pool.allocate(first, lot);
+      write_late(gpu, first, block, lot);
+      pool.free(first, block);
+      if (follows) gpu.wait(second, first);
+      void* const next = pool.allocate(second, lot);
+      gpu.write(second, next, lot, 7);
+      CHECK(gpu.faults() == nothing);
+      gpu.expect(second, next, lot, 7);
+      pool.free(second, next);
+      CHECK(pool.drains());
+    }
+    finish_ending_pools();
+  }
+}
