@@ -312,6 +312,8 @@ TEST_CASE("a miss takes nothing from a heap that has become a graph's while its 
   const std::uint64_t before = machine.calls("cuMemUnmap");
   machine.before_blocking_calls([&] {
     if (machine.calls("cuMemUnmap") == before || std::exchange(has_met, true)) return;
+    machine.keep_busy(brief, 50);
+    pool.free(brief, pool.allocate(brief, 4 * KiB));
     machine.destroy_stream(brief);
     pool.record_use(elsewhere, machine.create_stream());  // The same handle, which retires the heap.
     machine.synchronize_all();

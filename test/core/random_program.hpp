@@ -10,6 +10,7 @@
 #include <random>
 #include <set>
 #include <simulator/machine.hpp>
+#include <src/driver/native_pool.hpp>
 
 namespace cupool::test {
 

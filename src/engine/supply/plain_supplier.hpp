@@ -87,20 +87,19 @@ class plain_supplier final : public run_supplier {
   std::uintptr_t add_allocation(pool_lock& lock, std::size_t needed, std::size_t wanted) CUPOOL_LOCKED {
     const profiler_range range{"grow"};
     segment_store::map::node_type record = cache_.store.blank();
-    for (std::size_t bytes = wanted;; bytes = needed) {
-      std::uintptr_t base = 0;
-      if (bytes <= cache_.store.room()) {
-        const segment_store::transit counted{cache_.store, bytes};
-        base = lock.unlocked([&] { return cache_.source->acquire(bytes, nullptr); });
-      }
-      if (base != 0) {
-        ++cache_.store.source_calls;
-        largest_ = std::max(largest_, bytes);
-        record.mapped().allocation = {base, bytes};
-        add_to_commons(lock, std::move(record), {base, bytes});
-      }
-      if (base != 0 || bytes == needed) return base;
-    }
+    const auto acquire = [&](std::size_t bytes) CUPOOL_LOCKED {
+      if (bytes > cache_.store.room()) return extent{};
+      const segment_store::transit counted{cache_.store, bytes};
+      return extent{lock.unlocked([&] { return cache_.source->acquire(bytes, nullptr); }), bytes};
+    };
+    extent made = acquire(wanted);
+    if (made.base == 0 && wanted != needed) made = acquire(needed);
+    if (made.base == 0) return 0;
+    ++cache_.store.source_calls;
+    largest_ = std::max(largest_, made.size);
+    record.mapped().allocation = made;
+    add_to_commons(lock, std::move(record), made);
+    return made.base;
   }
 
   /// Those that are all free in the commons, the largest first, until they make `enough`.

@@ -72,7 +72,7 @@ class run_request {
     stream_heap& to = own();
     const heap_lock lock{to};
     extent best;
-    to.blocks().search_runs(1, [&](const block& roomy) CUPOOL_LOCKED {
+    to.blocks().search_runs(1, [&](const block& roomy) CUPOOL_UNANALYSED {
       const std::uintptr_t start = walk_down(roomy.address, *roomy.parent),
                            end = walk_up(roomy.span().end(), *roomy.parent);
       if (end - start >= size && suits(roomy) && (best.size == 0 || end - start < best.size))
@@ -151,7 +151,7 @@ class run_request {
   block* best_fit(stream_heap& in) const CUPOOL_LOCKED CUPOOL_REQUIRES(in.lock) {
     block* found = nullptr;
     in.blocks().search_runs(
-        size, [&](block& roomy) CUPOOL_LOCKED { return suits(roomy) && (found = &roomy) != nullptr; });
+        size, [&](block& roomy) CUPOOL_UNANALYSED { return suits(roomy) && (found = &roomy) != nullptr; });
     return found;
   }
 
