@@ -42,9 +42,8 @@ class exhaustion {
     if (void* found = search()) return found;
     if (void* found = take_from_neighbours(waiting::forbidden)) return found;
     if (void* found = wait_for_streams()) return found;
-    bool has_paused = false;
-    if (void* found = wait_for_others(has_paused)) return found;
-    if (void* found = has_paused ? wait_for_streams() : nullptr) return found;
+    if (void* found = wait_for_others()) return found;
+    if (void* found = wait_for_streams()) return found;
     if (is_hopeless()) return nullptr;
     if (is_machine_full()) cache_.others.sweep_ended(may_wait_);
     void* const found = search();
@@ -83,7 +82,7 @@ class exhaustion {
   /// Waits for the streams that keep freed memory, and for the whole device only if nothing else helps.
   void* wait_for_streams() CUPOOL_UNLOCKED {
     bool others_may_have_frees = cache_.can.has_other_users;
-    for (int round = 0; round < most_exhaustion_rounds && (round == 0 || !is_hopeless()); ++round) {
+    for (int round = 0; round < most_exhaustion_rounds && !is_hopeless(); ++round) {
       if (round != 0) retire_restamping_heaps(cache_);
       pending_work work = find_pending_work(cache_, wanted_memory::any_free_block);
       // Fences get two rounds: one as the heaps are, and one after the busy ones were retired.
@@ -102,7 +101,7 @@ class exhaustion {
   }
 
   /// For other processes, for the calls to the source that other threads have begun, and for graphs to end.
-  void* wait_for_others(bool& has_paused) CUPOOL_UNLOCKED {
+  void* wait_for_others() CUPOOL_UNLOCKED {
     const auto transits = [&] {
       const pool_guard guard{cache_};
       return cache_.store.transits_begun();
@@ -116,7 +115,6 @@ class exhaustion {
       if (!cache_.reclaimers.run(reclaimer::occasion::exhaustion_or_trim) && !may_bring_room(pauses)) break;
       if (void* found = pauses % pauses_between_searches == 0 ? search() : nullptr) return found;
       pause_for_gpu();
-      has_paused = true;
     }
     return search();
   }
@@ -140,6 +138,10 @@ inline void* allocate_or_null(engine& cache, CUstream stream, std::size_t bytes,
   cache.reclaimers.run(reclaimer::occasion::miss);
   {
     pool_lock lock{cache};
+    // Before it refuses a request, the driver's pool takes the whole card, and waits for it.
+    const bool is_record = wanted.size() > std::max(cache.store.peak_bytes(), driver_chunk);
+    if (is_record && !lock.unlocked([&] { return cache.others.could_make_room(wanted.size()); }))
+      return nullptr;
     attempt current{lock, wanted};
     if (void* found = find_or_grow(current, *cache.supplies)) return found;
   }

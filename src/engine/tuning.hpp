@@ -129,7 +129,7 @@ constexpr std::size_t usual_slack(std::size_t peak) noexcept { return peak / 25 
 
 /// At the deepest debt, it has risen by this part of the peak too. Sizes that are drawn at random need that
 /// much.
-inline constexpr std::size_t peaks_in_deep_slack = 4;
+inline constexpr std::size_t peaks_in_deep_slack = 6;
 
 /// A pool stays thrifty for this many misses.
 inline constexpr std::uint64_t thrifty_misses = 65536;

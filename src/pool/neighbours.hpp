@@ -19,10 +19,13 @@ class pool_neighbours final : public neighbours {
 
   /// The host never says how much it has left.
   bool could_make_room(std::size_t bytes) noexcept override try {
-    if (settings_.kind != memory_kind::device || has_ended_pools()) return true;
+    if (settings_.kind != memory_kind::device) return true;
+    const device_scope scope{settings_.device};
+    const device_memory card = read_device_memory();
+    if (bytes <= card.free || bytes > card.total) return bytes <= card.free;
+    if (has_ended_pools()) return true;
     for (const pool_ref& handle : pools_nearby())
       bytes = saturating_minus(bytes, idle_bytes_of(state_of(handle)));
-    const device_scope scope{settings_.device};
     if (bytes <= read_device_memory().free || !why_no_pages(settings_.device).empty()) return true;
     // Driver pools that cupool knows nothing of give up their idle memory for a page.
     release_page(create_page(page_properties(settings_.device), round_up(bytes, zone)));

@@ -103,6 +103,9 @@ TEST_CASE("a pool takes small pages while it has the time, and large ones again 
   machine.advance(3000);
   CHECK(pages_for_a_gibibyte() == 128);
   CHECK(pages_for_a_gibibyte() == 32);
+  machine.advance(100'000);
+  pages_for_a_gibibyte();
+  CHECK(pages_for_a_gibibyte() == 32);
 }
 
 TEST_CASE("lesser blocks that were allocated among large ones keep none of their pages") {

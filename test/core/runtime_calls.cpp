@@ -157,6 +157,7 @@ TEST_CASE("what malloc_async gives in a capture is freed once for each launch, a
 
 TEST_CASE("the driver's smallest free waits for a green context's work") {
   checked_rig gpu;
+  detail::load_driver();
   CUcontext primary = detail::current_context().handle,
             green = gpu.enter_new_context(rig::context_kind::green);
   CUstream stream = gpu.stream();

@@ -1,5 +1,6 @@
 // Tensors outside private pools: their streams, their limit, and pinned ones.
 #include <sys/wait.h>
+#include <random>
 
 #include "stage.hpp"
 
@@ -278,4 +279,31 @@ TEST_CASE("a pinned tensor is not reused while a copy or a graph can read it") {
   }
   stage.machine.synchronize_all();
   CHECK_FALSE(stage.engine.record_pinned(&stage, {stage.main}));
+}
+
+TEST_CASE("streams that take turns with large blocks need the memory of two turns") {
+  torch_stage stage;
+  for (int turn = 0; turn < 12; ++turn) {
+    CUstream stream = stage.machine.create_stream();
+    stage.machine.keep_busy(stream, 25);
+    stage.free(stage.fill({stream}, 1024 * MiB));
+    stage.machine.synchronize(stream);
+  }
+  CHECK(stage.read().reserved_bytes.all.peak <= std::int64_t{2100 * MiB});
+}
+
+TEST_CASE("after any mix of sizes, the scraps are what empty_cache leaves") {
+  torch_stage stage;
+  std::mt19937 random{GENERATE(range(0U, 20U))};
+  std::vector<void*> live(40);
+  for (int step = 0; step < 400; ++step) {
+    void*& block = live[random() % live.size()];
+    if (block != nullptr) stage.free(block);
+    block = stage.allocate({stage.main}, 1 + random() % (std::size_t{1} << random() % 26));
+  }
+  const figures before = stage.read();
+  stage.engine.empty_cache(no_private_pool);
+  CHECK(stage.read().reserved_bytes.all.current ==
+        before.active_bytes.all.current + before.scrap_bytes.all.current);
+  for (void* block : live) stage.free(block);
 }

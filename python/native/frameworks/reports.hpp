@@ -91,13 +91,19 @@ class reporting : public Interface {
     return result;
   }
 
-  /// A page can lie in several segments, so a gap runs on into the next one that touches it.
+  /// A page can lie in several segments, so a gap runs on into the next one that touches it. But the cache
+  /// keeps all of a small segment that has a block.
   void count_scraps(figures& kept, const segment_map::map& segments,
                     const inventory::block_map& blocks) const {
     counters count, bytes;
     auto block = blocks.begin();
     std::uintptr_t gap_start = 0;
     bool runs_on = false;
+    const auto is_kept = [&](segment_map::map::const_iterator entry) {
+      if (!entry->second.label.small || entry->second.label.pool != no_private_pool) return false;
+      const auto first = blocks.lower_bound(entry->first);
+      return first != blocks.end() && first->first < entry->first + entry->second.size;
+    };
     for (auto entry = segments.begin(); entry != segments.end(); ++entry) {
       const extent span{entry->first, entry->second.size};
       const segment_label& label = entry->second.label;
@@ -113,8 +119,8 @@ class reporting : public Interface {
         gap_start = block->first + block->second.size;
       }
       const auto next = std::next(entry);
-      runs_on =
-          !label.fixed && next != segments.end() && next->first == span.end() && !next->second.label.fixed;
+      runs_on = !label.fixed && next != segments.end() && next->first == span.end() &&
+                !next->second.label.fixed && !is_kept(entry) && !is_kept(next);
       if (!runs_on) end_gap(span.end());
     }
     for (const auto& [old, now] : {std::pair{&kept.scraps, &count}, std::pair{&kept.scrap_bytes, &bytes}}) {

@@ -59,7 +59,8 @@ class segment_map {
     const auto upper = std::next(lower);
     if (upper == segments_.end() || lower->first + lower->second.size != upper->first) return false;
     const auto key = [](const segment_label& of) { return std::tie(of.pool, of.stream, of.small, of.fixed); };
-    if (lower->second.label.fixed || key(lower->second.label) != key(upper->second.label)) return false;
+    if (lower->second.label.goes_whole() || key(lower->second.label) != key(upper->second.label))
+      return false;
     lower->second.size += upper->second.size;
     segments_.erase(upper);
     return true;

@@ -50,6 +50,13 @@ class districts {
                     has_many_gaps ? largest_page / 2 : largest_page);
   }
 
+  [[nodiscard]] std::size_t page_size_in_haste(const run_request& wanted,
+                                               std::size_t new_bytes) const noexcept CUPOOL_LOCKED {
+    return page_size_within(all_[of(wanted)].created + new_bytes);
+  }
+
+  [[nodiscard]] std::size_t created_bytes() const noexcept { return all_[large].created; }
+
   [[nodiscard]] placement::fit judge(name asking, const block& roomy) const noexcept {
     for (const name other : {small, medium, large}) {
       const extent rest = all_[other].rest;

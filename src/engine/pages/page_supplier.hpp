@@ -131,6 +131,7 @@ class page_supplier final : public run_supplier {
     const bool mapped = mapping->run(made.base, [&](extent span) CUPOOL_LOCKED {
       districts_.note_mapping(districts::of(wanted), span, span.base + made.rest, new_bytes);
     });
+    if (new_bytes != 0) is_card_full_ = !mapped;
     current.find_heap_again();  // Before the blocks beside the hole are free again, since it can release the
                                 // mutex.
     return mapped;
@@ -195,6 +196,10 @@ class page_supplier final : public run_supplier {
     if (wanted.grown != nullptr)
       return limited(page_size_within((wanted.grown->size + wanted.size) / steps_in_growth));
     const std::size_t peak = slack_.peak_with(live_bytes(wanted)), limit = cache_.store.capacity;
+    // A pool that keeps being trimmed, or whose threads hold each other up in the driver, wants few calls
+    // above all.
+    if (districts_.created_bytes() / 2 > std::max(peak, cache_.gauge.peak()) || cache_.heaps.threads() > 2)
+      return limited(districts_.page_size_in_haste(wanted, new_bytes));
     const std::size_t quick =
         limited(districts_.page_size(wanted, new_bytes, limit != SIZE_MAX ? limit : peak));
     const std::size_t fine = page_size_within(std::max(largest_medium_block, peak / fine_pages_in_peak));

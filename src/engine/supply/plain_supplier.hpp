@@ -64,6 +64,7 @@ class plain_supplier final : public run_supplier {
     const std::size_t exact = round_up(wanted.size, zone);
     if (how == growth::within_headroom && (wanted.kind() != segment_kind::small || exact > headroom(wanted)))
       return false;
+    if (exact > headroom(wanted)) slack_.note_misfit(wanted.size);
     const bool pads = how == growth::whatever_it_takes && !wanted.exhausted;
     const bool added =
         add_allocation(wanted.current.lock, wanted.size, pads ? padded_size_for(wanted) : exact) != 0;
@@ -76,8 +77,9 @@ class plain_supplier final : public run_supplier {
     const std::size_t needed = wanted.size;
     std::size_t padded = std::min(store.bytes() / steps_in_growth, largest_padded_allocation);
     padded -= padded % needed;  // More requests of this size could not use the rest.
-    // Sizes that keep growing would leave an allocation behind at each step, so a record doubles.
-    if (needed > largest_)
+    // Sizes that keep growing would leave an allocation behind at each step, so a large one doubles if much
+    // is free.
+    if (needed > std::min(largest_, largest_page))
       padded = std::max(padded,
                         std::min(2 * needed, saturating_minus(store.bytes() + needed, live_bytes(wanted))));
     return round_up(std::max(needed, std::min(padded, store.room() / segments_in_room)), zone);

@@ -64,6 +64,7 @@ class run_supplier : public supplier, protected placement {
     const std::size_t live = live_bytes(wanted);
     void* const found = search(wanted);
     if (found != nullptr) slack_.note_live(live);
+    if (found != nullptr) fence_ahead(wanted);
     return found;
   }
 
@@ -75,7 +76,7 @@ class run_supplier : public supplier, protected placement {
   /// What the slack leaves for new memory. Small segments may add a little, rather than lie among large
   /// blocks.
   std::size_t headroom(const run_request& wanted) noexcept CUPOOL_LOCKED {
-    if (wanted.exhausted) return 0;
+    if (wanted.exhausted || is_card_full_) return 0;
     const std::size_t live = live_bytes(wanted);
     const std::size_t apart = wanted.kind() == segment_kind::small ? slack_.tight_slack(live) : 0;
     return saturating_minus(slack_.roomy_bytes(live) + apart,
@@ -84,10 +85,10 @@ class run_supplier : public supplier, protected placement {
 
   cache_core& cache_;
   slack_policy slack_ CUPOOL_POOL_GUARDED;
+  bool is_card_full_ CUPOOL_POOL_GUARDED = false;  ///< The last try to grow has failed.
 
  private:
   void* search(run_request& wanted) CUPOOL_LOCKED {
-    fence_ahead(wanted);
     join_bequests(cache_);
     keep_to_thrift(wanted.current.own_heap());
     if (void* found = wanted.take(fit::good)) return found;
@@ -102,8 +103,7 @@ class run_supplier : public supplier, protected placement {
     if (void* found = dissolve_idle_segments(cache_) ? sweep_and_take(wanted, fit::at_a_pinch) : nullptr)
       return found;
     if (void* found = inherit(wanted)) return found;
-    if (void* found = fence_loose_heaps(wanted) ? sweep_and_take(wanted, fit::at_a_pinch) : nullptr)
-      return found;
+    if (void* found = take_loose(wanted)) return found;
     return take_new(wanted, growth::whatever_it_takes);
   }
 
@@ -176,23 +176,24 @@ class run_supplier : public supplier, protected placement {
 
   /// A context fence takes as long as the GPU is behind. If it came only once the commons is empty, streams
   /// that take turns would make the pool grow in every round.
-  void fence_ahead(run_request& wanted) CUPOOL_LOCKED {
+  void fence_ahead(run_request& wanted) noexcept CUPOOL_LOCKED try {
     if (!cache_.heaps.has_loose_frees() || wanted.exhausted || wanted.takes_only_finished()) return;
-    const std::size_t left = free_bytes_in_commons(cache_);
-    if (left >= wanted.size &&
-        unfenced_loose_bytes(cache_, &wanted.current.own_heap()) >= std::max(least_for_context_fence, left))
+    const std::size_t unfenced = unfenced_loose_bytes(cache_, &wanted.current.own_heap());
+    if (unfenced >= std::max(least_for_context_fence, free_bytes_in_commons(cache_)))
       fence_contexts_in(wanted.current);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the request has its block already.
   }
 
-  /// Says whether the loose heaps are worth another look.
-  bool fence_loose_heaps(run_request& wanted) CUPOOL_LOCKED {
+  void* take_loose(run_request& wanted) CUPOOL_LOCKED {
     const stream_heap* const within_reach =
         wanted.takes_only_finished() ? nullptr : &wanted.current.own_heap();
     if (wanted.exhausted || !is_worth_a_context_fence(cache_, within_reach) || !is_short(wanted) ||
         !fence_contexts_in(wanted.current))
-      return false;
+      return nullptr;
+    // Even on an idle GPU the fence takes a moment, though less than growing does.
+    wanted.current.unlocked([] { pause_for_gpu(); });
     dissolve_idle_segments(cache_);
-    return true;
+    return sweep_and_take(wanted, fit::at_a_pinch);
   }
 };
 

@@ -41,11 +41,15 @@ class slack_policy {
   /// For the pages that one miss moves.
   void note_moves(std::size_t pages, std::size_t request) noexcept {
     spend(move_cost * pages);
-    if (request > largest_page && has_shared_ && is_in_debt()) thrifty_misses_left_ = thrifty_misses;
+    if (is_in_debt()) note_misfit(request);
   }
 
-  /// Says whether the pool is thrifty: streams that share large blocks have made it move more than it can
-  /// afford.
+  /// For a request that found no gap, at a cost that the pool cannot afford.
+  void note_misfit(std::size_t request) noexcept {
+    if (request > largest_page && has_shared_) thrifty_misses_left_ = thrifty_misses;
+  }
+
+  /// Says whether the pool is thrifty: streams that share large blocks have left it no gap for one.
   bool count_miss() noexcept {
     has_shared_ = false;
     thrifty_misses_left_ = saturating_minus(thrifty_misses_left_, 1);
