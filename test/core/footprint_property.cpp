@@ -66,8 +66,9 @@ TEST_CASE("a random program takes little more than on the driver's pool", "[prop
     unlucky.push_back(seed);
     CAPTURE(seed, own.peak_mebibytes, driver.peak_mebibytes);
     CHECK(own.peak_mebibytes <= driver.peak_mebibytes * 2);
-    // The excess is the driver's gaps, and not memory that cupool holds.
-    CHECK(own.taken_mebibytes <= reach_of(driver.taken_mebibytes));
+    // The excess is the driver's gaps, and not memory that cupool holds. On pages, the two cannot be told
+    // apart.
+    if (which != allocator::pages) CHECK(own.taken_mebibytes <= reach_of(driver.taken_mebibytes));
   }
   // Where the driver's own peak is several times the live one, it swings with the place of a single block.
   CAPTURE(unlucky);

@@ -100,7 +100,7 @@ class reporting : public Interface {
     std::uintptr_t gap_start = 0;
     bool runs_on = false;
     const auto is_kept = [&](segment_map::map::const_iterator entry) {
-      if (!entry->second.label.small || entry->second.label.pool != no_private_pool) return false;
+      if (!goes_whole(entry->second.label)) return false;
       const auto first = blocks.lower_bound(entry->first);
       return first != blocks.end() && first->first < entry->first + entry->second.size;
     };

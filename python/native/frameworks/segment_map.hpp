@@ -21,6 +21,11 @@ auto entry_around(Map& entries, std::uintptr_t address) noexcept {
   return address - found->first < found->second.size ? found : entries.end();
 }
 
+/// Whether one block keeps all of such a segment.
+inline bool goes_whole(const segment_label& label) noexcept {
+  return label.fixed || (label.small && label.pool == no_private_pool);
+}
+
 class segment_map {
  public:
   struct segment {
@@ -59,8 +64,7 @@ class segment_map {
     const auto upper = std::next(lower);
     if (upper == segments_.end() || lower->first + lower->second.size != upper->first) return false;
     const auto key = [](const segment_label& of) { return std::tie(of.pool, of.stream, of.small, of.fixed); };
-    if (lower->second.label.goes_whole() || key(lower->second.label) != key(upper->second.label))
-      return false;
+    if (goes_whole(lower->second.label) || key(lower->second.label) != key(upper->second.label)) return false;
     lower->second.size += upper->second.size;
     segments_.erase(upper);
     return true;
