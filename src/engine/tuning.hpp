@@ -113,6 +113,10 @@ inline constexpr std::size_t modest_pool = 4096 * mebibyte, few_blocks = 5;
 /// While a pool has time to spare, a page is about this part of its live peak, or as large as a medium block.
 inline constexpr std::size_t fine_pages_in_peak = 256;
 
+/// A pool that was trimmed twice in this time gives its largest blocks pages of this size.
+inline constexpr std::chrono::seconds two_frequent_trims{2};
+inline constexpr std::size_t passing_page = 128 * mebibyte;
+
 /// A pool may spend this part of its time on moves and sweeps, and as much on tokens.
 inline constexpr int time_per_credit = 50;
 

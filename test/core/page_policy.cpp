@@ -91,7 +91,7 @@ TEST_CASE("a pool that grows fast takes large pages, whatever the size of its bl
   for (void* block : blocks) pool.free(stream, block);
 }
 
-TEST_CASE("a pool takes small pages while it has the time, and large ones again after a trim") {
+TEST_CASE("a pool takes small pages while it has the time, and large ones while it keeps being trimmed") {
   checked_machine machine;
   const subject pool{on_pages};
   const auto pages_for_a_gibibyte = [&] {
@@ -103,9 +103,9 @@ TEST_CASE("a pool takes small pages while it has the time, and large ones again 
   machine.advance(3000);
   CHECK(pages_for_a_gibibyte() == 128);
   CHECK(pages_for_a_gibibyte() == 32);
+  CHECK(pages_for_a_gibibyte() == 8);
   machine.advance(100'000);
-  pages_for_a_gibibyte();
-  CHECK(pages_for_a_gibibyte() == 32);
+  CHECK(pages_for_a_gibibyte() == 128);
 }
 
 TEST_CASE("lesser blocks that were allocated among large ones keep none of their pages") {

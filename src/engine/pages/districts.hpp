@@ -55,8 +55,6 @@ class districts {
     return page_size_within(all_[of(wanted)].created + new_bytes);
   }
 
-  [[nodiscard]] std::size_t created_bytes() const noexcept { return all_[large].created; }
-
   [[nodiscard]] placement::fit judge(name asking, const block& roomy) const noexcept {
     for (const name other : {small, medium, large}) {
       const extent rest = all_[other].rest;

@@ -123,7 +123,8 @@ class page_supplier final : public run_supplier {
       const std::size_t page_size = page_size_for(wanted, made.new_bytes);
       // A block of several pages ends its last one, so that its memory can move and go without a rest.
       const bool is_exact =
-          wanted.exhausted || made.closes || (wanted.grown == nullptr && made.new_bytes > 2 * page_size);
+          wanted.exhausted || made.closes ||
+          (wanted.grown == nullptr && made.new_bytes > 2 * std::min(page_size, largest_page));
       new_bytes = is_exact ? made.new_bytes : std::min(round_up(made.new_bytes, page_size), room);
       mapping.emplace(current.lock, aliases_, new_bytes, page_size);
       withhold(*mapping, made, wanted, own);
@@ -196,9 +197,10 @@ class page_supplier final : public run_supplier {
     if (wanted.grown != nullptr)
       return limited(page_size_within((wanted.grown->size + wanted.size) / steps_in_growth));
     const std::size_t peak = slack_.peak_with(live_bytes(wanted)), limit = cache_.store.capacity;
-    // A pool that keeps being trimmed, or whose threads hold each other up in the driver, wants few calls
-    // above all.
-    if (districts_.created_bytes() / 2 > std::max(peak, cache_.gauge.peak()) || cache_.heaps.threads() > 2)
+    const bool is_passing = slack_.is_trimmed_often();
+    if (is_passing && new_bytes > 2 * largest_page && !is_bounded(cache_)) return passing_page;
+    // Threads hold each other up in the driver.
+    if (is_passing || cache_.heaps.threads() > 2)
       return limited(districts_.page_size_in_haste(wanted, new_bytes));
     const std::size_t quick =
         limited(districts_.page_size(wanted, new_bytes, limit != SIZE_MAX ? limit : peak));

@@ -5,6 +5,9 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
+#include <optional>
+#include <utility>
 
 #include "../core/time_credit.hpp"
 
@@ -56,7 +59,14 @@ class slack_policy {
     return thrifty_misses_left_ != 0;
   }
 
-  void forget_peak() noexcept { peak_ = 0; }
+  void forget_peak() noexcept {
+    if (std::exchange(peak_, 0) != 0) trims_ = {trims_[1], read_clock()};
+  }
+
+  /// If so, what it maps now will soon go again.
+  [[nodiscard]] bool is_trimmed_often() const noexcept {
+    return trims_[0] && read_clock() - *trims_[0] < two_frequent_trims;
+  }
 
  private:
   std::size_t earned(std::size_t peak) noexcept {
@@ -72,6 +82,7 @@ class slack_policy {
   std::size_t peak_ = 0;     ///< Of the live bytes at misses. Hits can pass it only within what the pool has.
   bool has_shared_ = false;  ///< In the present miss.
   std::uint64_t thrifty_misses_left_ = 0;
+  std::array<std::optional<time_credit::duration>, 2> trims_;  ///< The times of the last two.
   time_credit credit_{first_credit, most_credit};
 };
 
