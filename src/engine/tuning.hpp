@@ -135,6 +135,9 @@ constexpr std::size_t usual_slack(std::size_t peak) noexcept { return peak / 25 
 /// much.
 inline constexpr std::size_t peaks_in_deep_slack = 6;
 
+/// After the card has refused a page, the pool moves what it can for this long.
+inline constexpr std::chrono::milliseconds full_card_pause{100};
+
 /// A pool stays thrifty for this many misses.
 inline constexpr std::uint64_t thrifty_misses = 65536;
 

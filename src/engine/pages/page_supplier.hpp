@@ -132,7 +132,7 @@ class page_supplier final : public run_supplier {
     const bool mapped = mapping->run(made.base, [&](extent span) CUPOOL_LOCKED {
       districts_.note_mapping(districts::of(wanted), span, span.base + made.rest, new_bytes);
     });
-    if (new_bytes != 0) is_card_full_ = !mapped;
+    if (!mapped) slack_.note_full_card();
     current.find_heap_again();  // Before the blocks beside the hole are free again, since it can release the
                                 // mutex.
     return mapped;

@@ -63,8 +63,9 @@ class run_supplier : public supplier, protected placement {
     if (wanted.size > cache_.can.most_bytes) return nullptr;
     const std::size_t live = live_bytes(wanted);
     void* const found = search(wanted);
-    if (found != nullptr) slack_.note_live(live);
-    if (found != nullptr) fence_ahead(wanted);
+    if (found == nullptr) return nullptr;
+    slack_.note_live(live);
+    fence_ahead(wanted);
     return found;
   }
 
@@ -76,7 +77,7 @@ class run_supplier : public supplier, protected placement {
   /// What the slack leaves for new memory. Small segments may add a little, rather than lie among large
   /// blocks.
   std::size_t headroom(const run_request& wanted) noexcept CUPOOL_LOCKED {
-    if (wanted.exhausted || is_card_full_) return 0;
+    if (wanted.exhausted || slack_.is_card_full()) return 0;
     const std::size_t live = live_bytes(wanted);
     const std::size_t apart = wanted.kind() == segment_kind::small ? slack_.tight_slack(live) : 0;
     return saturating_minus(slack_.roomy_bytes(live) + apart,
@@ -85,7 +86,6 @@ class run_supplier : public supplier, protected placement {
 
   cache_core& cache_;
   slack_policy slack_ CUPOOL_POOL_GUARDED;
-  bool is_card_full_ CUPOOL_POOL_GUARDED = false;  ///< The last try to grow has failed.
 
  private:
   void* search(run_request& wanted) CUPOOL_LOCKED {
@@ -93,10 +93,8 @@ class run_supplier : public supplier, protected placement {
     keep_to_thrift(wanted.current.own_heap());
     if (void* found = wanted.take(fit::good)) return found;
     // Streams that keep taking each other's memory never get to hit.
-    if (void* found = wanted.size <= largest_page && slack_.is_in_debt()
-                          ? take_new(wanted, growth::within_headroom)
-                          : nullptr)
-      return found;
+    const bool grows_first = wanted.size <= largest_page && slack_.is_in_debt();
+    if (void* found = grows_first ? take_new(wanted, growth::within_headroom) : nullptr) return found;
     if (void* found = sweep_and_take(wanted, fit::good)) return found;
     if (void* found = take_new(wanted, growth::within_headroom)) return found;
     if (void* found = take_any(wanted)) return found;

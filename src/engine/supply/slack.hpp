@@ -59,6 +59,10 @@ class slack_policy {
     return thrifty_misses_left_ != 0;
   }
 
+  /// For a while, the pool then has no slack to grow into.
+  void note_full_card() noexcept { full_until_ = read_clock() + full_card_pause; }
+  [[nodiscard]] bool is_card_full() const noexcept { return read_clock() < full_until_; }
+
   void forget_peak() noexcept {
     if (std::exchange(peak_, 0) != 0) trims_ = {trims_[1], read_clock()};
   }
@@ -83,6 +87,7 @@ class slack_policy {
   bool has_shared_ = false;  ///< In the present miss.
   std::uint64_t thrifty_misses_left_ = 0;
   std::array<std::optional<time_credit::duration>, 2> trims_;  ///< The times of the last two.
+  time_credit::duration full_until_{0};
   time_credit credit_{first_credit, most_credit};
 };
 
