@@ -109,7 +109,8 @@ class EitherDriver:
                 limit = free["live_peak_bytes"] * 103 // 100
                 self.assertLessEqual(free["reserved_peak_bytes"], free["live_peak_bytes"] * 106 // 100)
                 limited = self.cupool("--backing", "pages", "--max-pool-size", limit, trace)
-                self.assertLessEqual(limited["reserved_peak_bytes"], limit + (96 << 20))  # The limit's margin.
+                margin = 96 << 20
+                self.assertLessEqual(limited["reserved_peak_bytes"], limit + margin)
 
     def test_the_backing_comes_from_the_flag_or_the_environment_and_leaves_the_baseline_alone(self):
         usual = self.replay("-")
