@@ -141,7 +141,7 @@ class order_oracle {
                         CUstream quiet) CUPOOL_UNLOCKED {
     const std::unique_ptr<CUmemPoolHandle_st, void (*)(CUmemoryPool)> owner{pool, destroy_pool};
     for (const CUdeviceptr block : held) free_to_pool(block, quiet);
-    synchronize(quiet);
+    detail::synchronize(quiet);
   }
 
   /// Null if the machine has no host pools. A device pool would take 32 MiB of the card.
