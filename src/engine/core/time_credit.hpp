@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <utility>
 
 #include "../../driver/load.hpp"
 #include "../tuning.hpp"
