@@ -1,4 +1,5 @@
 // Pages on machines that the GPU cannot stand for: a failing driver, little room, and several GPUs.
+#include <array>
 #include <cmath>
 #include <core/probe.hpp>
 #include <core/scattered.hpp>
@@ -217,4 +218,52 @@ TEST_CASE("no page is created while the driver's pool has the room that the limi
   pool.free(busy, pool.allocate(busy, 1000 * MiB));
   pool.free(other, pool.allocate(other, 500 * MiB));
   CHECK(pool.statistics().peak_reserved_bytes <= 1152 * MiB);
+}
+
+TEST_CASE("a request whose pages the driver refuses leaves no slack behind") {
+  checked_machine machine;
+  CUstream stream = machine.create_stream();
+  const scattered_pool all{stream};
+  machine.fail("cuMemCreate", CUDA_ERROR_OUT_OF_MEMORY, 1000);
+  CHECK_THROWS_AS(all.pool.allocate(stream, 1000 * MiB), out_of_memory);
+  machine.fail("cuMemCreate", CUDA_SUCCESS, 0);
+  machine.advance(1000);
+  all.open_gaps();
+  all.pool.free(stream, all.pool.allocate(stream, all_gaps));
+  CHECK(all.reserved() == 2 * all_gaps);
+  all.free_the_rest();
+}
+
+TEST_CASE("a request of a known size for which live blocks leave the card no room waits for nothing") {
+  simulator::machine_description description;
+  description.gpus[0].memory = 1024 * MiB;
+  checked_machine machine{description};
+  const subject pool{on_pages};
+  CUstream busy = machine.create_stream();
+  void* const kept = pool.allocate(cpu, 600 * MiB);
+  machine.keep_busy(busy, 1000);
+  pool.free(busy, pool.allocate(busy, 100 * MiB));
+  CHECK_THROWS_AS(pool.allocate(cpu, 600 * MiB), out_of_memory);
+  CHECK(machine.is_busy(busy));
+  pool.free(cpu, kept);
+}
+
+TEST_CASE("the old ends of a carried block wait for their copy") {
+  checked_machine machine;
+  const subject pool{on_pages};
+  CUstream stream = machine.create_stream();
+  pool.free(stream, pool.allocate(stream, 512 * MiB));
+  // These three lie across its pages.
+  std::array<void*, 3> blocks{pool.allocate(stream, 20 * MiB), pool.allocate(stream, 400 * MiB),
+                              pool.allocate(stream, 92 * MiB)};
+  machine.synchronize(stream);
+  const void* const before = blocks[1];
+  machine.keep_busy(stream, 1000);
+  machine.write(stream, blocks[1], 400 * MiB, 1);
+  REQUIRE(pool.resize(stream, blocks[1], 400 * MiB, 450 * MiB));
+  REQUIRE(blocks[1] != before);
+  std::vector<void*> others(40);
+  for (void*& other : others) machine.expect_unused(nullptr, other = pool.allocate(cpu, 2 * MiB), 2 * MiB);
+  for (void* other : others) pool.free(cpu, other);
+  for (void* live : blocks) pool.free(stream, live);
 }
