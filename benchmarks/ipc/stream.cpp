@@ -42,7 +42,7 @@ class process_end {
   void start() {
     require(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
     load_sharing();
-    board_.emplace(board_file_.get(), ipc::detail::current_context());
+    board_.emplace(board_file_.get(), stream_);
     require(cudaHostRegister(ring_, ring_bytes, cudaHostRegisterDefault));
     require(cudaMalloc(&staging_, buffer_bytes));
   }

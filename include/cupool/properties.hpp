@@ -27,8 +27,8 @@ inline constexpr std::size_t default_alignment = 256;
 enum class backing {
   automatic,    ///< What `CUPOOL_BACKING` names, if that can serve the pool. Otherwise `driver_pool`.
   driver_pool,  ///< The driver's pool, which `get()` returns.
-  pages,  ///< Pages that cupool maps and moves itself. For device pools that cache and are not shareable.
-  plain,  ///< Ordinary allocations, which every CUDA call accepts. For pools that are not shareable.
+  pages,        ///< Pages that cupool maps and moves itself. For device pools that cache.
+  plain,        ///< Ordinary allocations, which every CUDA call accepts. For pools that are not shareable.
 };
 
 enum class peer_access { read_write, read_only };

@@ -15,6 +15,7 @@ import sys
 import time
 
 import cupool
+import patterns
 import workloads
 
 # The values are for PYTORCH_ALLOC_CONF, which PyTorch reads when it is loaded.
@@ -24,6 +25,7 @@ TORCH_ALLOCATORS = {
     "cudaMallocAsync": "backend:cudaMallocAsync",
     "cupool": "",
 }
+PATTERN_ALLOCATORS = {name: TORCH_ALLOCATORS[name] for name in ("cupool", "default", "expandable_segments")}
 CUPY_ALLOCATORS = {"default": "", "cupool": ""}
 STEPS_PER_ROUND = {
     "train": 5,
@@ -39,6 +41,7 @@ STEPS_PER_ROUND = {
     "cupy_small": 10,
     "cupy_large": 10,
 }
+NAMES = [*STEPS_PER_ROUND, *patterns.ALL]
 MIB = 2**20
 
 
@@ -63,12 +66,30 @@ def peaks(workload, allocator):
     return {"reserved": reserved, "live": cuda.memory_stats()["requested_bytes.all.peak"]}
 
 
+def rounds_of(workload, allocator, synchronize):
+    if workload in patterns.ALL:
+        run = patterns.ALL[workload]()
+        while True:
+            yield run()
+    step = (workloads.TORCH | workloads.CUPY)[workload](full=True)
+    while True:
+        synchronize()
+        start = time.perf_counter()
+        for _ in range(STEPS_PER_ROUND[workload]):
+            step()
+        synchronize()
+        seconds = (time.perf_counter() - start) / STEPS_PER_ROUND[workload]
+        yield {"seconds": seconds, **peaks(workload, allocator)}
+
+
 def serve(workload, allocator):
     """Answers each line on standard input by running a round, and writing a line of JSON."""
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    if workload in workloads.TORCH:
+    if workload not in workloads.CUPY:
         import torch
+
+        patterns.load_torch()
 
         if workload in workloads.MODELS:
             getattr(importlib.import_module("transformers"), workloads.MODELS[workload])
@@ -81,16 +102,9 @@ def serve(workload, allocator):
         install()
     print("{}", file=replies)
 
-    step = None
+    rounds = rounds_of(workload, allocator, synchronize)
     for _ in sys.stdin:
-        step = step or (workloads.TORCH | workloads.CUPY)[workload](full=True)
-        synchronize()
-        start = time.perf_counter()
-        for _ in range(STEPS_PER_ROUND[workload]):
-            step()
-        synchronize()
-        seconds = (time.perf_counter() - start) / STEPS_PER_ROUND[workload]
-        print(json.dumps({"seconds": seconds, **peaks(workload, allocator)}), file=replies)
+        print(json.dumps(next(rounds)), file=replies)
 
 
 class Worker:
@@ -118,12 +132,13 @@ class Worker:
         return json.loads(line)
 
 
-def measure(workers, rounds):
-    """The first round loads kernels, and is not timed."""
-    for worker in workers:
-        worker.ask()
-    for worker in workers:
-        worker.answer()
+def measure(workers, rounds, *, warms_up):
+    """To warm up, they run one more round first, all at once. It loads kernels, and is not timed."""
+    if warms_up:
+        for worker in workers:
+            worker.ask()
+        for worker in workers:
+            worker.answer()
     for turn in range(rounds):
         first = turn % len(workers)
         for worker in workers[first:] + workers[:first]:
@@ -151,41 +166,87 @@ def report(workload, workers):
         print("| " + " | ".join(cells) + " |", flush=True)
 
 
+def report_pattern(workers):
+    for row in workers["default"].rounds[0]:
+        cells = [row]
+        for worker in workers.values():
+            (first, _), *later = (entry[row] for entry in worker.rounds)
+            median = statistics.median(seconds for seconds, _ in later)
+            cells.append(f"{1000 * median:,.2f} ({1000 * first:,.2f}) / {later[-1][1] / MIB:,.0f}")
+        print("| " + " | ".join(cells) + " |", flush=True)
+
+
+def print_heading(*columns):
+    print("\n| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|")
+
+
+def allocators_of(workload):
+    if workload in patterns.ALL:
+        return PATTERN_ALLOCATORS
+    return TORCH_ALLOCATORS if workload in workloads.TORCH else CUPY_ALLOCATORS
+
+
+def run(workload, workers, rounds):
+    """Says whether it could."""
+    try:
+        measure(list(workers.values()), rounds, warms_up=workload not in patterns.ALL)
+        report_pattern(workers) if workload in patterns.ALL else report(workload, workers)
+        return True
+    except (RuntimeError, BrokenPipeError) as error:
+        print(error, file=sys.stderr)
+        return False
+    finally:
+        for worker in workers.values():
+            worker.process.terminate()
+        for worker in workers.values():
+            worker.process.wait()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(STEPS_PER_ROUND)}; by default all")
+    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(NAMES)}; by default all")
     parser.add_argument("--rounds", type=int, default=12, help="at least 2")
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if not set(arguments.workloads) <= set(STEPS_PER_ROUND) or arguments.rounds < 2:
+    if not set(arguments.workloads) <= set(NAMES) or arguments.rounds < 2:
         parser.error("unknown workload, or too few rounds")
     if arguments.serve:
         return serve(arguments.workloads[0], arguments.serve)
 
     # All start together, because importing takes longer than measuring. None touches the GPU before its turn.
     everyone = {}
-    for workload in arguments.workloads or STEPS_PER_ROUND:
-        allocators = TORCH_ALLOCATORS if workload in workloads.TORCH else CUPY_ALLOCATORS
+    for workload in arguments.workloads or NAMES:
+        allocators = allocators_of(workload)
         everyone[workload] = {name: Worker(workload, name, setting) for name, setting in allocators.items()}
     for workers in everyone.values():
         for worker in workers.values():
             worker.answer()
 
-    print("| Workload | Allocator | Mean step, ms | Time ÷ default: median (quartiles) ", end="")
-    print("| Peak reserved, MiB | ÷ default | ÷ live peak |\n" + "|---" * 7 + "|")
-    status = 0
-    for workload, workers in everyone.items():
-        try:
-            measure(list(workers.values()), arguments.rounds)
-            report(workload, workers)
-        except (RuntimeError, BrokenPipeError) as error:
-            print(error, file=sys.stderr)
-            status = 1
-        for worker in workers.values():
-            worker.process.terminate()
-        for worker in workers.values():
-            worker.process.wait()
-    return status
+    jobs = [name for name in everyone if name not in patterns.ALL]
+    tables = [
+        (
+            jobs,
+            [
+                "Workload",
+                "Allocator",
+                "Mean step, ms",
+                "Time ÷ default: median (quartiles)",
+                "Peak reserved, MiB",
+                "÷ default",
+                "÷ live peak",
+            ],
+        ),
+        (
+            [name for name in everyone if name in patterns.ALL],
+            ["Median ms (first round) / reserved MiB", *PATTERN_ALLOCATORS],
+        ),
+    ]
+    done = []
+    for names, columns in tables:
+        if names:
+            print_heading(*columns)
+        done += [run(name, everyone[name], arguments.rounds) for name in names]
+    return 0 if all(done) else 1
 
 
 if __name__ == "__main__":

@@ -106,6 +106,10 @@ def ready():
     """Unpickling this imports the module."""
 
 
+def echo(buffer):
+    return buffer
+
+
 def check_argument(buffer, value):
     assert holds(buffer, value)
 

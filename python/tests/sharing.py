@@ -180,6 +180,13 @@ def a_tensor_that_the_sender_has_dropped(ask):
     ask(drop_held)
 
 
+def new_pages_at_an_old_address(ask):
+    exchange(ask, [filled(512 * MIB, 10)])
+    torch.cuda.ipc_collect()
+    torch.cuda.empty_cache()
+    exchange(ask, [filled(512 * MIB, 20)])
+
+
 def a_graphs_output(ask):
     source, graph = filled(8 * MIB, 1), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -234,6 +241,7 @@ def share_everything(sender, receiver):
         a_tensor_in_recycled_memory,
         a_tensor_that_is_still_being_written,
         a_tensor_that_the_sender_has_dropped,
+        new_pages_at_an_old_address,
         a_graphs_output,
         tensors_in_a_mem_pool,
         a_pickle_that_names_only_pytorch,

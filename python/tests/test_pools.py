@@ -71,7 +71,7 @@ def test_properties_that_contradict_each_other_are_named():
         with pytest.raises(ValueError, match=r"initial_pool_size.*max_pool_size"):
             DeviceMemoryPool(initial_pool_size=64 * MIB, max_pool_size=MIB)
         with pytest.raises(ValueError, match=r"shareable.*backing"):
-            DeviceMemoryPool(shareable=True, backing="pages")
+            DeviceMemoryPool(shareable=True, backing="plain")
 
 
 def test_a_bad_argument_of_a_method_is_named():

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import multiprocessing
 import os
 import pickle
@@ -22,7 +23,8 @@ pytestmark = everywhere
 
 spawn = multiprocessing.get_context("spawn")
 each_start = pytest.mark.parametrize("start", ["spawn", "forkserver"])
-each_kind = pytest.mark.parametrize("kind", [DeviceMemoryPool, PinnedMemoryPool])
+on_pages = pytest.param(functools.partial(DeviceMemoryPool, backing="pages"), id="pages")
+each_kind = pytest.mark.parametrize("kind", [DeviceMemoryPool, PinnedMemoryPool, on_pages])
 
 
 def shareable(driver, kind=DeviceMemoryPool):
@@ -101,6 +103,15 @@ def test_an_executor_changes_a_buffer_in_place_and_returns_it(driver, kind, star
         assert holds(original, 4)
     del future, original
     assert comes_back(pool)
+
+
+def test_a_buffer_on_pages_is_sent_on_by_its_receiver(driver):
+    pool = shareable(driver, functools.partial(DeviceMemoryPool, backing="pages"))
+    with executor() as workers:
+        for value in (1, 2):
+            with workers.submit(parties.echo, fill(pool.allocate(SIZE), value)).result() as back:
+                assert holds(back, value)
+        assert comes_back(pool)
 
 
 def test_a_workers_buffer_passes_through_its_parent_to_another_worker(driver):

@@ -205,3 +205,33 @@ def test_empty_cache_releases_memory_after_a_failed_capture():
     del graph
     gc.collect()
     check_that_memory_comes_and_goes()
+
+
+@pytest.mark.parametrize("joins", [True, False])
+def test_a_capture_reuses_a_recorded_tensor_only_after_a_join(joins):
+    def fork_and_join():
+        torch._C._accelerator_setAllocatorSettings("graph_capture_record_stream_reuse:True")
+        side, total = torch.cuda.Stream(), torch.zeros(4 * MIB, device="cuda")
+
+        def work():
+            main = torch.cuda.current_stream()
+            for value in range(16):
+                part = torch.full_like(total, value)
+                side.wait_stream(main)
+                with torch.cuda.stream(side):
+                    torch.cuda._sleep(2_000_000)
+                    total.add_(part)
+                part.record_stream(side)
+                del part
+                if joins:
+                    main.wait_stream(side)
+                    total.add_(0)
+            main.wait_stream(side)
+
+        graph, _ = captured(work)
+        graph.replay()
+        assert value_of(total) == sum(range(16))
+        return torch.cuda.memory_reserved()
+
+    stock, ours = on_both(fork_and_join)
+    assert not joins or ours <= stock

@@ -203,3 +203,38 @@ def test_a_forked_child_can_read_a_pinned_tensor_if_it_can_on_the_stock_allocato
 
     stock, ours = on_both(scenario)
     assert ours >= stock
+
+
+def test_pinned_memory_stays_near_its_live_peak_while_sizes_grow_and_waits_for_no_kernel():
+    def offload():
+        load_kernels()
+        side = torch.cuda.Stream()
+        for mebibytes in range(8, 25, 2):
+            source = block(mebibytes, mebibytes)
+            torch.cuda.synchronize()
+            with torch.cuda.stream(side):
+                torch.cuda._sleep(3_000_000_000 if mebibytes == 12 else 1)
+            copies = [pinned(mebibytes).copy_(source, non_blocking=True) for _ in range(16)]
+            assert mebibytes != 12 or not side.query()
+            torch.cuda.synchronize()
+            assert [value_of(copy.cuda()) for copy in copies] == [mebibytes] * 16
+            del copies
+        peak = host_statistic("allocated_bytes.peak")
+        torch._C._host_emptyCache()
+        assert host_statistic("allocated_bytes.current") <= 2 * MIB
+        return peak
+
+    stock, ours = on_both(offload)
+    assert ours <= min(stock, 1.25 * 16 * 24 * MIB)
+
+
+def test_a_small_pinned_tensor_does_not_keep_a_freed_backup():
+    def keep_one():
+        pinned(256)
+        kept = pinned(4, 3)
+        torch._C._host_emptyCache()
+        assert value_of(kept) == 3
+        return host_statistic("allocated_bytes.current")
+
+    stock, ours = on_both(keep_one)
+    assert ours <= stock

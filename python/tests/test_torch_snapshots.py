@@ -245,3 +245,20 @@ def test_pytorchs_viewer_opens_a_dumped_snapshot(tmp_path):
     for plot in (viewer.trace_plot, viewer.segment_plot):
         assert "snapshot.pickle" in plot(snapshot)
     return [line for line in summary.splitlines() if line.startswith("total_allocated")]
+
+
+@same_on_both
+def test_growth_and_empty_cache_are_in_the_history_with_their_stacks():
+    def grow():
+        empty(64 * MIB)
+
+    def shrink():
+        torch.cuda.empty_cache()
+
+    record()
+    grow()
+    shrink()
+    for actions, caller in ((GROWTH, "grow"), (SHRINKAGE, "shrink")):
+        events = history(actions)
+        assert sum(event["size"] for event in events) >= 64 * MIB
+        assert all(caller in functions(event) for event in events), events

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cupool/detail/base/extent.hpp>
 #include <optional>
+#include <vector>
 
 #include "../driver/service_context.hpp"
 #include "waiting.hpp"
@@ -12,6 +13,19 @@ CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
 class page_map;
+
+/// Makes one allocation of the memory of several, without waiting for the device. Thread-safe.
+struct allocation_joiner {
+  /// It can become true later, and then stays so.
+  [[nodiscard]] virtual bool can_join() const noexcept = 0;
+
+  /// Gives an allocation of `bytes`, at least those of `parts`, which no work uses any more. They then count
+  /// as released. Zero if it cannot. Then, and if it throws, they stay as they were.
+  virtual std::uintptr_t join(const std::vector<extent>& parts, std::size_t bytes) CUPOOL_UNLOCKED = 0;
+
+ protected:
+  ~allocation_joiner() = default;
+};
 
 /// Thread-safe. Every call can block, so none is made under the pool's mutex. All but `release` and `usage`
 /// need a `driver_scope`, and throw if the driver fails.
@@ -34,6 +48,8 @@ class memory_source {
     page_map* remapper = nullptr;
     /// Where graph groups map their memory. Null if they cannot.
     page_map* scratch = nullptr;
+    /// Null if its allocations can never be joined.
+    allocation_joiner* joiner = nullptr;
   };
 
   explicit memory_source(int device) noexcept : service{device} {}

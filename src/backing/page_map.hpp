@@ -78,11 +78,14 @@ class page_map {
     return address < below.end() ? below : extent{};
   }
 
-  /// The page that is mapped from `base`, or null.
-  [[nodiscard]] shared_page page_from(std::uintptr_t base) const noexcept {
+  /// All that overlap `span`, from the lowest up. Empty if its start is not mapped.
+  [[nodiscard]] std::vector<placed_page> pages_under(extent span) const {
+    const extent first = page_at(span.base);
+    std::vector<placed_page> found;
     const mutex_lock lock{table_mutex_};
-    const auto found = table_.find(base);
-    return found != table_.end() ? found->second : nullptr;
+    for (auto entry = table_.find(first.base); entry != table_.end() && entry->first < span.end(); ++entry)
+      found.push_back({{entry->first, entry->second->size}, entry->second});
+    return found;
   }
 
   /// Gives the pages descriptors for other processes, if the device has such. Comes before the first page.

@@ -22,6 +22,10 @@ class paged_source final : public device_source {
     abilities_.most_bytes = total;
     abilities_.remapper = &pages_.emplace(service, total, round_up(std::min(total, 4 * limit), zone),
                                           [this](std::size_t coming) { return note_growth(coming); });
+    if (properties.allocation_handle_type != cudaMemHandleTypeNone) {
+      pages_->make_shareable();
+      if (!pages_->is_shareable()) unsupported(action, "the device cannot share pages");
+    }
     if (!pages_->addresses.widen(round_up(std::min(limit, least_range), zone)))
       unsupported(action, "the process has no address space left for it");
     device_source::set_attribute(CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, 0);

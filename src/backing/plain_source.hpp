@@ -26,7 +26,7 @@ inline location choose_node(location wanted, int device, const std::string& acti
   return location::host();
 }
 
-class plain_source final : public pool_source {
+class plain_source final : public pool_source, allocation_joiner {
  public:
   /// `device` is the GPU that the pool is for.
   plain_source(memory_kind kind, location place, int device, const memory_pool_properties& properties)
@@ -51,6 +51,7 @@ class plain_source final : public pool_source {
                       host_memory_size());
     }
     abilities_.releases_in_order = false;
+    if (kind == memory_kind::pinned) abilities_.joiner = this;
     abilities_.most_bytes = memory_->most_bytes();
     settings_[CU_MEMPOOL_ATTR_RELEASE_THRESHOLD] = properties.release_threshold;
     settings_[CU_MEMPOOL_ATTR_REUSE_FOLLOW_EVENT_DEPENDENCIES] =
@@ -64,8 +65,12 @@ class plain_source final : public pool_source {
 
   void share_with_children() noexcept override { memory_->in_child = inheritance::shared; }
 
-  std::uintptr_t acquire(std::size_t bytes, CUstream /*stream*/) override {
-    const std::uintptr_t base = memory_->allocate(bytes);
+  std::uintptr_t acquire(std::size_t bytes, CUstream /*stream*/) override { return join({}, bytes); }
+
+  [[nodiscard]] bool can_join() const noexcept override { return memory_->can_join(); }
+
+  std::uintptr_t join(const std::vector<extent>& parts, std::size_t bytes) override {
+    const std::uintptr_t base = memory_->allocate(bytes, parts);
     note_growth();
     return base;
   }

@@ -36,6 +36,23 @@ inline void* map_host_pages(std::size_t bytes, inheritance in_child = inheritanc
 
 inline void unmap_host_pages(void* base, std::size_t bytes) noexcept { munmap(base, round_up(bytes, zone)); }
 
+/// Maps the memory of shared mappings once more, side by side from `base`, in place of what is there.
+inline bool map_again(const std::vector<extent>& mappings, void* base) noexcept {
+  auto* next = static_cast<char*>(base);
+  for (const extent one : mappings) {
+    if (mremap(reinterpret_cast<void*>(one.base), 0, one.size, MREMAP_MAYMOVE | MREMAP_FIXED, next) ==
+        MAP_FAILED)
+      return false;
+    next += one.size;
+  }
+  return true;
+}
+
+/// A shared mapping keeps its contents, but no longer counts as resident.
+inline void forget_residence(extent mapping) noexcept {
+  madvise(reinterpret_cast<void*>(mapping.base), mapping.size, MADV_DONTNEED);
+}
+
 inline std::size_t host_memory_size() noexcept {
   return static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES)) * static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
 }

@@ -43,8 +43,9 @@ inline std::uintptr_t allocate_on_host(std::size_t bytes) CUPOOL_UNLOCKED {
   return succeeded(result, driver().host_allocate.symbol) ? reinterpret_cast<std::uintptr_t>(base) : 0;
 }
 
-inline std::uintptr_t allocate_registered(std::size_t bytes, location place,
-                                          inheritance in_child) CUPOOL_UNLOCKED {
+/// It starts with the memory of the shared mappings in `reused`.
+inline std::uintptr_t allocate_registered(std::size_t bytes, location place, inheritance in_child,
+                                          const std::vector<extent>& reused) CUPOOL_UNLOCKED {
   struct call {
     void* base;
     std::size_t bytes;
@@ -57,7 +58,7 @@ inline std::uintptr_t allocate_registered(std::size_t bytes, location place,
     asked.result = driver().host_register(asked.base, asked.bytes,
                                           CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP);
   };
-  driver().populate(made.base, bytes, pin, &made);
+  if (map_again(reused, made.base)) driver().populate(made.base, bytes, pin, &made);
   if (made.result != CUDA_SUCCESS) unmap_host_pages(made.base, bytes);
   return succeeded(made.result, driver().host_register.symbol) ? reinterpret_cast<std::uintptr_t>(made.base)
                                                                : 0;

@@ -36,6 +36,7 @@ class exhaustion {
 
   void* run() CUPOOL_UNLOCKED {
     const profiler_range range{"reclaim"};
+    cache_.reclaimers.await(reclaimer::occasion::released_pages);
     cache_.reclaimers.run(reclaimer::occasion::exhaustion_or_trim);
     if (is_hopeless()) return nullptr;
     cache_.others.sweep_ended(waiting::forbidden);

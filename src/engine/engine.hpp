@@ -8,7 +8,7 @@
 #include "handler.hpp"
 #include "pages/page_supplier.hpp"
 #include "reclaimers.hpp"
-#include "supply/plain_supplier.hpp"
+#include "supply/joining_supplier.hpp"
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
@@ -16,6 +16,7 @@ namespace detail {
 inline std::unique_ptr<supplier> make_supplier(cache_core& cache) {
   if (!cache.cuts_runs) return std::make_unique<chunk_supplier>();
   if (cache.can.remapper != nullptr) return std::make_unique<page_supplier>(cache);
+  if (cache.can.joiner != nullptr) return std::make_unique<joining_supplier>(cache);
   return std::make_unique<plain_supplier>(cache);
 }
 

@@ -41,6 +41,7 @@ inline bool charge(engine& cache, std::size_t bytes) CUPOOL_UNLOCKED {
   const std::size_t excess =
       saturating_minus(cache.store.bytes() + cache.store.charged, cache.store.capacity);
   cache.supplies->release(lock, bytes + excess, waiting::forbidden);
+  lock.unlocked([&] { cache.reclaimers.await(reclaimer::occasion::released_pages); });
   if (bytes > cache.store.room()) return false;
   cache.store.charged += bytes;
   return true;

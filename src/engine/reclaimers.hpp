@@ -7,7 +7,9 @@
 #include <vector>
 
 #include "../base/mutex.hpp"
+#include "../driver/load.hpp"
 #include "terms.hpp"
+#include "tuning.hpp"
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
@@ -34,6 +36,11 @@ class reclaimer_set {
       if (const std::shared_ptr<reclaimer> target = entry.lock()) more = target->reclaim(why) || more;
     }
     return more;
+  }
+
+  /// Runs them until no more will come back, or for about a second.
+  void await(reclaimer::occasion why) CUPOOL_UNLOCKED {
+    for (int pauses = 0; run(why) && pauses < pauses_for_others; ++pauses) pause_for_gpu();
   }
 
  private:

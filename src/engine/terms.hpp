@@ -41,7 +41,11 @@ struct loan {
 
 /// Something outside the cache that keeps its memory, such as a channel to another process.
 struct reclaimer {
-  enum class occasion { miss, exhaustion_or_trim };
+  enum class occasion {
+    miss,
+    exhaustion_or_trim,
+    released_pages,  ///< Their memory is free only once no other process maps them.
+  };
 
   virtual ~reclaimer() = default;
 

@@ -42,6 +42,7 @@ inline bool trim_source(engine& cache, std::size_t keep) CUPOOL_UNLOCKED {
   }
   await_returns(cache);
   cache.source->trim_to(keep);
+  cache.reclaimers.await(reclaimer::occasion::released_pages);
   const std::optional<memory_source::reservation> left = cache.source->usage();
   return left && left->bytes <= keep;
 }
@@ -60,9 +61,7 @@ inline void trim_finished(engine& cache, std::size_t keep) CUPOOL_UNLOCKED {
 inline void trim(engine& cache, std::size_t keep) CUPOOL_UNLOCKED {
   const profiler_range range{"trim"};
   const driver_scope scope{cache.source->service};
-  for (int pauses = 0;
-       cache.reclaimers.run(reclaimer::occasion::exhaustion_or_trim) && pauses < pauses_for_others; ++pauses)
-    pause_for_gpu();
+  cache.reclaimers.await(reclaimer::occasion::exhaustion_or_trim);
 
   bool reached = keep != 0 && trim_source(cache, keep);
   // After one round with no wait come two with one: dropping a hold can leave a segment idle whose stamp is

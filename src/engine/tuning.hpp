@@ -113,6 +113,9 @@ inline constexpr std::size_t modest_pool = 4096 * mebibyte, few_blocks = 5;
 /// While a pool has time to spare, a page is about this part of its live peak, or as large as a medium block.
 inline constexpr std::size_t fine_pages_in_peak = 256;
 
+/// A block that is this large gets the largest pages in a pool that other processes import, page by page.
+inline constexpr std::size_t large_shared_block = 256 * mebibyte;
+
 /// A pool that was trimmed twice in this time gives its largest blocks pages of this size.
 inline constexpr std::chrono::seconds two_frequent_trims{2};
 inline constexpr std::size_t passing_page = 128 * mebibyte;
@@ -140,6 +143,8 @@ inline constexpr std::chrono::milliseconds full_card_pause{100};
 
 /// A pool stays thrifty for this many misses.
 inline constexpr std::uint64_t thrifty_misses = 65536;
+/// Its hits then cut only a block that is at most this part larger than they need.
+inline constexpr std::uint8_t usual_thrift = 4;
 
 /// Less memory than this is not worth a token.
 inline constexpr std::size_t least_for_token = 4 * mebibyte;
@@ -152,6 +157,21 @@ inline constexpr std::size_t least_pages_to_carry = 16 * mebibyte;
 
 /// Padding stops here for a plain allocation, which is enough for several threads to share the pinning.
 inline constexpr std::size_t largest_padded_allocation = 64 * mebibyte;
+
+// Joining allocations.
+
+/// A joined allocation has room for about this many of its request, so the rest that they leave is small.
+inline constexpr std::size_t blocks_in_join = 12;
+/// It is at least this part larger than any of its parts.
+inline constexpr std::size_t least_join_gain = 12;
+/// A block stays out of an allocation that was made for a request of more than this many times its size.
+inline constexpr std::size_t far_larger_request = 4;
+/// A hit takes only a block that is at most this part larger than it needs.
+inline constexpr std::uint8_t joining_thrift = 64;
+/// A pool may have this part more than its live peak, to keep small blocks out of large allocations.
+inline constexpr std::size_t spare_parts_of_peak = 16;
+/// With less than this part of its peak live, it joins only if it must.
+inline constexpr std::size_t filling_parts_of_peak = 16;
 
 // The peak of the live bytes.
 

@@ -8,6 +8,7 @@
 #include <sys/stat.h>
 
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "../driver/sharing.hpp"
@@ -36,9 +37,10 @@ class board {
     return file;
   }
 
-  /// Needs a current context. The registration lasts as long as `regular` does, which is that context or the
-  /// one that it is part of. Without the seal, the peer could turn every access into a SIGBUS.
-  board(int file, context_ref regular) : pages_{nullptr, regular} {
+  /// Streams can use it only if one is given, whose context is current, and only for as long as that stream's
+  /// regular context lasts. Without the seal, the peer could turn every access into a SIGBUS.
+  board(int file, std::optional<CUstream> stream)
+      : pages_{nullptr, stream ? regular_context_of(*stream) : context_ref{}} {
     struct stat status{};
     const int seals = ::fcntl(file, F_GET_SEALS);
     if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || ::fstat(file, &status) != 0 || status.st_size != size) {
@@ -47,7 +49,7 @@ class board {
     pages_.base = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     if (pages_.base == MAP_FAILED) throw_errno("map shared memory");
     try {
-      register_pages(pages_.base, size);
+      if (stream) register_pages(pages_.base, size);
     } catch (...) {
       ::munmap(pages_.base, size);
       throw;
@@ -59,6 +61,10 @@ class board {
 
   /// No stream may still use the board.
   ~board() {
+    if (pages_.context.handle == nullptr) {
+      ::munmap(pages_.base, size);
+      return;
+    }
     if (!driver_usable()) return;
     const std::lock_guard lock{retired().mutex};
     retired().all.push_back(pages_);

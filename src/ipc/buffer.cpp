@@ -9,13 +9,9 @@ namespace ipc {
 
 void* buffer::data() const noexcept { return state_ ? state_->data : nullptr; }
 std::size_t buffer::size() const noexcept { return state_ ? state_->size : 0; }
-int buffer::device() const noexcept {
-  return state_ && state_->segment ? state_->segment->pool().device() : -1;
-}
+int buffer::device() const noexcept { return state_ ? state_->device : -1; }
 
-bool buffer::is_host_accessible() const noexcept {
-  return state_ && state_->segment && state_->segment->pool().record().memory == detail::memory_kind::pinned;
-}
+bool buffer::is_host_accessible() const noexcept { return state_ && state_->is_pinned; }
 
 std::string_view buffer::metadata() const noexcept {
   return state_ ? std::string_view{state_->metadata} : "";
@@ -29,7 +25,7 @@ void buffer::move_to(CUstream stream) {
 }
 
 void buffer::enable_access_from(int device) const {
-  if (state_ && state_->segment) state_->segment->pool().enable_access_from(device);
+  if (state_) state_->enable_access_from(device);
 }
 
 void buffer::check() const {

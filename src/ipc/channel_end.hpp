@@ -1,6 +1,7 @@
 // What a channel consists of: a socket, and a link for each direction that has been used.
 #pragma once
 
+#include <cupool/ipc/channel.hpp>
 #include <exception>
 #include <memory>
 #include <mutex>
@@ -15,6 +16,8 @@ namespace ipc::detail {
 struct channel_end {
   explicit channel_end(unique_fd connected) : socket{std::move(connected)} {}
 
+  static channel_end& of(const channel& open) { return open.opened(); }
+
   ~channel_end() {
     if (!driver_usable()) return;
     if (outgoing) outgoing->close();
@@ -27,8 +30,9 @@ struct channel_end {
     return outgoing.get();
   }
 
-  /// Needs the context of `stream` current.
-  export_link& ensure_outgoing(CUstream stream) {
+  // These need the context of `stream` current. A direction that starts without a stream never takes one.
+
+  export_link& ensure_outgoing(std::optional<CUstream> stream) {
     const std::lock_guard lock{sending};
     if (!outgoing) {
       if (!kept) kept.emplace(socket.get());
@@ -39,33 +43,42 @@ struct channel_end {
     return *outgoing;
   }
 
-  /// Empty if no message is there. After a message that cannot be admitted, nothing later can be trusted,
+  /// Empty if no buffer is there. After a message that cannot be admitted, nothing later can be trusted,
   /// so the rest goes back to the sender and every call gives the same error.
-  std::optional<claim> try_admit(packet& arrived, decoded_buffer& received, CUstream stream) {
+  std::optional<claim> try_admit(packet& arrived, decoded_buffer& received, std::optional<CUstream> stream) {
     const std::lock_guard lock{receiving};
     if (failure) std::rethrow_exception(failure);
-    const transfer result = try_receive(socket.get(), arrived);
-    if (result == transfer::would_block) return std::nullopt;
-    if (result == transfer::closed) {
-      if (incoming) incoming->close();
-      throw_peer_closed();
+    for (transfer result; (result = try_receive(socket.get(), arrived)) != transfer::would_block;) {
+      if (result == transfer::closed) {
+        if (incoming) incoming->close();
+        throw_peer_closed();
+      }
+      try {
+        if (decode_header(arrived.bytes()).type == message_type::pages) {
+          const decoded_pages pages = decode_pages(arrived.bytes(), arrived.fd_count);
+          unique_fd* const descriptors = open_incoming(pages.message.header, arrived, stream);
+          incoming->admit(pages, descriptors);
+          arrived.fds = {};
+          continue;
+        }
+        received = decode_buffer(arrived.bytes(), arrived.fd_count);
+        unique_fd* const descriptor = open_incoming(received.message.header, arrived, stream);
+        return incoming->admit(received.message, std::move(*descriptor));
+      } catch (...) {
+        failure = std::current_exception();
+        ::shutdown(socket.get(), SHUT_RD);
+        if (incoming) incoming->close();
+        while (try_receive(socket.get(), arrived) == transfer::done) continue;
+        throw;
+      }
     }
-    try {
-      received = decode_buffer(arrived.bytes(), arrived.fd_count);
-      const bool first = (received.message.header.flags & opens_link) != 0;
-      expect(first == !incoming, "it is out of sequence");
-      if (first) open_incoming(arrived, stream);
-      return incoming->admit(received.message, std::move(arrived.fds[first ? 2 : 0]));
-    } catch (...) {
-      failure = std::current_exception();
-      ::shutdown(socket.get(), SHUT_RD);
-      if (incoming) incoming->close();
-      while (try_receive(socket.get(), arrived) == transfer::done) continue;
-      throw;
-    }
+    return std::nullopt;
   }
 
-  void open_incoming(packet& arrived, CUstream stream) {
+  /// If the message is the first. Gives its descriptors after those of the link.
+  unique_fd* open_incoming(const message_header& header, packet& arrived, std::optional<CUstream> stream) {
+    expect((link_descriptors(header) != 0) == !incoming, "it is out of sequence");
+    if (incoming) return arrived.fds.data();
     {
       const std::lock_guard lock{sending};
       if (!kept) kept.emplace(socket.get());
@@ -73,6 +86,7 @@ struct channel_end {
     auto link = std::make_shared<import_link>(std::move(arrived.fds[0]), arrived.fds[1], stream);
     import_link::start(link);
     incoming = std::move(link);
+    return &arrived.fds[link_descriptors(header)];
   }
 
   unique_fd socket;

@@ -10,50 +10,35 @@
 
 #include "board.hpp"
 #include "grants.hpp"
+#include "link_writer.hpp"
+#include "page_grants.hpp"
 
 CUPOOL_BEGIN_NAMESPACE
 namespace ipc::detail {
 
-[[noreturn]] inline void throw_peer_closed() {
-  throw error{errc::peer_closed, "the peer has closed the channel, or is gone"};
-}
-
-/// Waits for a word that nothing announces: first by yielding, then by sleeping ever longer.
-class backoff {
- public:
-  void pause() noexcept {
-    const auto waited = deadline::clock::now() - start_;
-    if (waited < std::chrono::milliseconds{2}) return std::this_thread::yield();
-    std::this_thread::sleep_for(
-        std::min<deadline::clock::duration>(waited / 16, std::chrono::milliseconds{2}));
-  }
-
- private:
-  deadline::clock::time_point start_ = deadline::clock::now();
-};
-
 class export_link final : public reclaimer, public std::enable_shared_from_this<export_link> {
  public:
-  /// Needs the context of `stream` current.
-  explicit export_link(CUstream stream, std::pair<unique_fd, unique_fd> ends = make_socket_pair())
-      : line_{std::move(ends.first)}, board_{board_file_.get(), regular_context_of(stream)} {
-    far_end_.emplace(std::move(ends.second));
-  }
+  /// Needs the context of `stream` current. Without one, no buffer can wait for a stream.
+  explicit export_link(std::optional<CUstream> stream,
+                       std::pair<unique_fd, unique_fd> ends = make_socket_pair())
+      : line_{std::move(ends.first)}, writer_{std::move(ends.second)}, board_{writer_.board_file(), stream} {}
 
-  /// Needs the stream's context current. `block` is empty for the null block. A failure leaves no trace but
-  /// the write that is queued on the stream.
-  void send(int socket, const pool_access& pool, lent_block block, CUstream stream, std::string_view metadata,
-            const deadline& until) {
-    buffer_message message = reserve(pool, block, regular_context_of(stream), until);
+  /// Needs the stream's context current. Without a stream, the buffer is ready at once. `block` is empty for
+  /// the null block. A failure leaves no trace but the write that is queued on the stream, and grants.
+  void send(int socket, const pool_access& pool, lent_block block, std::optional<CUstream> stream,
+            std::string_view metadata, const deadline& until) {
+    buffer_message message =
+        reserve(pool, block, stream ? regular_context_of(*stream) : context_ref{}, until);
     bool queued = false;
     try {
-      board_.set_after(stream, stage::ready, message.slot, message.ticket);
+      stream ? board_.set_after(*stream, stage::ready, message.slot, message.ticket)
+             : board_.set(stage::ready, message.slot, message.ticket);
       queued = true;
-      while (!announce(socket, message, metadata)) {
-        if (!wait_for(socket, POLLOUT, until)) {
-          throw error{errc::timed_out, "the channel stayed full: the peer is not receiving"};
-        }
+      for (page_grants next; !(next = pages_to_announce(message.slot)).empty();) {
+        const page_batch batch{next};
+        when_there_is_room(socket, until, [&] { return announce(socket, message.pool, batch); });
       }
+      when_there_is_room(socket, until, [&] { return announce(socket, message, metadata); });
     } catch (...) {
       if (!queued) board_.set(stage::ready, message.slot, message.ticket);
       board_.set(stage::released, message.slot, message.ticket);
@@ -64,11 +49,11 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
     }
   }
 
-  /// The block of the message with that number. Empty unless the receiver still has it.
-  lent_block lend_again(std::uint64_t sequence) {
+  /// The block of the buffer that was sent after so many others. Empty unless the receiver still has it.
+  lent_block lend_again(std::uint64_t number) {
     const std::lock_guard lock{mutex_};
     const auto found = std::find_if(in_use_.begin(), in_use_.end(), [&](std::uint32_t slot) {
-      return slots_[slot].sequence == sequence && slots_[slot].block && is_with_receiver(slot);
+      return slots_[slot].number == number && slots_[slot].block && is_with_receiver(slot);
     });
     return found != in_use_.end() ? slots_[*found].block.again() : lent_block{};
   }
@@ -105,16 +90,17 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
   void close() noexcept {
     const std::lock_guard lock{mutex_};
     closing_ = true;
-    far_end_.reset();
+    writer_.close();
     collect();
   }
 
   bool reclaim(occasion why) noexcept override {
+    if (why == occasion::released_pages) return recall_pages();
     const bool urgent = why == occasion::exhaustion_or_trim;
     grant_table::ended ended;
     // A sender holds the mutex while the driver exports, which must not hold up another thread's miss.
     const auto lock = urgent ? std::unique_lock{mutex_} : std::unique_lock{mutex_, std::try_to_lock};
-    if (!lock) return false;
+    if (!lock || !has_had_loans_) return false;
     collect();
     if (!quiet_) grants_.recall(line_, urgent ? urgency::now : urgency::miss, ended);
     if (!urgent || over_) return false;
@@ -141,6 +127,7 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
 
  private:
   using urgency = grant_table::urgency;
+  using pool_shares = std::map<std::uint64_t, pool_access>;
 
   struct slot_state {
     std::uint32_t ticket = 0;
@@ -149,7 +136,18 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
     context_ref context;                    ///< The sending stream's regular one.
     lent_block block;
     grant* within = nullptr;
+    page_grants pages{};
+    std::uint64_t number = 0;  ///< Among the buffers, once its message is out.
   };
+
+  /// Says whether an answer is due.
+  bool recall_pages() noexcept {
+    const std::lock_guard lock{mutex_};
+    if (quiet_) return false;
+    collect();
+    page_grants_.recall(line_);
+    return page_grants_.awaits_answer();
+  }
 
   /// Moves `block` into a slot, and returns all of its message that does not depend on earlier messages.
   buffer_message reserve(const pool_access& pool, lent_block& block, context_ref context,
@@ -166,17 +164,25 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
     }
     if (closing_) throw_peer_closed();
 
-    grant* within = block ? grants_.find(pool, block) : nullptr;
-    if (block && within == nullptr) within = &grants_.open(pool, block, weak_from_this());
+    if (block) grants_.introduce(pool, weak_from_this());
+    const bool in_segment = block && block.pages().empty();
+    grant* within = in_segment ? grants_.find(pool, block) : nullptr;
+    if (in_segment && within == nullptr) within = &grants_.open(pool, block);
+    page_grants pages = page_grants_.open(block.pages());
+    if (!pages.empty()) lenders_.try_emplace(pool.id(), pool);
     buffer_message message{};
-    message.pool = block ? within->pool->record : describe(pool, handle_kind::descriptor);
-    message.block = block ? block.within(within->whole) : make_null_block(message.pool.id);
-    message.grant = block ? within->id : 0;
+    message.header.type = pages.empty() ? message_type::buffer : message_type::paged_buffer;
+    message.pool = in_segment ? within->pool->record : describe(pool, handle_kind::descriptor);
+    message.block =
+        in_segment ? block.within(within->whole) : make_paged_block(message.pool.id, block.span());
+    message.grant = in_segment ? within->id : 0;
     message.slot = free_.back();
     message.ticket = slots_[message.slot].ticket + 1;
 
-    if (block) within->add_loan();
-    slots_[message.slot] = {message.ticket, true, std::nullopt, context, std::move(block), within};
+    if (in_segment) within->add_loan();
+    has_had_loans_ = has_had_loans_ || block.has_loan();
+    slots_[message.slot] = {message.ticket,   true,   std::nullopt,    context,
+                            std::move(block), within, std::move(pages)};
     free_.pop_back();
     in_use_.push_back(message.slot);
     return message;
@@ -196,33 +202,35 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
     return !free_.empty();
   }
 
-  /// False if the socket is full.
-  bool announce(int socket, buffer_message& message, std::string_view metadata) {
+  page_grants pages_to_announce(std::uint32_t slot) {
+    const std::lock_guard lock{mutex_};
+    return page_grant_table::unannounced(slots_[slot].pages);
+  }
+
+  // These two give false if the socket is full.
+
+  bool announce(int socket, const pool_record& pool, const page_batch& batch) {
+    const std::lock_guard lock{mutex_};
+    if (closing_) throw_peer_closed();
+    return page_grants_.announce(batch, [&](std::string_view records, const attachments& attached) {
+      return writer_.write(socket, pages_message{make_header(message_type::pages, 0), 0, pool}, records,
+                           attached);
+    });
+  }
+
+  bool announce(int socket, buffer_message message, std::string_view metadata) {
     const std::lock_guard lock{mutex_};
     if (closing_) throw_peer_closed();
     slot_state& slot = slots_[message.slot];
     attachments attached;
-    std::uint32_t flags = 0;
-    if (sent_ == 0) {
-      flags |= opens_link;
-      attached.add(far_end_->fd());
-      attached.add(board_file_.get());
-    }
     if (slot.within != nullptr && !slot.within->announced) {
-      flags |= opens_grant;
+      message.header.flags = opens_grant;
       attached.add(slot.within->pool->descriptor.get());
     }
-    message.header = make_header(message_type::buffer, sizeof message + metadata.size(), flags);
-    message.sequence = sent_;
-
-    const transfer result = try_send(socket, bytes_of(message), metadata, attached);
-    if (result == transfer::closed) throw_peer_closed();
-    if (result == transfer::would_block) return false;
-    // From here on the far end lives in the socket's queue, so it hangs up even if nobody ever receives it.
-    far_end_.reset();
-    board_file_.reset();
+    if (!writer_.write(socket, message, metadata, attached)) return false;
     if (slot.within != nullptr) slot.within->announced = true;
-    slot.sequence = sent_++;
+    slot.sequence = writer_.sent() - 1;
+    slot.number = buffers_sent_++;
     slot.sending = false;
     return true;
   }
@@ -236,19 +244,20 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
       if (!faulted_ && !board_.has_reached(stage::ready, number, slot.ticket)) return false;
       const lent_block ended = std::move(slot.block);
       if (slot.within != nullptr) --slot.within->loans;
+      slot.pages.clear();
       free_.push_back(number);
       return true;
     };
     in_use_.erase(std::remove_if(in_use_.begin(), in_use_.end(), is_over), in_use_.end());
     if (!closing_ || !in_use_.empty() || quiet_) return;
-    line_.say(message_type::closed, sent_, deadline{std::chrono::milliseconds{0}});
+    line_.say(message_type::closed, writer_.sent(), deadline{std::chrono::milliseconds{0}});
     fall_silent();
   }
 
   /// Makes the receiver stop waiting for this side, and hang up once it has unmapped everything.
   void fall_silent() noexcept {
     closing_ = true;
-    far_end_.reset();
+    writer_.close();
     if (!std::exchange(quiet_, true)) ::shutdown(line_.fd(), SHUT_WR);
   }
 
@@ -284,7 +293,8 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
         write_off(message.value, errc::peer_closed);
       } else {
         expect(message.header.type == message_type::unmapped, "it is meant for a receiver");
-        grants_.confirm_unmapped(message.value, ended);
+        message.value >= first_page_grant ? page_grants_.confirm_unmapped()
+                                          : grants_.confirm_unmapped(message.value, ended);
       }
     } catch (const std::exception&) {
       fall_silent();  // What the receiver holds stays lent until it releases it or goes.
@@ -297,9 +307,12 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
     const background::driver_turn turn;
     grant_table::ended ended;
     std::vector<context_ref> awaited;
+    pool_shares unused;
     std::unique_lock lock{mutex_};
     collect();
     if (!quiet_) grants_.recall(line_, urgency::timer, ended);
+    if (!quiet_) page_grants_.recall(line_);
+    unused = take_unused_lenders();
     for (const std::uint32_t slot : in_use_) {
       const context_ref& context = slots_[slot].context;
       if (board_.has_reached(stage::ready, slot, slots_[slot].ticket)) continue;
@@ -311,6 +324,15 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
     lock.lock();
     faulted_ = true;
     fall_silent();
+  }
+
+  pool_shares take_unused_lenders() noexcept {
+    pool_shares unused;
+    unused.swap(lenders_);
+    for (const std::uint32_t slot : in_use_) {
+      if (slots_[slot].block) lenders_.insert(unused.extract(slots_[slot].block.pool().id()));
+    }
+    return unused;
   }
 
   /// A dying process may close its sockets before the driver stops its kernels. So its buffers stay lent
@@ -329,11 +351,13 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
   bool finish() noexcept {
     const background::driver_turn turn;
     {
+      pool_shares unused;
       grant_table::ended ended;
       const std::lock_guard lock{mutex_};
       write_off(0, attached_ ? errc::peer_lost : errc::peer_closed);
       if (!in_use_.empty()) return false;
       grants_.end_all(ended);
+      unused = take_unused_lenders();
       over_ = true;
     }
     board::dispose_of_retired();
@@ -341,7 +365,7 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
   }
 
   lifeline line_;
-  unique_fd board_file_ = board::create_file();
+  link_writer writer_;  ///< Guarded by the mutex.
   board board_;
 
   // The background thread's own.
@@ -350,16 +374,20 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
 
   /// Guards all below. Taken before a pool's locks, and never held while waiting.
   std::mutex mutex_;
-  std::optional<lifeline> far_end_;
+
   grant_table grants_;
+  page_grant_table page_grants_;
+  /// The pools whose pages are lent. Otherwise the end of a loan could end its pool under the lock.
+  pool_shares lenders_;
   std::vector<slot_state> slots_;
   std::vector<std::uint32_t> free_, in_use_;
-  std::uint64_t sent_ = 0;
+  std::uint64_t buffers_sent_ = 0;
   std::optional<errc> loss_;
   bool closing_ = false;  ///< Nothing more is sent.
   bool quiet_ = false;    ///< The lifeline is shut in this direction.
   bool faulted_ = false;  ///< The sender's queued writes will never happen.
   bool over_ = false;
+  bool has_had_loans_ = false;  ///< If not, it keeps nothing from any pool.
 };
 
 }  // namespace ipc::detail

@@ -7,6 +7,7 @@
 #include <random>
 #include <utility>
 
+#include "../backing/page_map.hpp"
 #include "../driver/sharing.hpp"
 #include "../pool/access.hpp"
 #include "socket.hpp"
@@ -90,41 +91,45 @@ class lent_block {
   lent_block() = default;
 
   lent_block(const pool_access& pool, const void* pointer, std::size_t bytes)
-      : loan_{pool.lend(pointer, bytes)},
-        pool_{pool},
-        offset_{reinterpret_cast<std::uintptr_t>(pointer) - loan_.segment_base},
-        size_{bytes} {
-    if (loan_.segment_size <= max_block_size) return;
-    pool_->end_loan(loan_);
+      : lent_block{pool, {reinterpret_cast<std::uintptr_t>(pointer), bytes}, {}} {
+    loan_ = pool.lend(pointer, bytes);
+    if (pool.pages() != nullptr) pages_ = pool.pages()->pages_under(span_);
+    if (!pages_.empty() || loan_.segment_size <= max_block_size) return;
     refuse("share memory from an allocation of " + std::to_string(loan_.segment_size) + " bytes",
-           "importing one can crash the other process inside the driver; use blocks of at most " +
+           "importing one can crash the other process inside the driver; use backing::pages, or blocks of at "
+           "most " +
                std::to_string(max_block_size) + " bytes");
   }
+
+  /// With no loan, for pages that the caller keeps in place by other means.
+  lent_block(const pool_access& pool, extent span, std::vector<placed_page> pages)
+      : pool_{pool}, span_{span}, pages_{std::move(pages)} {}
 
   lent_block(lent_block&& other) noexcept { *this = std::move(other); }
   lent_block& operator=(lent_block&& other) noexcept {
     std::swap(loan_, other.loan_);
     std::swap(pool_, other.pool_);
-    offset_ = other.offset_;
-    size_ = other.size_;
+    std::swap(span_, other.span_);
+    std::swap(pages_, other.pages_);
     return *this;
   }
   ~lent_block() {
-    if (pool_) pool_->end_loan(loan_);
+    if (has_loan()) pool_->end_loan(loan_);
   }
 
   explicit operator bool() const noexcept { return pool_.has_value(); }
+  bool has_loan() const noexcept { return loan_.item != nullptr; }
   const loan& terms() const noexcept { return loan_; }
   const pool_access& pool() const noexcept { return *pool_; }
+  extent span() const noexcept { return span_; }
+  /// Empty if it lies in a segment of the driver's pool.
+  const std::vector<placed_page>& pages() const noexcept { return pages_; }
 
   /// A second loan of the same bytes, even if their owner has freed them.
   lent_block again() const {
-    lent_block twin;
-    pool_->lend_again(loan_);
+    lent_block twin{*pool_, span_, pages_};
+    if (has_loan()) pool_->lend_again(loan_);
     twin.loan_ = loan_;
-    twin.pool_ = pool_;
-    twin.offset_ = offset_;
-    twin.size_ = size_;
     return twin;
   }
 
@@ -149,16 +154,16 @@ class lent_block {
   }
 
   block_record within(block_record segment) const noexcept {
-    segment.offset = offset_;
-    segment.size = size_;
+    segment.offset = span_.base - loan_.segment_base;
+    segment.size = span_.size;
     return segment;
   }
 
  private:
   loan loan_{};
   std::optional<pool_access> pool_;
-  std::size_t offset_ = 0;
-  std::size_t size_ = 0;
+  extent span_;
+  std::vector<placed_page> pages_;
 };
 
 }  // namespace ipc::detail

@@ -64,14 +64,18 @@ class grant_table {
     return found != open_.end() ? found->second.get() : nullptr;
   }
 
-  /// Tells the pool about `owner` at the first grant.
-  grant& open(const pool_access& pool, const lent_block& block, std::weak_ptr<reclaimer> owner) {
+  /// Tells the pool about `owner`, unless it knows. That comes before any grant, also of pages.
+  void introduce(const pool_access& pool, std::weak_ptr<reclaimer> owner) {
+    if (pools_.count(pool.id()) != 0) return;
     for (auto entry = pools_.begin(); entry != pools_.end();) {
       entry = entry->second.lifetime.expired() ? pools_.erase(entry) : std::next(entry);
     }
+    pool.add_reclaimer(std::move(owner));
+    pools_[pool.id()].lifetime = pool.lifetime();
+  }
+
+  grant& open(const pool_access& pool, const lent_block& block) {
     known_pool& known = pools_[pool.id()];
-    if (known.lifetime.expired()) pool.add_reclaimer(std::move(owner));
-    known.lifetime = pool.lifetime();
     std::shared_ptr<const grant::exported_pool> exported = known.exported.lock();
     if (!exported) {
       known.exported = exported = std::make_shared<grant::exported_pool>(grant::exported_pool{

@@ -12,6 +12,18 @@ namespace ipc {
 static_assert(sizeof(pool_description) == sizeof(detail::pool_record));
 static_assert(sizeof(block_handle) == sizeof(detail::block_record));
 
+namespace detail {
+
+inline void require_handles(const pool_access& pool) {
+  load_sharing();
+  require_shareable(pool);
+  if (pool.pages() != nullptr)
+    refuse("export a handle of a pool on pages",
+           "send its blocks over a channel, or use backing::driver_pool");
+}
+
+}  // namespace detail
+
 pool_handle::pool_handle(const pool_description& description, int fd) noexcept
     : description_{description}, fd_{fd} {
   if (fd_) ::fcntl(fd, F_SETFD, FD_CLOEXEC);
@@ -19,8 +31,7 @@ pool_handle::pool_handle(const pool_description& description, int fd) noexcept
 
 pool_handle export_pool(const memory_pool_base& pool, cudaMemAllocationHandleType type) {
   const detail::pool_access access{pool};
-  detail::load_sharing();
-  detail::require_shareable(access);
+  detail::require_handles(access);
   constexpr cudaMemAllocationHandleType descriptor = cudaMemHandleTypePosixFileDescriptor;
   if (type == cudaMemHandleTypeNone)
     type = detail::offers(access, descriptor) ? descriptor : cudaMemHandleTypeFabric;
@@ -39,8 +50,7 @@ pool_handle export_pool(const memory_pool_base& pool, cudaMemAllocationHandleTyp
 
 exported_block::exported_block(const memory_pool_base& from, const void* pointer, std::size_t bytes) {
   const detail::pool_access pool{from};
-  detail::load_sharing();
-  detail::require_shareable(pool);
+  detail::require_handles(pool);
   detail::block_record record = detail::make_null_block(detail::id_of(pool));
   if (bytes != 0) {
     const detail::driver_scope scope{pool.service()};

@@ -11,6 +11,7 @@
 #include "background.hpp"
 #include "board.hpp"
 #include "imports.hpp"
+#include "page_imports.hpp"
 
 CUPOOL_BEGIN_NAMESPACE
 namespace ipc::detail {
@@ -27,10 +28,10 @@ struct claim {
 
 class import_link {
  public:
-  /// Needs the context of `stream` current.
-  import_link(unique_fd line, const unique_fd& board_file, CUstream stream)
+  /// Needs the context of `stream` current. Without one, no stream can wait for a buffer or release it.
+  import_link(unique_fd line, const unique_fd& board_file, std::optional<CUstream> stream)
       : line_{require_socket(std::move(line))},
-        board_{board_file.get(), regular_context_of(stream)},
+        board_{board_file.get(), stream},
         lost_{hung_up(line_.fd())} {}
 
   static void start(const std::shared_ptr<import_link>& link) {
@@ -49,18 +50,26 @@ class import_link {
     }
   }
 
-  /// Takes on the duty to release the message's slot. A refusal leaves the link unusable.
+  // A refusal by one of these two leaves the link unusable.
+
+  void admit(const decoded_pages& arrived, unique_fd* descriptors) {
+    const std::lock_guard grants_lock{grants_mutex_};
+    {
+      const std::lock_guard lock{slots_mutex_};
+      if (lost_ && closed_) throw_sender_lost();
+      expect(arrived.message.sequence == received_, "it is out of sequence");
+      ++received_;
+    }
+    pages_.add(arrived, descriptors);
+  }
+
+  /// Takes on the duty to release the message's slot.
   claim admit(const buffer_message& message, unique_fd pool_descriptor) {
     const std::lock_guard grants_lock{grants_mutex_};
-    const std::lock_guard lock{slots_mutex_};
-    // The memory outlives the sender, so what it had finished can still be received.
-    if (lost_ && (closed_ || !board_.has_reached(stage::ready, message.slot, message.ticket)))
-      throw_sender_lost();
-    expect(message.sequence == received_, "it is out of sequence");
-    if (slots_.size() <= message.slot) slots_.resize(message.slot + 1);
-    expect(!is_in_use(message.slot) && !board_.has_reached(stage::released, message.slot, message.ticket),
-           "its slot is in use");
-    if (pool_descriptor) {
+    check_place(message);
+    if (is_on_pages(message)) {
+      pages_.begin_use(message);
+    } else if (pool_descriptor) {
       expect(grants_.count(message.grant) == 0, "it opens a grant twice");
       grants_[message.grant] = {message.pool, std::move(pool_descriptor), nullptr};
     } else if (message.grant != 0) {
@@ -68,9 +77,21 @@ class import_link {
       expect(found != grants_.end(), "its grant is not open");
       expect(bytes_of(found->second.pool) == bytes_of(message.pool), "its grant is for another pool");
     }
-    slots_[message.slot] = {message.ticket, true, false};
-    ++received_;
-    return {message.slot, message.ticket};
+    return take_place(message);
+  }
+
+  /// Of an admitted buffer on pages, whose memory is on `owner`. A failure is tried again next time.
+  void* map_pages(claim place, int owner) {
+    const std::lock_guard lock{grants_mutex_};
+    void* const data = pages_.map(place.slot);
+    pages_.enable_access_from(place.slot, owner, owner);
+    return data;
+  }
+
+  void open_pages_to(int device, claim place, int owner) {
+    require_driver_usable();
+    const std::lock_guard lock{grants_mutex_};
+    pages_.enable_access_from(place.slot, device, owner);
   }
 
   /// Maps the segment of an admitted message, unless an earlier one did. A failure is tried again next time.
@@ -122,7 +143,8 @@ class import_link {
     while (wait_for(line_.fd(), POLLIN, deadline{forever}) && listen()) continue;
     hang_up_reading();
     watchdog_.join();
-    while (is_needed()) std::this_thread::sleep_for(tick);
+    for (; is_needed(); std::this_thread::sleep_for(tick)) unmap_idle_pages();
+    unmap_idle_pages();
 
     const background::driver_turn turn;
     {
@@ -159,6 +181,38 @@ class import_link {
 
   bool is_in_use(std::uint32_t slot) const noexcept {
     return slots_[slot].used && !board_.has_reached(stage::released, slot, slots_[slot].ticket);
+  }
+
+  void check_place(const buffer_message& message) {
+    const std::lock_guard lock{slots_mutex_};
+    require_receivable(message);
+    expect(message.sequence == received_, "it is out of sequence");
+    if (slots_.size() <= message.slot) slots_.resize(message.slot + 1);
+    expect(!is_in_use(message.slot) && !board_.has_reached(stage::released, message.slot, message.ticket),
+           "its slot is in use");
+  }
+
+  /// The watchdog may have run since `check_place`, and would not have seen this slot.
+  claim take_place(const buffer_message& message) {
+    const std::lock_guard lock{slots_mutex_};
+    require_receivable(message);
+    slots_[message.slot] = {message.ticket, true, false};
+    ++received_;
+    return {message.slot, message.ticket};
+  }
+
+  /// The memory outlives the sender, so what it had finished can still be received.
+  void require_receivable(const buffer_message& message) const {
+    if (lost_ && (closed_ || !board_.has_reached(stage::ready, message.slot, message.ticket)))
+      throw_sender_lost();
+  }
+
+  /// One buffer that is held must not keep all pages of a sender who has gone.
+  void unmap_idle_pages() noexcept {
+    if (const std::lock_guard lock{slots_mutex_}; !closed_) return;
+    const background::driver_turn turn;
+    const std::lock_guard lock{grants_mutex_};
+    pages_.end_all_grants();
   }
 
   bool is_needed() noexcept {
@@ -198,6 +252,7 @@ class import_link {
       // The grant is unknown if the message that opened it was never received.
       const background::driver_turn turn;
       const std::lock_guard lock{grants_mutex_};
+      if (message.value >= first_page_grant) pages_.end_grant(message.value);
       grants_.erase(message.value);
     }
     line_.say(message_type::unmapped, message.value, deadline{forever});
@@ -212,6 +267,7 @@ class import_link {
 
   std::mutex grants_mutex_;  ///< Held during driver calls.
   std::map<std::uint64_t, open_grant> grants_;
+  page_imports pages_{board_};
 
   std::mutex slots_mutex_;  ///< Taken second, and never held during a driver call or a wait.
   std::vector<slot_state> slots_;

@@ -12,25 +12,40 @@ namespace ipc::detail {
 
 struct received_block {
   /// Needs the context of `on` current. A failure gives the block straight back.
-  void receive(std::shared_ptr<import_link> from, claim admitted, const decoded_buffer& received,
+  void receive(const std::shared_ptr<import_link>& from, claim admitted, const decoded_buffer& received,
                CUstream on) {
     try {
-      if (received.message.block.size != 0) {
-        segment = from->map(received.message);
-        data = segment->locate(received.message.block);
-        size = received.message.block.size;
-        segment->pool().enable_access_from(current_device());
-      }
+      link = from;
+      place = admitted;
+      if (received.message.block.size != 0) map(received.message);
       metadata = received.metadata;
       bind(on);
       from->wait_on(on, admitted);
     } catch (...) {
       segment.reset();
+      link.reset();
       from->release_now(admitted);
       throw;
     }
-    link = std::move(from);
-    place = admitted;
+  }
+
+  void map(const buffer_message& message) {
+    if (is_on_pages(message)) {
+      device = find_device(message.pool);
+      data = link->map_pages(place, device);
+    } else {
+      segment = link->map(message);
+      device = segment->pool().device();
+      data = segment->locate(message.block);
+    }
+    size = message.block.size;
+    is_pinned = message.pool.memory == memory_kind::pinned;
+    enable_access_from(current_device());
+  }
+
+  void enable_access_from(int reader) const {
+    if (size != 0)
+      segment ? segment->pool().enable_access_from(reader) : link->open_pages_to(reader, place, device);
   }
 
   /// Needs the context of `on` current.
@@ -61,11 +76,13 @@ struct received_block {
     return;  // The context has failed. Keeping the block is the safe side.
   }
 
-  std::shared_ptr<import_link> link;  ///< Null until `receive` has succeeded.
-  std::shared_ptr<const segment_import> segment;
+  std::shared_ptr<import_link> link;              ///< Null until `receive` has succeeded.
+  std::shared_ptr<const segment_import> segment;  ///< Null on pages.
   claim place;
   void* data = nullptr;
   std::size_t size = 0;
+  int device = -1;
+  bool is_pinned = false;
   std::string metadata;
   CUstream stream = nullptr;
   context_ref context;

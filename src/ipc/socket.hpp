@@ -82,7 +82,7 @@ inline bool is_packet_socket(int fd) noexcept {
 enum class transfer { done, would_block, closed };
 
 /// One more than any message has, so that a surplus is seen.
-inline constexpr std::size_t descriptor_capacity = 4;
+inline constexpr std::size_t descriptor_capacity = most_pages_in_message + 3;
 
 /// Descriptors to send; they stay the caller's.
 struct attachments {
@@ -112,7 +112,8 @@ inline transfer try_send(int socket, std::string_view head, std::string_view tai
     std::memcpy(CMSG_DATA(rights), attached.fds.data(), size);
   }
   if (::sendmsg(socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL) >= 0) return transfer::done;
-  if (errno == EAGAIN || errno == EINTR) return transfer::would_block;
+  // The last says that the user has as many descriptors under way as a process may have open.
+  if (errno == EAGAIN || errno == EINTR || errno == ETOOMANYREFS) return transfer::would_block;
   if (errno == EPIPE || errno == ECONNRESET || errno == ENOTCONN) return transfer::closed;
   throw_errno("send a message");
 }

@@ -2,6 +2,7 @@
 // the specification. Nothing here knows about sockets or CUDA.
 #pragma once
 
+#include <cupool/detail/base/extent.hpp>
 #include <cupool/detail/base/memory_kind.hpp>
 #include <cupool/ipc/error.hpp>
 #include <cupool/ipc/limits.hpp>
@@ -13,6 +14,7 @@
 #include <string>
 #include <string_view>
 #include <type_traits>
+#include <vector>
 
 CUPOOL_BEGIN_NAMESPACE
 namespace ipc::detail {
@@ -60,11 +62,14 @@ struct block_record {
 
 enum class message_type : std::uint16_t {
   none = 0,
-  buffer = 1,    ///< On the channel. The others travel on a link's lifeline.
-  attached = 2,  ///< To the sender, before the first buffer is used.
-  closed = 3,    ///< Buffers from this sequence number on will never be received, or sent.
-  unmap = 4,     ///< To the receiver: this grant ends.
-  unmapped = 5,  ///< The answer.
+  buffer = 1,
+  // The next four travel on a link's lifeline, and the others on the channel.
+  attached = 2,      ///< To the sender, before the first buffer is used.
+  closed = 3,        ///< Buffers from this sequence number on will never be received, or sent.
+  unmap = 4,         ///< To the receiver: this grant ends.
+  unmapped = 5,      ///< The answer.
+  pages = 6,         ///< Opens a grant for each of some pages.
+  paged_buffer = 7,  ///< A buffer that lies on such pages. Its block record has its address as the offset.
 };
 
 inline constexpr std::uint32_t opens_link = 1;   ///< The lifeline's and the board's descriptors come along.
@@ -94,9 +99,34 @@ struct buffer_message {
   block_record block;
 };
 
+/// Followed by its page records.
+struct pages_message {
+  message_header header;
+  std::uint64_t sequence;
+  pool_record pool;
+};
+
+struct page_record {
+  std::uint64_t grant;
+  std::uint64_t address;  ///< In the sender.
+  std::uint64_t size;
+
+  [[nodiscard]] extent span() const noexcept { return {address, size}; }
+};
+
+/// Each brings a descriptor, and a process may have few to spare.
+inline constexpr std::size_t most_pages_in_message = 16;
+/// The grants of pages count up from here, in the order of their messages. Those of segments stay below.
+inline constexpr std::uint64_t first_page_grant = std::uint64_t{1} << 63;
+/// No address or size reaches this, so that their sums cannot overflow.
+inline constexpr std::uint64_t address_limit = std::uint64_t{1} << 62;
+
+static_assert(sizeof(pages_message) == 136 && sizeof(page_record) == 24);
 static_assert(sizeof(pool_record) == 112 && sizeof(block_record) == 128);
 static_assert(sizeof(control_message) == 24 && sizeof(buffer_message) == 280);
-static_assert(std::has_unique_object_representations_v<buffer_message>, "padding would leak stack bytes");
+static_assert(std::has_unique_object_representations_v<buffer_message> &&
+                  std::has_unique_object_representations_v<pages_message>,
+              "padding would leak stack bytes");
 
 inline constexpr std::size_t message_limit = sizeof(buffer_message) + max_metadata_size;
 
@@ -121,6 +151,13 @@ inline block_record make_null_block(const uuid& pool) noexcept {
   block.version = protocol_version;
   block.pool = pool;
   block.checksum = checksum_of(block.driver);
+  return block;
+}
+
+inline block_record make_paged_block(const uuid& pool, extent span) noexcept {
+  block_record block = make_null_block(pool);
+  block.offset = span.base;
+  block.size = span.size;
   return block;
 }
 
@@ -173,6 +210,12 @@ inline void check(const block_record& block) {
   expect(block.size != 0 || (block.segment == 0 && block.segment_size == 0), "a null block has a segment");
 }
 
+inline void check_addresses(extent span) {
+  if (span.size != 0 && span.base < address_limit && span.size < address_limit - span.base) return;
+  throw error{errc::out_of_bounds, "no memory has " + std::to_string(span.size) + " bytes at address " +
+                                       std::to_string(span.base)};
+}
+
 template <class Record>
 Record read_record(std::string_view bytes) {
   if (bytes.size() < sizeof(Record)) {
@@ -201,6 +244,33 @@ inline message_header decode_header(std::string_view bytes) {
   return header;
 }
 
+inline void check_descriptors(std::size_t came, std::size_t needed) {
+  if (came < needed) {
+    throw error{errc::missing_descriptor,
+                "a message came with " + std::to_string(came) + " of its " + std::to_string(needed) +
+                    " descriptors: the peer left some out, or this process has too many open files"};
+  }
+  expect(came == needed, "it came with descriptors that it does not announce");
+}
+
+/// How many of a channel message's descriptors are its link's. They come first.
+inline std::size_t link_descriptors(const message_header& header) noexcept {
+  return (header.flags & opens_link) != 0 ? 2 : 0;
+}
+
+/// What holds for every message on a channel.
+template <class Message>
+void check_start(const Message& message) {
+  check(message.pool);
+  expect(message.pool.handle == handle_kind::descriptor, "a channel carries no fabric handles");
+  expect((link_descriptors(message.header) != 0) == (message.sequence == 0),
+         "the first message, and no other, must open the link");
+}
+
+inline bool is_on_pages(const buffer_message& message) noexcept {
+  return message.header.type == message_type::paged_buffer;
+}
+
 struct decoded_buffer {
   buffer_message message;
   std::string_view metadata;
@@ -209,29 +279,55 @@ struct decoded_buffer {
 /// `descriptors` is how many came with the bytes.
 inline decoded_buffer decode_buffer(std::string_view bytes, std::size_t descriptors) {
   const message_header header = decode_header(bytes);
-  expect(header.type == message_type::buffer, "a channel carries only buffers");
+  expect(header.type == message_type::buffer || header.type == message_type::paged_buffer,
+         "a channel carries only buffers and pages");
   expect((header.flags & ~(opens_link | opens_grant)) == 0, "unknown flags");
 
   const auto message = read_record<buffer_message>(bytes);
-  check(message.pool);
-  check(message.block);
-  const bool first = (header.flags & opens_link) != 0;
-  const bool grants = (header.flags & opens_grant) != 0;
-  expect(message.pool.handle == handle_kind::descriptor, "a channel carries no fabric handles");
-  expect(message.block.pool == message.pool.id, "the block belongs to another pool");
-  expect(message.slot < slot_count, "the slot is not on the board");
-  expect(first == (message.sequence == 0), "the first message, and no other, must open the link");
-  expect((message.grant == 0) == (message.block.size == 0), "all blocks but the null block need a grant");
-  expect(!grants || message.grant != 0, "it opens no grant, but says so");
-
-  const std::size_t needed = (first ? 2 : 0) + (grants ? 1 : 0);
-  if (descriptors < needed) {
-    throw error{errc::missing_descriptor,
-                "a message came with " + std::to_string(descriptors) + " of its " + std::to_string(needed) +
-                    " descriptors: the peer left some out, or this process has too many open files"};
+  const block_record& block = message.block;
+  check_start(message);
+  if (is_on_pages(message)) {
+    expect(message.grant == 0 &&
+               bytes_of(block) == bytes_of(make_paged_block(block.pool, {block.offset, block.size})),
+           "a block on pages has a segment");
+    expect(message.pool.memory == memory_kind::device, "only device memory has pages");
+    check_addresses({block.offset, block.size});
+  } else {
+    check(block);
+    expect((message.grant == 0) == (block.size == 0), "all blocks but the null block need a grant");
+    expect(message.grant < first_page_grant, "its grant is a page's");
   }
-  expect(descriptors == needed, "it came with descriptors that it does not announce");
+  const bool grants = (header.flags & opens_grant) != 0;
+  expect(block.pool == message.pool.id, "the block belongs to another pool");
+  expect(message.slot < slot_count, "the slot is not on the board");
+  expect(!grants || message.grant != 0, "it opens no grant, but says so");
+  check_descriptors(descriptors, link_descriptors(header) + (grants ? 1 : 0));
   return {message, bytes.substr(sizeof message)};
+}
+
+struct decoded_pages {
+  pages_message message;
+  std::vector<page_record> pages;
+};
+
+inline decoded_pages decode_pages(std::string_view bytes, std::size_t descriptors) {
+  const message_header header = decode_header(bytes);
+  expect(header.type == message_type::pages, "it has no pages");
+  expect((header.flags & ~opens_link) == 0, "unknown flags");
+
+  decoded_pages result{read_record<pages_message>(bytes), {}};
+  check_start(result.message);
+  expect(result.message.pool.memory == memory_kind::device, "only device memory has pages");
+  for (std::size_t at = sizeof result.message; at < bytes.size(); at += sizeof(page_record)) {
+    const page_record& page = result.pages.emplace_back(read_record<page_record>(bytes.substr(at)));
+    check_addresses(page.span());
+    expect(page.address % zone == 0 && page.size % zone == 0, "a page is not aligned");
+    expect(page.grant >= first_page_grant, "a page's grant is a segment's");
+  }
+  expect(!result.pages.empty() && result.pages.size() <= most_pages_in_message,
+         "it has no pages, or too many");
+  check_descriptors(descriptors, link_descriptors(header) + result.pages.size());
+  return result;
 }
 
 inline control_message decode_control(std::string_view bytes, std::size_t descriptors) {

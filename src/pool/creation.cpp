@@ -14,8 +14,9 @@ namespace detail {
 /// Null if pages suit a pool with these settings.
 inline const char* what_rules_out_pages(memory_kind kind, const memory_pool_properties& properties) noexcept {
   if (kind != memory_kind::device) return "only device pools can have it";
-  if (properties.allocation_handle_type != cudaMemHandleTypeNone)
-    return "pages cannot be shared: allocation_handle_type must be cudaMemHandleTypeNone";
+  if ((properties.allocation_handle_type & ~cudaMemHandleTypePosixFileDescriptor) != 0)
+    return "pages are shared only by descriptor: allocation_handle_type must be cudaMemHandleTypeNone or "
+           "cudaMemHandleTypePosixFileDescriptor";
   return properties.cache ? nullptr : "pages need the cache: cache must be true";
 }
 
@@ -30,7 +31,9 @@ inline std::unique_ptr<pool_source> make_source(memory_kind kind, location place
                                                 const memory_pool_properties& properties, backing usual) {
   const bool named = properties.backing != backing::automatic;
   backing wanted = named ? properties.backing : backing_from_environment(usual);
-  if (!named && what_rules_out(wanted, kind, properties) != nullptr) wanted = usual;
+  // A program that exports blocks by handle could not do that on pages.
+  const bool is_shareable = properties.allocation_handle_type != cudaMemHandleTypeNone;
+  if (!named && (is_shareable || what_rules_out(wanted, kind, properties) != nullptr)) wanted = usual;
   if (std::count(std::begin(all_backings), std::end(all_backings), wanted) == 0) {
     refuse(creation_of(kind, place),
            "backing " + std::to_string(static_cast<int>(wanted)) + " does not exist");

@@ -47,11 +47,14 @@ TEST_CASE("a pool that pages cannot serve is refused them by name, and keeps the
       GENERATE(unsuitable{{kind::pinned, true}, cudaMemHandleTypeNone, "only device pools"},
                unsuitable{{kind::managed, true}, cudaMemHandleTypeNone, "only device pools"},
                unsuitable{{kind::device, false}, cudaMemHandleTypeNone, "cache must be true"},
-               unsuitable{{kind::device, true}, cudaMemHandleTypePosixFileDescriptor, "cannot be shared"});
+               unsuitable{{kind::device, true}, cudaMemHandleTypeFabric, "only by descriptor"});
   if_supported(pool.which);
   CHECK_THROWS_SAYING(pool.make(backing::pages), std::invalid_argument, pool.reason);
   const scoped_setting environment{"CUPOOL_BACKING", "pages"};
-  CHECK(pool.make(backing::automatic).pool().backing() == backing::driver_pool);
+  // Its program may export handles, which pages have not.
+  unsuitable by_default = pool;
+  if (pool.handles != cudaMemHandleTypeNone) by_default.handles = cudaMemHandleTypePosixFileDescriptor;
+  CHECK(by_default.make(backing::automatic).pool().backing() == backing::driver_pool);
 }
 
 TEST_CASE("a backing that does not exist is named in the error") {

@@ -16,6 +16,7 @@ BASE = r"(include/cupool/detail|src)/base/.*"
 HEAP = r"(include/cupool/detail|src)/heap/.*"
 HIT = r"include/cupool/detail/hit/.*"
 FACADE = r"src/engine/block_cache\.hpp"
+PAGES = r"src/backing/page(_map)?\.hpp"
 NAMES_BACKINGS = r"src/(backing/.*|pool/(creation|defaults)\.cpp)"
 CLIENT = [PUBLIC, BASE, r".*/hit/null_stream\.hpp", r"src/(pool/access\.hpp|ipc/.*|driver/(?!table).*)"]
 
@@ -48,9 +49,9 @@ def patterns_for(path):
             patterns = [*(f"(?!src/engine/){pattern}" for pattern in patterns), inside]
     elif layer := re.match(rf"python/native/({'|'.join(PYTHON_LAYERS)})/", path):
         reached = "|".join(PYTHON_LAYERS[: PYTHON_LAYERS.index(layer[1]) + 1])
-        patterns = [*CLIENT, r"src/backing/page_map\.hpp", f"python/native/({reached})/.*"]
+        patterns = [*CLIENT, PAGES, r"src/order/ancestry\.hpp", f"python/native/({reached})/.*"]
     elif path.startswith("src/ipc/"):
-        patterns = CLIENT
+        patterns = [*CLIENT, PAGES]
     elif path.startswith("tools/replay/"):
         patterns = [*CLIENT, "tools/replay/.*"]
     elif path.startswith("src/trace/"):

@@ -33,6 +33,12 @@ inline memory_pool_properties shareable(bool cache = true, std::size_t cap = 0) 
   return properties;
 }
 
+inline memory_pool_properties shareable_pages(std::size_t cap = 0) {
+  memory_pool_properties properties = shareable(/*cache=*/true, cap);
+  properties.backing = backing::pages;
+  return properties;
+}
+
 inline std::size_t bytes_in(const memory_pool_base& pool) {
   return pool.statistics().live_bytes + pool.statistics().cached_bytes;
 }

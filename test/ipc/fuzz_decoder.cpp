@@ -21,7 +21,8 @@ void decode_as_buffer(std::string_view bytes, std::size_t descriptors) {
   const auto [message, metadata] = decode_buffer(bytes, descriptors);
   const block_record& block = message.block;
   std::uint64_t end = 0;
-  require(!__builtin_add_overflow(block.offset, block.size, &end) && end <= block.segment_size,
+  require(!__builtin_add_overflow(block.offset, block.size, &end) &&
+              end <= (is_on_pages(message) ? address_limit : block.segment_size),
           "an accepted block lies inside its segment");
   require(block.segment_size <= cupool::ipc::max_block_size, "an accepted segment is safe to import");
   require(message.slot < slot_count, "an accepted slot is on the board");
@@ -29,6 +30,19 @@ void decode_as_buffer(std::string_view bytes, std::size_t descriptors) {
   require(descriptors == (message.sequence == 0 ? 2 : 0) + message.header.flags / opens_grant,
           "an accepted message has the descriptors that the receiver takes");
   require(std::string{bytes_of(message)}.append(metadata) == bytes, "decoding loses nothing");
+}
+
+void decode_as_pages(std::string_view bytes, std::size_t descriptors) {
+  const decoded_pages arrived = decode_pages(bytes, descriptors);
+  std::string again{bytes_of(arrived.message)};
+  for (const page_record& page : arrived.pages) {
+    require(page.address < page.span().end() && page.span().end() <= address_limit,
+            "an accepted page has addresses");
+    again += bytes_of(page);
+  }
+  require(descriptors == link_descriptors(arrived.message.header) + arrived.pages.size(),
+          "each accepted page has a descriptor");
+  require(again == bytes, "decoding loses nothing");
 }
 
 void decode_as_control(std::string_view bytes, std::size_t descriptors) {
@@ -72,6 +86,8 @@ void write_seeds(const std::string& folder) {
   message.grant = 0;
   message.block = make_null_block(message.pool.id);
   write(0, bytes_of(message));
+  write(4, cupool::test::sample_pages());
+  write(0, bytes_of(cupool::test::sample_paged_buffer()));
   write(1, bytes_of(make_control(message_type::attached, 0)));
   write(0, bytes_of(make_control(message_type::unmap, 1)));
 }
@@ -86,10 +102,11 @@ extern "C" int LLVMFuzzerInitialize(int*, char***) {
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   if (size == 0) return 0;
-  const std::size_t descriptors = data[0] % 5;
+  const std::size_t descriptors = data[0] % (most_pages_in_message + 4);
   const std::string_view bytes{reinterpret_cast<const char*>(data) + 1, size - 1};
   accepts_or_refuses([&] { decode_as_buffer(bytes, descriptors); });
   accepts_or_refuses([&] { decode_as_buffer(repaired(bytes), descriptors); });
+  accepts_or_refuses([&] { decode_as_pages(bytes, descriptors); });
   accepts_or_refuses([&] { decode_as_control(bytes, descriptors); });
   return 0;
 }

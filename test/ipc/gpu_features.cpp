@@ -1,4 +1,6 @@
 // What can be shared, and how, between real processes on the GPU.
+#include <sys/resource.h>
+
 #include "gpu_fixture.hpp"
 
 #include <catch2/matchers/catch_matchers_string.hpp>
@@ -162,10 +164,55 @@ TEST_CASE("the largest shareable block arrives intact, and a larger one is refus
   importer.finish();
 }
 
+TEST_CASE(
+    "blocks on pages arrive intact at any size, while those pages move and go, and with few descriptors") {
+  gpu_stream stream;
+  constexpr std::uint64_t buffers = 120;
+  const auto size_of = [](std::uint64_t seed) {
+    return seed == buffers ? 6 * GiB : (seed * 37 % 101 + 1) << (12 + seed % 9);
+  };
+  if (child_runs([&](peer& parent) {
+        const rlimit few{192, 192};
+        REQUIRE(::setrlimit(RLIMIT_NOFILE, &few) == 0);
+        std::array<ipc::buffer, 5> held;
+        for (std::uint64_t seed = 1; seed <= buffers; ++seed) {
+          ipc::buffer& buffer = held[seed * 7 % 11 % held.size()];
+          if (buffer.size() != 0) stream.expect(buffer, buffer.metadata_as<std::uint64_t>());
+          buffer = parent.channel.receive(stream, patience);
+          CHECK(buffer.size() == size_of(seed));
+          stream.expect(buffer, seed);
+        }
+        CHECK(stream.all_matched());
+        held = {};
+        parent.hear();
+      })) {
+    return;
+  }
+  const auto free_bytes = [] {
+    std::size_t available = 0, total = 0;
+    REQUIRE_CUDA(cudaMemGetInfo(&available, &total));
+    return available;
+  };
+  if (free_bytes() < 12 * GiB) SKIP("needs 12 GiB of free GPU memory");
+
+  child importer;
+  const device_memory_resource resource{device_memory_pool{0, shareable_pages()}};
+  for (std::uint64_t seed = 1; seed <= buffers; ++seed) {
+    send_pattern(importer.channel, resource, size_of(seed), seed, stream);
+    importer.channel.wait_released(patience, 6);
+    if (seed % 25 == 0) resource.pool().trim_to(0);
+  }
+  importer.channel.wait_released(patience);
+  resource.pool().trim_to(0);
+  CHECK(resource.pool().statistics().reserved_bytes == 0);
+  importer.tell();
+  importer.finish();
+}
+
 TEST_CASE("pool and block handles work over the user's own transport, and are checked against the mapping") {
   gpu_stream stream;
   if (child_runs([&](peer& parent) {
-        for (int round = 0; round < pool_variants; ++round) {
+        for (int round = 0; round < variants_with_handles; ++round) {
           int fd = -1;
           const auto description = parent.hear<ipc::pool_description>(&fd);
           const auto handle = parent.hear<ipc::block_handle>();
@@ -191,7 +238,7 @@ TEST_CASE("pool and block handles work over the user's own transport, and are ch
     return;
   }
   child importer;
-  for_each_pool([&](const auto& resource) {
+  for_each_pool_with_handles([&](const auto& resource) {
     void* neighbour = resource.allocate(stream, KiB);
     void* p = resource.allocate(stream, KiB);
     fill(stream, p, KiB, 6);

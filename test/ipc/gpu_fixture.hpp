@@ -55,11 +55,11 @@ class gpu_stream {
   words* words_ = nullptr;
 };
 
-inline constexpr int pool_variants = 4;
+inline constexpr int variants_with_handles = 4, pool_variants = variants_with_handles + 1;
 
 /// Calls `body` with a resource of a fresh shareable pool: device and pinned, cached and not.
 template <class Body>
-void for_each_pool(Body body, std::size_t cap = 0) {
+void for_each_pool_with_handles(Body body, std::size_t cap = 0) {
   for (const bool cache : {true, false}) {
     CAPTURE(cache);
     {
@@ -71,6 +71,14 @@ void for_each_pool(Body body, std::size_t cap = 0) {
     pinned_memory_pool pool{shareable(cache, cap)};
     body(pinned_memory_resource{pool});
   }
+}
+
+/// The same, and then with a pool on pages.
+template <class Body>
+void for_each_pool(Body body, std::size_t cap = 0) {
+  for_each_pool_with_handles(body, cap);
+  INFO("pool on pages");
+  body(device_memory_resource{device_memory_pool{0, shareable_pages(cap)}});
 }
 
 /// Allocates, fills, sends, and frees at once.

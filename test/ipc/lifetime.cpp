@@ -121,7 +121,7 @@ TEST_CASE_METHOD(simulated_channel,
   const lifeline line{std::move(ends.first)};
   grant_table table;
   void* p = resource.allocate(out, KiB);
-  grant& opened = table.open(pool, lent_block{pool, p, KiB}, {});
+  grant& opened = table.open(pool, lent_block{pool, p, KiB});
   resource.deallocate(out, p, KiB);
   resource.pool().trim_to(0);
   REQUIRE(bytes_in(resource.pool()) != 0);

@@ -147,6 +147,37 @@ TEST_CASE("messages are byte for byte those that release 1.0 wrote") {
   CHECK(bytes_of(decode_control(second, 0)) == bytes_of(make_control(message_type::unmap, 8)));
 }
 
+TEST_CASE("messages about pages are byte for byte those that release 1.9 wrote") {
+  std::ifstream file{CUPOOL_STORED_PAGE_MESSAGES, std::ios::binary};
+  const std::string stored{std::istreambuf_iterator<char>{file}, {}};
+  CHECK(stored == sample_pages().append(bytes_of(sample_paged_buffer())));
+  CHECK(decode_pages(stored.substr(0, 184), 4).pages.at(1).size == 8 * MiB);
+  CHECK(is_on_pages(decode_buffer(stored.substr(184), 0).message));
+}
+
+TEST_CASE("damaged pages, and a buffer that lies beside its pages, are refused") {
+  const auto with_page = [](page_record page, std::size_t descriptors = 4) {
+    return failure_of([&] { decode_pages(sample_pages().replace(160, 24, bytes_of(page)), descriptors); });
+  };
+  CHECK_FALSE(with_page({first_page_grant + 1, 0, 2 * MiB}));
+  CHECK(with_page({first_page_grant + 1, 0, 2 * MiB}, 3) == errc::missing_descriptor);
+  CHECK(with_page({1, 0, 2 * MiB}) == errc::malformed_message);
+  CHECK(with_page({first_page_grant + 1, MiB, 2 * MiB}) == errc::malformed_message);
+  CHECK(with_page({first_page_grant + 1, 0, 0}) == errc::out_of_bounds);
+  CHECK(with_page({first_page_grant + 1, 0 - 2 * MiB, 4 * MiB}) == errc::out_of_bounds);
+
+  simulated_channel machine;
+  const device_memory_resource paged{device_memory_pool{0, shareable_pages()}};
+  machine.send_from(paged, KiB);
+  machine.receive();
+  machine.send_from(paged, KiB);
+  intercepted second{machine.receiver};
+  second.message.block.size = GiB;
+  second.deliver(machine.sender);
+  CHECK(failure_of([&] { machine.receive(); }) == errc::malformed_message);
+  CHECK(machine.all_come_back());
+}
+
 TEST_CASE("every cut-off message is refused as short") {
   const buffer_message message = sample_message();
   CHECK(decode_buffer(bytes_of(message), 3).message.block.size == 512);

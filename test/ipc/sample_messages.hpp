@@ -18,4 +18,26 @@ inline ipc::detail::buffer_message sample_message() {
   return message;
 }
 
+/// A valid first message with two pages: it needs four descriptors.
+inline std::string sample_pages() {
+  using namespace ipc::detail;
+  const pages_message start{
+      make_header(message_type::pages, sizeof(pages_message) + 2 * sizeof(page_record), opens_link), 0,
+      sample_message().pool};
+  return std::string{bytes_of(start)}
+      .append(bytes_of(page_record{first_page_grant, 8 * zone, zone}))
+      .append(bytes_of(page_record{first_page_grant + 1, 9 * zone, 4 * zone}));
+}
+
+/// The message after those pages.
+inline ipc::detail::buffer_message sample_paged_buffer() {
+  using namespace ipc::detail;
+  buffer_message message = sample_message();
+  message.header = make_header(message_type::paged_buffer, sizeof message);
+  message.sequence = 1;
+  message.grant = 0;
+  message.block = make_paged_block(message.pool.id, {8 * zone + 512, zone});
+  return message;
+}
+
 }  // namespace cupool::test

@@ -21,6 +21,7 @@ class simulated_sharing : public simulator::sharing_machine {
     for (const std::string& misuse : take_all_violations()) FAIL_CHECK(misuse);
     CHECK(count().pools == 0);
     CHECK(count().allocations == 0);
+    CHECK(count().ranges + count().pages + count().mappings == 0);
     CHECK(count_descriptors().open == descriptors_);
   }
 

@@ -1,13 +1,15 @@
 # The engine behind the PyTorch backend, on the simulated driver. python/tests runs it under PyTorch on a GPU.
-set(sources graph_scratch.cpp late_order.cpp neighbours.cpp ordinary.cpp private_pools.cpp random_jobs.cpp shared_pages.cpp)
+set(sources graph_scratch.cpp late_order.cpp neighbours.cpp ordinary.cpp pinned.cpp private_pools.cpp random_jobs.cpp
+            shared_pages.cpp)
 set(interface ${PROJECT_SOURCE_DIR}/python/src/cupool/_backend)
 cupool_add_test(test_torch SANITIZE SOURCES ${sources} LIBRARIES cupool_simulator)
 target_include_directories(test_torch PRIVATE ${PROJECT_SOURCE_DIR}/python/native ${interface})
 
 # For plant_faults.py.
 set(faulty ${PROJECT_BINARY_DIR}/faulty)
-cupool_add_executable(torch_faulty SOURCES ${sources} LIBRARIES core_faulty_library cupool_simulator Catch2::Catch2WithMain
-                      CUPOOL cupool::headers)
+file(CONFIGURE OUTPUT faulty_sharing.cpp CONTENT "#include <src/parts/sharing.cpp>\n")
+cupool_add_executable(torch_faulty SOURCES ${sources} ${CMAKE_CURRENT_BINARY_DIR}/faulty_sharing.cpp
+                      LIBRARIES core_faulty_library cupool_simulator Catch2::Catch2WithMain CUPOOL cupool::headers)
 target_compile_definitions(torch_faulty PRIVATE CUPOOL_ASSERTIONS)
 target_include_directories(torch_faulty BEFORE PRIVATE ${faulty} ${faulty}/include ${faulty}/python/native ${interface})
 target_compile_options(torch_faulty PRIVATE -w)

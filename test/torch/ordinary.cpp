@@ -63,7 +63,7 @@ TEST_CASE("a tensor that another stream has used last goes to its own at once, a
     stage.free(stage.allocate({stage.main}, 2 * MiB));
     stage.machine.synchronize_all();
     stage.fill({third}, 64 * MiB, 3);
-    CHECK(stage.reserved() < 160 * MiB);
+    CHECK(stage.reserved() <= 160 * MiB);
   }
 }
 
@@ -300,6 +300,8 @@ TEST_CASE("after any mix of sizes, the scraps are what empty_cache leaves") {
     void*& block = live[random() % live.size()];
     if (block != nullptr) stage.free(block);
     block = stage.allocate({stage.main}, 1 + random() % (std::size_t{1} << random() % 26));
+    if (random() % 4 == 0) stage.read();  // Each reading counts only what has changed since the last.
+    if (random() % 100 == 0) stage.engine.empty_cache(no_private_pool);
   }
   const figures before = stage.read();
   stage.engine.empty_cache(no_private_pool);

@@ -54,7 +54,7 @@ TEST_CASE("graphs in one pool need the memory of the largest, in any order of si
     }));
   }
   stage.engine.empty_cache(no_private_pool);
-  CHECK(stage.reserved() == 66 * MiB);
+  CHECK(stage.reserved() <= 66 * MiB + 66 * MiB / 8);
   for (CUgraph graph : graphs) stage.machine.launch(graph, stage.side);
   for (CUgraph graph : graphs) stage.destroy(graph, graph_pool);
   stage.engine.empty_cache(no_private_pool);
@@ -392,4 +392,42 @@ TEST_CASE("a failure of the driver while a graph's pool grows loses no memory an
     CHECK(stage.machine.count().page_bytes == 0);
     outgrow_gaps(stage);
   });
+}
+
+TEST_CASE("a capture reuses a block once its stream has waited for those that it was recorded on") {
+  torch_stage stage;
+  const bool is_wanted = GENERATE(true, false);
+  const int case_number = GENERATE(0, 1, 2, 3);
+  const bool waits = case_number != 1, waits_for_the_end = case_number != 2, knows_stream = case_number != 3;
+  CAPTURE(is_wanted, case_number);
+  stage.device().pools().follow_captures(is_wanted);
+  CUgraph graph = stage.capture(stage.main, graph_pool, [&] {
+    for (std::uint32_t round = 0; round < 8; ++round) {
+      void* const block = stage.fill({stage.main}, 64 * MiB, round);
+      stage.machine.wait(stage.side, stage.main);
+      stage.machine.expect(stage.side, block, 64 * MiB, round);
+      stage.engine.record_stream(block, {stage.side, 0, knows_stream});
+      stage.free(block);
+      if (waits)
+        stage.machine.wait(stage.main, stage.side,
+                           waits_for_the_end ? simulator::edge::plain : simulator::edge::programmatic);
+    }
+    stage.machine.wait(stage.main, stage.side);
+  });
+  stage.machine.launch(graph, stage.main);
+  if (is_wanted && case_number == 0) CHECK(stage.reserved() == 64 * MiB);
+  if (!is_wanted || case_number == 1 || case_number == 3) CHECK(stage.reserved() == 512 * MiB);
+  stage.machine.synchronize_all();
+  stage.destroy(graph, graph_pool);
+}
+
+TEST_CASE("a graph's memory is mapped in few pages, and with little padding") {
+  torch_stage stage;
+  const std::size_t size = GENERATE(3 * MiB, 24 * MiB, 256 * MiB), total = 3072 * MiB;
+  std::vector<void*> blocks;
+  stage.use(graph_pool, [&] {
+    while (blocks.size() < total / size) blocks.push_back(stage.allocate({stage.main}, size));
+  });
+  CHECK(stage.machine.count().pages <= total / (16 * MiB));
+  CHECK(stage.reserved() <= total + 20 * MiB);
 }

@@ -18,20 +18,21 @@ struct simulated_runtime final : segment_source {
   void release(void* base) override { detail::try_free_on_device(address_of(returned.emplace_back(base))); }
 };
 
-class torch_stage {
+template <class Machine>
+class basic_torch_stage {
  public:
-  checked_machine machine;
+  Machine machine;
   const std::shared_ptr<simulated_runtime> runtime = std::make_shared<simulated_runtime>();
   pool_table pools;
   torch_engine engine{pools};
   CUstream main = machine.create_stream(), side = machine.create_stream();
 
-  explicit torch_stage(const simulator::machine_description& description = {}) : machine{description} {
+  explicit basic_torch_stage(const simulator::machine_description& description = {}) : machine{description} {
     engine.start({[] { return false; }, [](int) { return std::optional<torch_stream>{}; }, runtime});
   }
 
   /// Frees what is left. The machine then fails the test if anything has leaked.
-  ~torch_stage() {
+  ~basic_torch_stage() {
     if (std::uncaught_exceptions() != 0) return;
     for (void* pointer : live_) engine.free(pointer, {});
     engine.empty_cache(no_private_pool);
@@ -104,6 +105,8 @@ class torch_stage {
  private:
   std::set<void*> live_;
 };
+
+using torch_stage = basic_torch_stage<checked_machine>;
 
 inline constexpr pool_id graph_pool{1, 0}, mem_pool{0, 1};
 

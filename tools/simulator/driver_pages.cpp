@@ -48,21 +48,36 @@ CUresult create(world& w, CUmemGenericAllocationHandle* handle, std::size_t byte
   return ok;
 }
 
+/// What the file behind a descriptor holds.
+struct page_file {
+  std::int64_t process, device;
+  std::size_t index, bytes;
+};
+
 CUresult export_page(world& w, void* descriptor, CUmemGenericAllocationHandle handle,
                      CUmemAllocationHandleType /*type*/, unsigned long long /*flags*/) {
   const std::shared_ptr<page>& wanted = w.pages.handles.at(handle);
   if (!wanted->shareable) return CUDA_ERROR_INVALID_VALUE;
   detail::unique_fd file{memfd_create("page", 0)};
-  if (ftruncate(file.get(), static_cast<off_t>(w.pages.exported.size())) != 0)
-    return CUDA_ERROR_OPERATING_SYSTEM;
+  const page_file content{getpid(), wanted->device, w.pages.exported.size(), wanted->physical.size()};
+  if (write(file.get(), &content, sizeof content) != sizeof content) return CUDA_ERROR_OPERATING_SYSTEM;
   w.pages.exported.push_back(wanted);
   return answer(static_cast<int*>(descriptor), file.release());
 }
 
 CUresult import_page(world& w, CUmemGenericAllocationHandle* handle, void* descriptor,
                      CUmemAllocationHandleType /*type*/) {
-  const off_t index = lseek(static_cast<int>(reinterpret_cast<std::intptr_t>(descriptor)), 0, SEEK_END);
-  std::shared_ptr<page> found = w.pages.exported.at(index).lock();
+  page_file content{};
+  if (pread(static_cast<int>(reinterpret_cast<std::intptr_t>(descriptor)), &content, sizeof content, 0) !=
+      sizeof content)
+    return CUDA_ERROR_INVALID_VALUE;
+  // Another process has a machine of its own, so its page is only a stand-in that takes no room.
+  const std::uintptr_t begin = std::exchange(w.pages.next_physical, w.pages.next_physical + content.bytes);
+  std::shared_ptr<page> found =
+      content.process == getpid()
+          ? w.pages.exported.at(content.index).lock()
+          : std::make_shared<page>(static_cast<int>(content.device), range{begin, begin + content.bytes},
+                                   w.pages.bytes[-1]);
   if (!found) return CUDA_ERROR_INVALID_VALUE;
   w.pages.handles[*handle = ++w.serial] = std::move(found);
   return ok;

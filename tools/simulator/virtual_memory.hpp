@@ -42,7 +42,7 @@ struct virtual_memory {
   std::map<std::uintptr_t, std::uintptr_t> ranges;  ///< From start to end.
   std::map<CUmemGenericAllocationHandle, std::shared_ptr<page>> handles;
   std::map<std::uintptr_t, mapping> mappings;
-  std::vector<std::weak_ptr<page>> exported;  ///< A descriptor is a file whose length is an index here.
+  std::vector<std::weak_ptr<page>> exported;  ///< A descriptor is a file that has an index here.
   /// Both lie above every pool's addresses.
   std::uintptr_t next_range = std::uintptr_t{1} << 61, next_physical = std::uintptr_t{1} << 62;
 

@@ -73,6 +73,7 @@ class channel {
 
  private:
   friend class listener;
+  friend struct detail::channel_end;
   friend channel connect(const std::string&, std::chrono::milliseconds, const trust&);
   friend std::pair<channel, channel> channel_pair();
 

@@ -33,8 +33,8 @@ inline placed_stream stream_for_arrival(memory_kind kind, const nb::bytes& gpu) 
 /// False also if the process that had the offer has gone.
 inline bool ask_of_offer(question::kind what, ticket about) {
   if (offer_server* const own = offer_server::running; own != nullptr && own->name == about.server)
-    return what == question::kind::is_open ? own->offers.has(about.offer)
-                                           : !own->offers.take(about.offer).empty();
+    return what == question::kind::is_open ? own->offers->has(about.offer)
+                                           : !own->offers->take(about.offer).empty();
   try {
     return sender_connection::to(about.server)->ask(what, about.offer, handle_signals) != 0;
   } catch (const ipc::error& failure) {

@@ -68,8 +68,8 @@ struct block {
   [[nodiscard]] ticket make_offer(const placed_stream& stream, interruption interrupted) const {
     require_no_capture(stream, "send a buffer");
     if (const pool_access* const owner = pool()) {
-      offer_server& server = offer_server::started();
-      return {server.name, server.offers.add({{*owner, data, size}, event_after(stream), stream.device()})};
+      offer_server& server = offer_server::for_buffers();
+      return {server.name, server.offers->add({{*owner, data, size}, event_after(stream), stream.device()})};
     }
     // Only the process that has the memory can lend it, and it cannot wait for a stream of this one.
     const from_peer& received = std::get<from_peer>(source);

@@ -1,15 +1,18 @@
 // The receiving side of questions.hpp.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <mutex>
+#include <src/ipc/channel_end.hpp>
 
 #include "questions.hpp"
+#include "viewed_pages.hpp"
 
 namespace cupool::python {
 
 /// Called every so often during a wait. It ends the wait by throwing.
-using interruption = void (*)();
+using interruption = const std::function<void()>&;
 
 /// To one process that has made offers. Thread-safe. It lasts until that process has ended and its buffers
 /// are released.
@@ -17,23 +20,24 @@ class sender_connection {
  public:
   const std::uint64_t server;
 
-  static std::shared_ptr<sender_connection> to(std::uint64_t server) {
+  /// The server runs as this process's user, or as `user`.
+  static std::shared_ptr<sender_connection> to(std::uint64_t server, uid_t user = ::geteuid()) {
     detail::load_sharing();
     const std::lock_guard lock{known().mutex};
     if (const auto found = known().all.find(server); found != known().all.end()) return found->second;
-    auto made = std::make_shared<sender_connection>(server);
+    auto made = std::make_shared<sender_connection>(server, user);
     sockets::background::start(made);
     return known().all[server] = std::move(made);
   }
 
-  explicit sender_connection(std::uint64_t name) : server{name} {
+  sender_connection(std::uint64_t name, uid_t user) : server{name} {
     for (const sockets::deadline until{patience};; std::this_thread::sleep_for(sockets::tick)) {
       const int failure = address_of_server(server).connect(socket_.get());
       if (failure == 0) break;
       if (failure == ECONNREFUSED) throw_sender_ended();
       if (failure != EAGAIN || until.passed()) sockets::throw_errno("reach the sender of a buffer", failure);
     }
-    sockets::check_peer(socket_.get(), ipc::trust{}.users);
+    sockets::check_peer(socket_.get(), {::geteuid(), user});
     auto [ours, theirs] = ipc::channel_pair();
     sockets::attachments attached;
     attached.add(theirs.fd());
@@ -43,22 +47,23 @@ class sender_connection {
 
   /// The buffer is on the legacy stream of the current context.
   ipc::buffer claim(std::uint64_t offer, interruption check) {
-    const std::unique_lock lock = take_turn(check);
-    send({question::kind::claim, ++serial_, offer});
-    std::array watched{pollfd{channel_.fd(), POLLIN, 0}, pollfd{socket_.get(), POLLIN, 0}};
-    for (;;) {
-      if (!await_any(watched, slice)) {
-        check();
-      } else if (watched[0].revents == 0) {
-        read_answer();
-      } else if (ipc::buffer arrived = next_buffer(); arrived.metadata_as<delivery>().serial == serial_) {
-        confirm_arrival();
-        return arrived;
-      }
-    }
+    return await_delivery(question::kind::claim, offer, check,
+                          [&] {
+                            std::optional<ipc::buffer> arrived = next_buffer();
+                            if (!arrived || arrived->metadata_as<delivery>().serial != serial_)
+                              return std::optional<ipc::buffer>{};
+                            confirm_arrival();
+                            return arrived;
+                          })
+        .value();
   }
 
-  /// Any question but a claim.
+  /// The same for a standing offer. Needs a context.
+  std::shared_ptr<viewed_pages> view(std::uint64_t offer, interruption check) {
+    return await_delivery(question::kind::view, offer, check, [&] { return next_view(); });
+  }
+
+  /// Any other question.
   std::uint64_t ask(question::kind what, std::uint64_t subject, interruption check) {
     const std::unique_lock lock = take_turn(check);
     send({what, ++serial_, subject});
@@ -72,8 +77,7 @@ class sender_connection {
   /// The background thread. An open channel would keep a dead sender's memory mapped.
   void serve() noexcept {
     sockets::wait_for(socket_.get(), POLLRDHUP, sockets::deadline{ipc::forever});
-    const std::lock_guard lock{known().mutex};
-    known().all.erase(server);
+    forget();
   }
 
  private:
@@ -109,17 +113,60 @@ class sender_connection {
     if (result != sockets::transfer::done) sockets::throw_errno("ask the sender of a buffer", EAGAIN);
   }
 
+  /// `take` gives what has arrived for this question, or something empty.
+  template <class Take>
+  std::invoke_result_t<Take> await_delivery(question::kind what, std::uint64_t offer, interruption check,
+                                            Take take) {
+    const std::unique_lock lock = take_turn(check);
+    send({what, ++serial_, offer});
+    std::array watched{pollfd{channel_.fd(), POLLIN, 0}, pollfd{socket_.get(), POLLIN, 0}};
+    for (;;) {
+      if (!await_any(watched, slice)) {
+        check();
+      } else if (watched[0].revents == 0) {
+        read_answer();
+      } else if (auto arrived = take()) {
+        return arrived;
+      }
+    }
+  }
+
   void confirm_arrival() const {
     sockets::try_send(socket_.get(), bytes_of(question{question::kind::arrived, serial_, 0}));
   }
 
-  ipc::buffer next_buffer() try {
-    return channel_.receive(cuda::stream_ref{CU_STREAM_LEGACY}, slice);
+  /// Empty if only its pages have come so far.
+  std::optional<ipc::buffer> next_buffer() try {
+    return channel_.receive(cuda::stream_ref{CU_STREAM_LEGACY}, std::chrono::milliseconds{0});
   } catch (const std::exception& failure) {
-    confirm_arrival();
     const auto* const sharing = dynamic_cast<const ipc::error*>(&failure);
+    if (sharing != nullptr && sharing->code() == ipc::errc::timed_out) return std::nullopt;
+    confirm_arrival();
     if (sharing != nullptr && sharing->code() == ipc::errc::peer_closed) throw_sender_ended();
     throw;
+  }
+
+  std::shared_ptr<viewed_pages> next_view() try {
+    sockets::channel_end& end = sockets::channel_end::of(channel_);
+    sockets::packet packet;
+    sockets::decoded_buffer received{};
+    const std::optional<sockets::claim> place = end.try_admit(packet, received, std::nullopt);
+    if (!place) return nullptr;
+    auto pages = std::make_shared<viewed_pages>(end.incoming, *place);
+    if (sockets::read_record<delivery>(received.metadata).serial != serial_) return nullptr;
+    pages->map(received.message);
+    return pages;
+  } catch (const ipc::error& failure) {
+    if (failure.code() == ipc::errc::peer_closed) throw_sender_ended();
+    forget();  // The channel may have failed for good, and the next claim must not.
+    throw;
+  }
+
+  void forget() const {
+    const std::lock_guard lock{known().mutex};
+    const auto found = known().all.find(server);
+    if (found != known().all.end() && found->second.get() == this) known().all.erase(found);
+    ::shutdown(socket_.get(), SHUT_RDWR);
   }
 
   /// Empty if it is for an earlier question. Throws a refusal.

@@ -7,6 +7,7 @@
 
 #include "../frameworks/blocking.hpp"
 #include "questions.hpp"
+#include "standing_offers.hpp"
 #include "work_order.hpp"
 
 namespace cupool::python {
@@ -21,6 +22,8 @@ struct offer {
 /// Thread-safe. An offer may be the last to keep its pool, and so never ends under the lock.
 class offer_table {
  public:
+  standing_offers standing;
+
   std::uint64_t add(offer added) {
     const std::lock_guard lock{mutex_};
     open_.emplace(++last_, std::move(added));
@@ -55,8 +58,10 @@ class offer_table {
 /// Serves one receiving process, on a thread of its own, so that none holds up another.
 class receiver_connection {
  public:
-  receiver_connection(offer_table& offers, detail::unique_fd socket)
-      : offers_{offers}, socket_{std::move(socket)} {}
+  receiver_connection(std::shared_ptr<offer_table> offers, detail::unique_fd socket)
+      : offers_{std::move(offers)}, socket_{std::move(socket)} {}
+
+  void hang_up() const noexcept { ::shutdown(socket_.get(), SHUT_RDWR); }
 
   void serve() noexcept {
     question asked{};
@@ -73,7 +78,8 @@ class receiver_connection {
       } while (receive(socket_.get(), sockets::deadline{ipc::forever}, asked) && reply_to(asked));
     }
     const sockets::background::driver_turn turn;
-    offers_.withdraw_renewals(this);
+    offers_->withdraw_renewals(this);
+    offers_.reset();
     relays_.reset();
     const std::lock_guard lock{channel_mutex_};
     channel_.reset();
@@ -97,6 +103,7 @@ class receiver_connection {
     answer reply{asked.serial, 0, {}};
     try {
       if (asked.what == question::kind::claim) return deliver(asked), true;
+      if (asked.what == question::kind::view) return show(asked), true;
       reply.value = evaluate(asked);
     } catch (const std::exception& failure) {
       std::string_view{failure.what()}.copy(reply.refusal.data(), reply.refusal.size() - 1);
@@ -108,19 +115,19 @@ class receiver_connection {
   }
 
   std::uint64_t evaluate(const question& asked) {
-    if (asked.what == question::kind::is_open) return offers_.has(asked.subject) ? 1 : 0;
-    if (asked.what == question::kind::withdraw) return offers_.take(asked.subject), 0;
+    if (asked.what == question::kind::is_open) return offers_->has(asked.subject) ? 1 : 0;
+    if (asked.what == question::kind::withdraw) return offers_->take(asked.subject), 0;
     sockets::expect(asked.what == question::kind::renew, "it asks nothing known");
     sockets::export_link* const link = channel_->existing_outgoing();
     sockets::lent_block block = link != nullptr ? link->lend_again(asked.subject) : sockets::lent_block{};
     if (!block) throw std::runtime_error{"the buffer has been released"};
     const int device = block.pool().settings().device;
-    return offers_.add({std::move(block), nullptr, device, this});
+    return offers_->add({std::move(block), nullptr, device, this});
   }
 
   /// The buffer's own stream may be gone by now, or capturing, or far ahead. So a relay stream stands in.
   void deliver(const question& asked) {
-    const auto taken = offers_.take(asked.subject);
+    const auto taken = offers_->take(asked.subject);
     if (taken.empty()) {
       throw std::runtime_error{
           "it has been received already, or was taken back because nothing could receive it any more"};
@@ -131,14 +138,27 @@ class receiver_connection {
     CUstream relay = service.stream();
     if (claimed.ready && detail::query_event(claimed.ready.get()) != CUDA_SUCCESS)
       detail::make_wait(relay, claimed.ready.get());
-    const pool_access pool = claimed.block.pool();
-    channel_->ensure_outgoing(relay).send(channel_->socket.get(), pool, std::move(claimed.block), relay,
+    send(asked, std::move(claimed.block), relay);
+  }
+
+  void show(const question& asked) {
+    sockets::lent_block block = offers_->standing.find(asked.subject);
+    const detail::context_scope scope{block.pool().service().context()};
+    send(asked, std::move(block), std::nullopt);
+  }
+
+  void send(const question& asked, sockets::lent_block block, std::optional<CUstream> after) {
+    const pool_access pool = block.pool();
+    channel_->ensure_outgoing(after).send(channel_->socket.get(), pool, std::move(block), after,
                                           bytes_of(delivery{asked.serial, sent_}),
-                                          sockets::deadline{std::chrono::seconds{1}});
+                                          sockets::deadline{patience});
     ++sent_;
   }
 
-  offer_table& offers_;
+  /// A receiver with few descriptors takes a large block's pages a few at a time.
+  static constexpr std::chrono::seconds patience{10};
+
+  std::shared_ptr<offer_table> offers_;
   const detail::unique_fd socket_;
   const sockets::background::kept_from_children kept_{socket_.get()};
   std::uint64_t sent_ = 0;
@@ -149,24 +169,37 @@ class receiver_connection {
   std::optional<sockets::channel_end> channel_;
 };
 
-/// One for the process, started by its first offer. It serves the processes of the same user.
+/// It serves the processes of the same user, and the superuser's.
 class offer_server {
  public:
   const std::uint64_t name = drawn_at_random<std::uint64_t>();
-  offer_table offers;
+  const std::shared_ptr<offer_table> offers = std::make_shared<offer_table>();
 
-  /// Null until `started` has been called.
+  /// Null until `for_buffers` has been called.
   static inline std::atomic<offer_server*> running{nullptr};
 
-  static offer_server& started() {
+  static std::shared_ptr<offer_server> start() {
     detail::load_sharing();
-    static offer_server* const only = [] {
-      const auto made = std::make_shared<offer_server>();
-      address_of_server(made->name).listen(made->socket_.get());
-      sockets::background::start(made);
-      return running = made.get();
-    }();
+    auto made = std::make_shared<offer_server>();
+    address_of_server(made->name).listen(made->socket_.get());
+    sockets::background::start(made);
+    return made;
+  }
+
+  /// The one for all buffers of the process. It never stops.
+  static offer_server& for_buffers() {
+    static offer_server* const only = running = start().get();
     return *only;
+  }
+
+  /// Its threads end soon afterwards.
+  void stop() noexcept {
+    const std::lock_guard lock{mutex_};
+    stopping_ = true;
+    ::shutdown(socket_.get(), SHUT_RDWR);
+    for (const auto& known : connections_) {
+      if (const auto connection = known.lock()) connection->hang_up();
+    }
   }
 
   [[nodiscard]] bool has_work_under_way() {
@@ -177,8 +210,8 @@ class offer_server {
     });
   }
 
-  [[noreturn]] void serve() noexcept {
-    for (;;) {
+  void serve() noexcept {
+    while (!stopping_) {
       try {
         if (detail::unique_fd peer = accept_next(socket_.get())) admit(std::move(peer));
       } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the receiver sees the hang-up.
@@ -188,9 +221,10 @@ class offer_server {
 
  private:
   void admit(detail::unique_fd peer) {
-    sockets::check_peer(peer.get(), ipc::trust{}.users);
+    sockets::check_peer(peer.get(), {::geteuid(), 0});
     const auto connection = std::make_shared<receiver_connection>(offers, std::move(peer));
     const std::lock_guard lock{mutex_};
+    if (stopping_) return;
     connections_.remove_if([](const auto& known) { return known.expired(); });
     connections_.push_back(connection);
     sockets::background::start(connection);
@@ -200,6 +234,7 @@ class offer_server {
   const sockets::background::kept_from_children kept_{socket_.get()};
   std::mutex mutex_;
   std::list<std::weak_ptr<receiver_connection>> connections_;
+  std::atomic<bool> stopping_{false};
 };
 
 }  // namespace cupool::python

@@ -3,6 +3,9 @@
 // Pickling makes an *offer* in the process that has the memory, and gives a *ticket* for it. Whoever
 // unpickles the ticket connects to that process, once, and *claims* the offer, which then arrives over an
 // ordinary channel. Questions and refusals use a socket beside the channel.
+//
+// A *standing* offer is for memory whose lifetime and order someone else looks after, as PyTorch does for its
+// tensors. It lends nothing, involves no stream, and can be claimed any number of times.
 #pragma once
 
 #include <cupool/ipc.hpp>
@@ -27,6 +30,7 @@ struct question {
     renew,    ///< Of a delivery that the asker still has: offers its block again, and answers with the offer.
     withdraw,  ///< Of an offer.
     is_open,   ///< Of an offer.
+    view,      ///< A claim of a standing offer.
   };
 
   kind what;
@@ -43,7 +47,7 @@ struct answer {
 /// The metadata of a claimed buffer.
 struct delivery {
   std::uint64_t serial;
-  std::uint64_t sequence;  ///< Its message's number on the channel.
+  std::uint64_t sequence;  ///< How many buffers the channel has carried before it.
 };
 
 /// As poll, but it stays awake at first: waking up takes longer than the other side needs to reply.

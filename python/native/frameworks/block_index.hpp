@@ -3,6 +3,7 @@
 
 #include <unordered_map>
 
+#include "change_log.hpp"
 #include "segment_map.hpp"
 
 namespace cupool::python {
@@ -12,6 +13,9 @@ template <class Block>
 class block_index {
  public:
   using sorted_map = std::map<std::uintptr_t, Block>;
+
+  /// It tells `changes` what enters and leaves the sorted map.
+  explicit block_index(change_log& changes) noexcept : changes_{changes} {}
 
   /// No block starts there.
   Block& insert(std::uintptr_t address) {
@@ -39,16 +43,19 @@ class block_index {
   /// Its record may stay for the next block, so the caller first drops what that owns.
   void erase(std::uintptr_t address) noexcept {
     spare_ = recent_.extract(address);
-    if (spare_.empty()) sorted_.erase(address);
+    if (spare_.empty()) changes_.note({address, sorted_.extract(address).mapped().size});
   }
 
   const sorted_map& sorted() {
-    for (auto next = recent_.begin(); next != recent_.end(); next = recent_.erase(next))
+    for (auto next = recent_.begin(); next != recent_.end(); next = recent_.erase(next)) {
+      changes_.note({next->first, next->second.size});
       sorted_.emplace(next->first, std::move(next->second));
+    }
     return sorted_;
   }
 
  private:
+  change_log& changes_;
   std::unordered_map<std::uintptr_t, Block> recent_;
   typename decltype(recent_)::node_type spare_;
   sorted_map sorted_;

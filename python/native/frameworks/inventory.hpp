@@ -170,6 +170,9 @@ class inventory final : public detail::segment_observer {
     return use(figures_, segments_.all(), blocks_.sorted());
   }
 
+  /// Only inside `open`, and for one reader: where blocks or segments have come or gone since its last call.
+  std::vector<extent> take_changes(std::size_t room) { return changes_.take(room); }
+
   /// For `open`'s callers too.
   void announce(const event& news) const noexcept {
     if (listener* const hearer = audience.load(std::memory_order_relaxed)) hearer->hear(device_, news);
@@ -221,6 +224,7 @@ class inventory final : public detail::segment_observer {
   }
 
   void add_segment(extent span, const segment_label& label) {
+    changes_.note(span);
     figures_.segments.change(label.small, segments_.add(span, label));
     count_reserved(label, static_cast<std::int64_t>(span.size));
     figures_.acquisitions.change(+1);
@@ -231,6 +235,7 @@ class inventory final : public detail::segment_observer {
     finish_lingering_in(span);
     const segment_label label = entry_around(segments_.all(), span.base)->second.label;
     announce({event::kind::segment_removed, span.base, span.size, label, {}});
+    changes_.note(span);
     figures_.segments.change(label.small, segments_.remove(span));
     count_reserved(label, -static_cast<std::int64_t>(span.size));
     figures_.acquisitions.change(-1);
@@ -249,7 +254,8 @@ class inventory final : public detail::segment_observer {
   std::mutex mutex_;
   figures figures_;
   segment_map segments_;
-  block_index<block> blocks_;
+  change_log changes_;
+  block_index<block> blocks_{changes_};
   std::set<std::uintptr_t> lingering_;  ///< The cache's pending blocks.
   std::size_t unsettled_ = 0;
   std::size_t in_arenas_ = 0;

@@ -2,25 +2,22 @@
 #pragma once
 
 #include "framework_pool.hpp"
+#include "scrap_tally.hpp"
 
 namespace cupool::python {
-
-/// The whole pages of 2 MiB in a stretch.
-constexpr extent whole_zones_in(extent span) noexcept {
-  const std::uintptr_t base = detail::round_up(span.base, detail::zone);
-  return {base, detail::saturating_minus(span.end() / detail::zone * detail::zone, base)};
-}
 
 /// `Interface` is or extends `memory_books`.
 template <class Interface>
 class reporting : public Interface {
  public:
-  explicit reporting(framework_pool& pool) noexcept : pool_{pool} {}
+  explicit reporting(framework_pool& pool) : pool_{pool} {}
 
   figures read_figures() override {
     const pool_statistics now = catch_up();
     figures result = pool_.books().open([&](figures& kept, const auto& segments, const auto& blocks) {
-      count_scraps(kept, segments, blocks);
+      // With more changes than that, counting everything is as quick.
+      scraps_.update(kept, segments, blocks,
+                     pool_.books().take_changes((segments.size() + blocks.size()) / 8 + 64));
       return kept;
     });
     // The driver's pool reserves more than the cache has taken from it.
@@ -74,6 +71,11 @@ class reporting : public Interface {
 
   [[nodiscard]] virtual bool shows_only_fixed_segments() const noexcept { return false; }
 
+  /// The map that has a page at `address`, or null.
+  [[nodiscard]] virtual const detail::page_map* pages_at(std::uintptr_t /*address*/) const noexcept {
+    return nullptr;
+  }
+
   framework_pool& pool_;
 
  private:
@@ -91,51 +93,12 @@ class reporting : public Interface {
     return result;
   }
 
-  /// A page can lie in several segments, so a gap runs on into the next one that touches it. But the cache
-  /// keeps all of a small segment that has a block.
-  void count_scraps(figures& kept, const segment_map::map& segments,
-                    const inventory::block_map& blocks) const {
-    counters count, bytes;
-    auto block = blocks.begin();
-    std::uintptr_t gap_start = 0;
-    bool runs_on = false;
-    const auto is_kept = [&](segment_map::map::const_iterator entry) {
-      if (!goes_whole(entry->second.label)) return false;
-      const auto first = blocks.lower_bound(entry->first);
-      return first != blocks.end() && first->first < entry->first + entry->second.size;
-    };
-    for (auto entry = segments.begin(); entry != segments.end(); ++entry) {
-      const extent span{entry->first, entry->second.size};
-      const segment_label& label = entry->second.label;
-      const auto end_gap = [&](std::uintptr_t end) {
-        const extent gap{gap_start, end - gap_start};
-        const std::size_t scrap = gap.size - releasable_in(gap, span, label);
-        count.change(label.small, scrap != 0 ? 1 : 0);
-        bytes.change(label.small, static_cast<std::int64_t>(scrap));
-      };
-      if (!runs_on) gap_start = span.base;
-      for (; block != blocks.end() && block->first < span.end(); ++block) {
-        end_gap(block->first);
-        gap_start = block->first + block->second.size;
-      }
-      const auto next = std::next(entry);
-      runs_on = !label.fixed && next != segments.end() && next->first == span.end() &&
-                !next->second.label.fixed && !is_kept(entry) && !is_kept(next);
-      if (!runs_on) end_gap(span.end());
-    }
-    for (const auto& [old, now] : {std::pair{&kept.scraps, &count}, std::pair{&kept.scrap_bytes, &bytes}}) {
-      for (counter counters::* part : {&counters::all, &counters::small, &counters::large})
-        (old->*part).change((now->*part).current - (old->*part).current);
-    }
-  }
-
-  [[nodiscard]] std::size_t releasable_in(extent gap, extent segment,
-                                          const segment_label& label) const noexcept {
-    if (label.fixed) return gap.size == segment.size ? gap.size : 0;
-    const detail::page_map* const pages = pool_.pool().pages();
-    if (gap.size < detail::zone || pages == nullptr || label.pool != no_private_pool)
-      return whole_zones_in(gap).size;
-    return pages->whole_pages_in(gap, SIZE_MAX).size;
+  /// Memory that is not on pages goes in steps of the driver's granularity at best.
+  [[nodiscard]] std::size_t whole_pages_in(extent gap) const noexcept {
+    if (const detail::page_map* const pages = pages_at(gap.base))
+      return pages->whole_pages_in(gap, SIZE_MAX).size;
+    return detail::saturating_minus(gap.end() / detail::zone * detail::zone,
+                                    detail::round_up(gap.base, detail::zone));
   }
 
   template <class Reset>
@@ -154,6 +117,8 @@ class reporting : public Interface {
       }
     });
   }
+
+  scrap_tally scraps_{[this](extent gap) { return whole_pages_in(gap); }};
 };
 
 /// For a pool that has nothing beside its cache.

@@ -15,20 +15,19 @@ class paged_arena final : public arena {
       : arena{pool, label}, pages_{pages} {}
 
   std::optional<placement> grow(std::size_t size) override {
-    const std::size_t whole = detail::round_up(size, zone);
     const std::size_t in_place = detail::round_up(size - free_at_top().size, zone);
-    const std::size_t for_view = detail::saturating_minus(whole, free_page_bytes());
+    const std::size_t for_view = lacking_for_view(size);
     if (for_view == 0) {
-      const std::vector<extent> pieces = choose_pages(whole);
+      const std::vector<extent> pieces = choose_pages(size);
       if (const auto known = views_.find(key_of(pieces)); known != views_.end())
         return placement{{known->second.base, size}, pieces};
     }
-    const bool prefers_view = for_view < in_place && view_bytes_ + whole <= most_views_of_each_page * bytes_;
-    if (!prefers_view && add_pages(in_place)) {
+    const bool prefers_view = for_view < in_place && view_bytes_ + size <= most_views_of_each_page * bytes_;
+    if (!prefers_view && (add_pages(std::max(in_place, padded(size))) || add_pages(in_place))) {
       if (std::optional<placement> found = find(size, 0)) return found;
     }
     // Here also if the addresses above its top were taken, or there is no room for anything but a view.
-    const std::size_t lacking = detail::saturating_minus(whole, free_page_bytes());
+    const std::size_t lacking = lacking_for_view(size);
     if (lacking != 0 && !add_pages(lacking)) return std::nullopt;
     const std::optional<placement> found = find(size, 0);
     return found ? found : make_view(size);
@@ -60,7 +59,7 @@ class paged_arena final : public arena {
     for (const extent piece : place.pieces) enter(piece);
   }
 
-  [[nodiscard]] bool has_idle() const override { return free_page_bytes() != 0; }
+  [[nodiscard]] bool has_idle() const override { return !choose_pages(1).empty(); }
 
   void release_idle() override {
     for (auto next = views_.begin(); next != views_.end();) {
@@ -86,6 +85,10 @@ class paged_arena final : public arena {
 
   static constexpr std::size_t zone = detail::zone;
   static constexpr extent everywhere{0, SIZE_MAX};
+  /// The driver's cost goes by the number of pages. But a view, and a release, can use only whole ones.
+  static constexpr std::size_t largest_page = 32 * detail::mebibyte;
+  /// Lesser growth is padded to this part of the arena, up to the page size of PyTorch's expandable segments.
+  static constexpr std::size_t steps_in_growth = 8, largest_padded_page = 20 * detail::mebibyte;
   /// Mapping takes about 35 microseconds a page. Beyond this many views on average, it grows instead.
   static constexpr std::size_t most_views_of_each_page = 8;
 
@@ -96,26 +99,33 @@ class paged_arena final : public arena {
   }
 
   static extent view_under(const placement& place) noexcept {
-    return {place.span.base, detail::round_up(place.span.size, zone)};
+    return {place.span.base, detail::page_order{place.pieces}.bytes()};
+  }
+
+  /// For several blocks of that size, or else zero.
+  [[nodiscard]] std::size_t padded(std::size_t size) const noexcept {
+    const std::size_t blocks = std::min(bytes_ / steps_in_growth, largest_padded_page) / size;
+    return blocks > 1 ? detail::round_up(blocks * size, zone) : 0;
+  }
+
+  [[nodiscard]] std::size_t lacking_for_view(std::size_t size) const {
+    return detail::saturating_minus(detail::round_up(size, zone),
+                                    detail::page_order{choose_pages(size)}.bytes());
   }
 
   [[nodiscard]] extent free_at_top() const noexcept { return top_ != 0 ? free_.around(top_ - 1) : extent{}; }
 
-  /// Whole free pages, up to `enough`. The smallest stretches go first, since they are of the least use.
+  /// Whole free pages, until they make `enough`. The smallest stretches go first, since they are of the least
+  /// use.
   [[nodiscard]] std::vector<extent> choose_pages(std::size_t enough) const {
     std::vector<extent> chosen;
     const auto& stretches = free_.by_size();
     for (auto next = stretches.lower_bound({zone}); next != stretches.end() && enough != 0; ++next) {
-      extent piece = whole_zones_in(next->span());
-      piece.size = std::min(piece.size, enough);
-      enough -= piece.size;
+      const extent piece = pages_.whole_pages_in(next->span(), enough);
+      enough = detail::saturating_minus(enough, piece.size);
       if (piece.size != 0) chosen.push_back(piece);
     }
     return chosen;
-  }
-
-  [[nodiscard]] std::size_t free_page_bytes() const {
-    return detail::page_order{choose_pages(SIZE_MAX)}.bytes();
   }
 
   void enter(extent pages) {
@@ -133,7 +143,7 @@ class paged_arena final : public arena {
   }
 
   bool add_pages(std::size_t bytes) {
-    const std::uintptr_t base = charged(bytes, [&] { return map(top_, {{}, bytes, zone}); });
+    const std::uintptr_t base = charged(bytes, [&] { return map(top_, {{}, bytes, largest_page}); });
     if (base == 0) return false;
     enter({base, bytes});
     bytes_ += bytes;
@@ -142,8 +152,8 @@ class paged_arena final : public arena {
   }
 
   std::optional<placement> make_view(std::size_t size) {
-    const std::size_t whole = detail::round_up(size, zone);
-    const std::vector<extent> pieces = choose_pages(whole);
+    const std::vector<extent> pieces = choose_pages(size);
+    const std::size_t whole = detail::page_order{pieces}.bytes();
     auto view = views_.find(key_of(pieces));
     if (view == views_.end()) {
       const std::uintptr_t base = map(top_of_views_, {pieces});

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <list>
+#include <src/order/ancestry.hpp>
 
 #include "paged_arena.hpp"
 #include "streams.hpp"
@@ -90,6 +91,28 @@ class private_pool {
     borrowers.empty() ? retire(std::move(item)) : lent_.push_back({std::move(item), std::move(borrowers)});
   }
 
+  /// Comes just before the free of a block from the capture that is open.
+  void note_captured_uses(std::uintptr_t address) {
+    block& item = live_.at(address);
+    item.captured = item.uses.position(contexts_);
+  }
+
+  /// Takes back the blocks of a capturing stream whose other streams it has since waited for. Says whether
+  /// there were any.
+  bool settle_in_capture(torch_stream stream) {
+    const detail::stream_identity here = detail::identify(stream_scope{contexts_, stream}.get());
+    if (!here.capturing()) return false;
+    detail::ancestry before{here.position, detail::ancestry::of::any_stream};
+    const std::size_t waiting = pending_.size();
+    pending_.remove_if([&](const block& item) {
+      const bool is_over = item.captured && item.captured->capture == here.id &&
+                           item.arena_key.stream == stream.handle && covers_ends(before, item.captured->ends);
+      if (is_over) vacate(item);
+      return is_over;
+    });
+    return pending_.size() != waiting;
+  }
+
   /// Takes back the blocks that other streams have finished with: all, or up to the first that has to wait.
   /// No capture may be open, whose streams could have used them.
   void settle(bool all) {
@@ -163,6 +186,7 @@ class private_pool {
   struct block : placed_block {
     stream_uses uses;
     std::uint64_t born_in = UINT64_MAX;
+    std::optional<captured_uses> captured{};
   };
 
   struct lent_block : block {
@@ -173,6 +197,12 @@ class private_pool {
       return std::all_of(borrowers.begin(), borrowers.end(), is_gone);
     }
   };
+
+  /// A stream's next work may start while its last kernel runs, but the block is in use until that ends.
+  static bool covers_ends(detail::ancestry& before, detail::frontier points) {
+    for (detail::graph_point& point : points) point.reached = detail::progress::ended;
+    return before.covers(points);
+  }
 
   static std::size_t size_of(const request& wanted) noexcept {
     return detail::round_up(std::min(wanted.bytes, SIZE_MAX / 2), 512);

@@ -32,6 +32,9 @@ class private_pools final : public private_memory {
     const std::lock_guard lock{mutex_};
     private_pool& pool = pool_named(id, nullptr, nullptr);
     std::optional<receipt> found = reuse_in(pool, wanted);
+    if (!found && follows_captures_ && has_capture_ && pool.has_pending() &&
+        pool.settle_in_capture(wanted.stream))
+      found = pool.reuse(wanted);
     if (!found && wanted.address != nullptr) refuse(id, "has no free block at that address for this stream");
     if (!found) {
       // As many of the cache's free pages make way, if they have finished.
@@ -60,6 +63,8 @@ class private_pools final : public private_memory {
   void free(pool_id id, std::uintptr_t address) {
     const std::lock_guard lock{mutex_};
     private_pool& pool = pools_.at(id);
+    if (follows_captures_ && has_capture_ && pool.birth_of(address) == captures_)
+      pool.note_captured_uses(address);
     pool.free(address, later_pools(pool, address));
   }
 
@@ -146,6 +151,8 @@ class private_pools final : public private_memory {
     const std::lock_guard lock{mutex_};
     existing(pool).splits_segments = false;
   }
+
+  void follow_captures(bool wanted) override { follows_captures_ = wanted; }
 
   void begin_route(pool_id pool, std::function<bool(CUstream)> accepts) override {
     const std::lock_guard lock{mutex_};
@@ -293,7 +300,7 @@ class private_pools final : public private_memory {
   framework_pool& pool_;
   engine_state& shared_;
   detail::page_map* const graph_pages_;
-  std::atomic<bool> has_routes_{false}, has_capture_{false};
+  std::atomic<bool> has_routes_{false}, has_capture_{false}, follows_captures_{false};
   /// Recursive, since a user's allocator runs under it. It comes before all other locks.
   std::recursive_mutex mutex_;
   route_table routes_;

@@ -4,6 +4,7 @@
 #include <cupool/detail/hit/null_stream.hpp>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <src/driver/capture_gate.hpp>
 #include <src/driver/event.hpp>
 #include <src/driver/service_context.hpp>
@@ -42,6 +43,12 @@ class stream_scope {
   detail::context_guard guard_;
 };
 
+/// The nodes of a capture after which other streams no longer use a block.
+struct captured_uses {
+  unsigned long long capture;
+  detail::frontier ends;
+};
+
 /// The streams besides its own that have used a block.
 class stream_uses {
  public:
@@ -53,10 +60,25 @@ class stream_uses {
     const auto is_same = [&](torch_stream other) {
       return other.handle == stream.handle && other.device == stream.device;
     };
-    if ((stream.lasts || !stream_scope{contexts, stream}.may_capture()) &&
-        std::none_of(unfenced_.begin(), unfenced_.end(), is_same))
-      unfenced_.push_back(stream);
+    const bool is_kept = stream.lasts || !stream_scope{contexts, stream}.may_capture();
+    if (is_kept && std::none_of(unfenced_.begin(), unfenced_.end(), is_same)) unfenced_.push_back(stream);
+    knows_all_ = knows_all_ && stream.lasts;
     any_ = true;
+  }
+
+  /// Where those streams stand now, if all of them take part in one capture.
+  [[nodiscard]] std::optional<captured_uses> position(primary_contexts& contexts) const {
+    std::optional<captured_uses> found;
+    if (!knows_all_) return found;
+    for (const torch_stream stream : unfenced_) {
+      const stream_scope on{contexts, stream};
+      if (!on.may_capture()) return std::nullopt;
+      const detail::stream_identity now = detail::identify(on.get());
+      if (!found) found = captured_uses{now.id, {}};
+      if (!now.capturing() || now.id != found->capture) return std::nullopt;
+      found->ends.insert(found->ends.end(), now.position.begin(), now.position.end());
+    }
+    return found;
   }
 
   /// From the free on: records an event on each stream that is not capturing. Does nothing during a capture,
@@ -89,6 +111,7 @@ class stream_uses {
   std::vector<torch_stream> unfenced_;
   std::vector<detail::unique_event> fences_;
   bool any_ = false;
+  bool knows_all_ = true;  ///< Each may still be asked.
 };
 
 }  // namespace cupool::python

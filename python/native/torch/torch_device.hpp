@@ -62,8 +62,7 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
                           : cached_.record_stream(*found, stream);
   }
 
-  /// The map that has a page at `address`, or null.
-  [[nodiscard]] const detail::page_map* pages_at(std::uintptr_t address) const noexcept {
+  [[nodiscard]] const detail::page_map* pages_at(std::uintptr_t address) const noexcept override {
     for (const detail::page_map* pages : {pool_.pool().pages(), graph_pages_.get()}) {
       if (pages != nullptr && pages->page_at(address).size != 0) return pages;
     }

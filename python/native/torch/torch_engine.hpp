@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../frameworks/pool_table.hpp"
-#include "imported_pages.hpp"
+#include "shared_tensors.hpp"
 #include "torch_device.hpp"
 
 namespace cupool::python {
@@ -93,17 +93,16 @@ class torch_engine final : public engine {
     const detail::page_map* const pages = on->pages_at(block.address);
     if (pages == nullptr || !pages->is_shareable())
       throw std::runtime_error{"cupool: cannot share this CUDA tensor: " + why_not_shareable(pool)};
-    const std::uintptr_t first = pages->page_at(block.address).base;
-    const extent span{first, pages->page_at(block.address + block.entry.size - 1).end() - first};
-    return share_as(pages_handle{pages_handle::expected, server().key(), on->pool().device(), span},
-                    address_of(pointer) - first);
+    std::vector<detail::placed_page> under = pages->pages_under({block.address, block.entry.size});
+    const std::size_t offset = address_of(pointer) - under.front().span.base;
+    return share_as(sender_.offer(pool, std::move(under)), offset);
   }
 
   std::shared_ptr<void> open_shared(const std::vector<char>& handle, int device) override {
     const std::optional<pages_handle> parsed = pages_handle::parse(handle);
     if (!parsed) return nullptr;
     detail::load_driver();
-    return imports_.open(*parsed, device);
+    return receiver_.open(*parsed, device);
   }
 
   void let_peer_in(int index, int peer) override { device(index).let_peer_in(peer); }
@@ -214,23 +213,12 @@ class torch_engine final : public engine {
            !devices_.any([](torch_device& on) { return on.pools().is_capturing(); });
   }
 
-  const page_server& server() {
-    const std::lock_guard lock{server_mutex_};
-    if (server_) return *server_;
-    return server_.emplace([this](int index, std::uintptr_t base) {
-      const torch_device* const on = devices_.find(index);
-      const detail::page_map* const pages = on != nullptr ? on->pages_at(base) : nullptr;
-      return pages != nullptr ? pages->page_from(base) : nullptr;
-    });
-  }
-
   pool_table& pools_;
   engine_state shared_;
   per_device<torch_device> devices_;
   per_device<pinned_tensors> pinned_;
-  import_table imports_{shared_.contexts};
-  std::mutex server_mutex_;
-  std::optional<page_server> server_;
+  tensor_sender sender_;
+  tensor_receiver receiver_{shared_.contexts};
 };
 
 }  // namespace cupool::python

@@ -70,7 +70,7 @@ class MemoryPool:
         )
         if kind == Kind.managed:
             self._refusal = "managed memory is not shareable between processes; use a device or pinned pool"
-        if shareable and (kind == Kind.managed or backing in ("pages", "plain")):
+        if shareable and (kind == Kind.managed or backing == "plain"):
             what = "a managed pool" if kind == Kind.managed else f"backing={backing!r}"
             raise ValueError(f"cupool: shareable must be False with {what}, whose memory cannot be shared")
         try:

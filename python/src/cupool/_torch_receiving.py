@@ -1,6 +1,9 @@
 """Lets PyTorch's own allocator open the tensors that a process on cupool sends, once cupool is imported."""
 
+import contextlib
+import fcntl
 import importlib.abc
+import os
 import sys
 import weakref
 from typing import Any
@@ -71,7 +74,15 @@ class _TeachAtImport(importlib.abc.MetaPathFinder):
         return spec
 
 
+def _make_room_for_descriptors() -> None:
+    """Pages come as descriptors. Once a process has threads, Linux takes milliseconds to grow its table."""
+    with contextlib.suppress(OSError), open(os.devnull, "rb", buffering=0) as file:
+        os.close(fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, 255))
+
+
 def install() -> None:
+    _make_room_for_descriptors()
+    os.register_at_fork(after_in_child=_make_room_for_descriptors)
     if "torch" in sys.modules:
         _teach(sys.modules["torch"])
     else:

@@ -6,7 +6,7 @@ import re
 import warnings
 from typing import Any
 
-_HONOURED = {"expandable_segments", "per_process_memory_fraction"}
+_HONOURED = {"expandable_segments", "graph_capture_record_stream_reuse", "per_process_memory_fraction"}
 # The first that is set counts.
 _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _NCCL_HOOKS = ("TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK", "NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK")

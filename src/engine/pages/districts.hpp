@@ -55,6 +55,9 @@ class districts {
     return page_size_within(all_[of(wanted)].created + new_bytes);
   }
 
+  /// Most pools need few small segments, so their pages start small again after a trim.
+  void note_trim() noexcept { all_[small].created = 0; }
+
   [[nodiscard]] placement::fit judge(name asking, const block& roomy) const noexcept {
     for (const name other : {small, medium, large}) {
       const extent rest = all_[other].rest;

@@ -62,6 +62,11 @@ class page_supplier final : public run_supplier {
     lock.flush();
   }
 
+  void forget_peak() noexcept override CUPOOL_LOCKED {
+    run_supplier::forget_peak();
+    districts_.note_trim();
+  }
+
   [[nodiscard]] bool keeps_memory() override CUPOOL_LOCKED {
     return !aliases_.empty() || !free_pages(1).empty();
   }
@@ -164,10 +169,9 @@ class page_supplier final : public run_supplier {
     return choose_hole(wanted, districts_, holes::open).base != 0;
   }
 
-  /// Another process could not import a block of the source's as it does pages.
   [[nodiscard]] bool is_beyond_threshold(const attempt& current) const noexcept CUPOOL_LOCKED {
     const segment_store& store = cache_.store;
-    return store.threshold != SIZE_MAX && !cache_.can.remapper->is_shareable() &&
+    return store.threshold != SIZE_MAX &&
            store.room_below_threshold() < round_up(next_segment_size(current), zone) + store.transit_bytes();
   }
 
@@ -191,6 +195,13 @@ class page_supplier final : public run_supplier {
     return std::min(page_size, largest_page_of(cache_));
   }
 
+  /// An importer pays for each page. What is loaded before any page has had to move, such as a model's
+  /// weights, tends to stay, and so leaves no gaps.
+  [[nodiscard]] bool is_for_importers(std::size_t new_bytes) const noexcept CUPOOL_LOCKED {
+    return cache_.can.remapper->is_shareable() &&
+           new_bytes >= (has_moved_ ? large_shared_block : largest_page / 2);
+  }
+
   /// Large pages are quick to map, but each gap between live blocks can strand a part of one.
   std::size_t page_size_for(const run_request& wanted, std::size_t new_bytes) noexcept CUPOOL_LOCKED {
     // Each growing block has a last page of its own.
@@ -202,6 +213,7 @@ class page_supplier final : public run_supplier {
     // Threads hold each other up in the driver.
     if (is_passing || cache_.heaps.threads() > 2)
       return limited(districts_.page_size_in_haste(wanted, new_bytes));
+    if (is_for_importers(new_bytes)) return limited(page_size_within(new_bytes));
     const std::size_t quick =
         limited(districts_.page_size(wanted, new_bytes, limit != SIZE_MAX ? limit : peak));
     const std::size_t fine = page_size_within(std::max(largest_medium_block, peak / fine_pages_in_peak));
@@ -215,6 +227,7 @@ class page_supplier final : public run_supplier {
     for (block* item : made.beside)
       &owner_of(*item) == &own ? mapping.keep(own, *item) : mapping.keep(commons, *item);
     for (const free_stretch& pages : made.moved) {
+      has_moved_ = true;
       slack_.note_moves(cache_.can.remapper->count_pages_in(pages.span), wanted.size);
       if (&owner_of(*pages.within) == &commons) {
         mapping.move(commons, pages);
@@ -238,6 +251,7 @@ class page_supplier final : public run_supplier {
   }
 
   districts districts_ CUPOOL_POOL_GUARDED;
+  bool has_moved_ CUPOOL_POOL_GUARDED = false;
 
   alias_list aliases_;
   threshold_wait threshold_wait_;

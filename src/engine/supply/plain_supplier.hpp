@@ -10,7 +10,7 @@
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
-class plain_supplier final : public run_supplier {
+class plain_supplier : public run_supplier {
  public:
   explicit plain_supplier(cache_core& cache) noexcept : run_supplier{cache} {}
 
@@ -49,7 +49,7 @@ class plain_supplier final : public run_supplier {
 
   [[nodiscard]] bool keeps_memory() override CUPOOL_LOCKED { return !unused_allocations(1).empty(); }
 
- private:
+ protected:
   [[nodiscard]] fit judge(const run_request& wanted,
                           const block& roomy) const noexcept override CUPOOL_LOCKED {
     const extent allocation = roomy.parent->allocation;
@@ -57,8 +57,6 @@ class plain_supplier final : public run_supplier {
         wanted.kind() == segment_kind::small && allocation.size > largest_padded_allocation;
     return would_pin && allocation.base != initial_ ? fit::at_a_pinch : fit::good;
   }
-
-  bool is_short(run_request& /*wanted*/) override CUPOOL_LOCKED { return true; }
 
   bool grow(run_request& wanted, growth how) override CUPOOL_LOCKED {
     const std::size_t exact = round_up(wanted.size, zone);
@@ -70,19 +68,6 @@ class plain_supplier final : public run_supplier {
         add_allocation(wanted.current.lock, wanted.size, pads ? padded_size_for(wanted) : exact) != 0;
     wanted.current.find_heap_again();
     return added;
-  }
-
-  [[nodiscard]] std::size_t padded_size_for(const run_request& wanted) const noexcept CUPOOL_LOCKED {
-    const segment_store& store = cache_.store;
-    const std::size_t needed = wanted.size;
-    std::size_t padded = std::min(store.bytes() / steps_in_growth, largest_padded_allocation);
-    padded -= padded % needed;  // More requests of this size could not use the rest.
-    // Sizes that keep growing would leave an allocation behind at each step, so a large one doubles if much
-    // is free.
-    if (needed > std::min(largest_, largest_page))
-      padded = std::max(padded,
-                        std::min(2 * needed, saturating_minus(store.bytes() + needed, live_bytes(wanted))));
-    return round_up(std::max(needed, std::min(padded, store.room() / segments_in_room)), zone);
   }
 
   /// Of `wanted` bytes, or else of `needed`. Zero if there is no room.
@@ -115,6 +100,22 @@ class plain_supplier final : public run_supplier {
       enough = saturating_minus(enough, found.emplace_back(*next).span.size);
     }
     return found;
+  }
+
+ private:
+  bool is_short(run_request& /*wanted*/) override CUPOOL_LOCKED { return true; }
+
+  [[nodiscard]] std::size_t padded_size_for(const run_request& wanted) const noexcept CUPOOL_LOCKED {
+    const segment_store& store = cache_.store;
+    const std::size_t needed = wanted.size;
+    std::size_t padded = std::min(store.bytes() / steps_in_growth, largest_padded_allocation);
+    padded -= padded % needed;  // More requests of this size could not use the rest.
+    // Sizes that keep growing would leave an allocation behind at each step, so a large one doubles if much
+    // is free.
+    if (needed > std::min(largest_, largest_page))
+      padded = std::max(padded,
+                        std::min(2 * needed, saturating_minus(store.bytes() + needed, live_bytes(wanted))));
+    return round_up(std::max(needed, std::min(padded, store.room() / segments_in_room)), zone);
   }
 
   std::uintptr_t initial_ CUPOOL_POOL_GUARDED =

@@ -52,6 +52,11 @@ class run_supplier : public supplier, protected placement {
   /// Whether `grow` would have to go beyond the headroom.
   virtual bool is_short(run_request& wanted) CUPOOL_LOCKED = 0;
 
+  /// For `heap::set_thrift`, at each miss. A hit does not ask `judge`.
+  virtual std::uint8_t choose_thrift() noexcept CUPOOL_LOCKED {
+    return slack_.count_miss() ? usual_thrift : 0;
+  }
+
   /// The rest of `grow_block`, for a block that has too little free memory above it.
   virtual block_growth map_above(run_request& /*wanted*/, block*& /*item*/,
                                  void*& /*pointer*/) CUPOOL_LOCKED {
@@ -108,10 +113,10 @@ class run_supplier : public supplier, protected placement {
   /// Each heap's own best fit cuts up the large gaps that all of them need. So a thrifty pool treats its
   /// heaps as one.
   void keep_to_thrift(stream_heap& own) CUPOOL_LOCKED {
-    const bool is_thrifty = slack_.count_miss();
-    if (is_thrifty) sweep(cache_, own);
+    const std::uint8_t thrift = choose_thrift();
+    if (thrift != 0) sweep(cache_, own);
     const heap_lock lock{own};
-    own.blocks().set_thrifty(is_thrifty);
+    own.blocks().set_thrift(thrift);
   }
 
   static void* take_any(run_request& wanted, fit least = fit::at_a_pinch) CUPOOL_LOCKED {

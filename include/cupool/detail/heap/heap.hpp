@@ -24,8 +24,9 @@ class heap {
   /// For a heap that has no hits, and only finished memory. Cutting its runs then costs the same at any size.
   void keep_no_zone_stamps() noexcept { keeps_zone_stamps_ = false; }
 
-  /// While it is, `take` leaves a block in a run whole that is much larger than the request.
-  void set_thrifty(bool wanted) noexcept { is_thrifty_ = wanted; }
+  /// `take` leaves a block in a run whole that is larger than the request by more than one in so many parts.
+  /// With zero, it cuts any.
+  void set_thrift(std::uint8_t parts) noexcept { thrift_ = parts; }
 
   /// Null if no free block fits. `size` is a multiple of the granule. A large segment fits only a request of
   /// its own size; `best_fit` and `take_from` can split it.
@@ -39,7 +40,7 @@ class heap {
                          : kind == segment_kind::large ? index.find_exact(size)
                                                        : index.find_tightest(size);
     if (CUPOOL_UNLIKELY(found == nullptr ||
-                        (is_thrifty_ && kind == segment_kind::run && found->size > size + size / 4)))
+                        (thrift_ != 0 && kind == segment_kind::run && found->size > size + size / thrift_)))
       return nullptr;
     table_.reserve(1);
     index.remove(*found);
@@ -420,7 +421,7 @@ class heap {
   std::size_t runs_ = 0;
   std::size_t free_run_bytes_ = 0;
   bool keeps_zone_stamps_ = true;
-  bool is_thrifty_ = false;
+  std::uint8_t thrift_ = 0;
   idle_list idle_;
   segment_list segments_;
   std::array<std::size_t, 5> owned_bytes_{};

@@ -71,7 +71,11 @@ class device_allocator final : public theirs::CUDAAllocator {
   }
   [[nodiscard]] bool isEnabled() const override { return enabled_; }
 
-  void emptyCache(c10::MempoolId_t pool) override { memory_.empty_cache(pool); }
+  void emptyCache(c10::MempoolId_t pool) override {
+    const call_site site = history_.site(history::detail::ALL);
+    const history::cause of_releases{site};
+    memory_.empty_cache(pool);
+  }
 
   void cacheInfo(index device, std::size_t* largest) override {
     *largest = std::max(*largest, on(device).largest_request());
@@ -148,6 +152,7 @@ class device_allocator final : public theirs::CUDAAllocator {
 
   void beginAllocateToPool(index device, c10::MempoolId_t pool,
                            std::function<bool(cudaStream_t)> accepts) override {
+    on(device).pools().follow_captures(theirs::CUDAAllocatorConfig::graph_capture_record_stream_reuse());
     on(device).pools().begin_route(pool, std::move(accepts));
   }
   void endAllocateToPool(index device, c10::MempoolId_t pool) override {
@@ -361,6 +366,7 @@ class device_allocator final : public theirs::CUDAAllocator {
   void* serve(request wanted) {
     if (wanted.bytes == 0) return nullptr;
     wanted.site = history_.site(history::detail::STATE);
+    const history::cause of_growth{wanted.site};
     wanted.fixed = !settings::use_expandable_segments();
     receipt block;
     try {

@@ -170,6 +170,9 @@ class private_memory {
   virtual void offer_in_shortages(pool_id pool, bool offered) = 0;
   virtual void keep_segments_whole(pool_id pool) = 0;
 
+  /// Whether a capture reuses a block that was given to `record_stream`, once its own stream has waited for
+  /// the others.
+  virtual void follow_captures(bool wanted) = 0;
   /// Takes a reference, and sends the pool the allocations on streams that `accepts`. The newest route wins.
   virtual void begin_route(pool_id pool, std::function<bool(CUstream_st*)> accepts) = 0;
   /// The route that was just begun is that of a capture on `stream`.

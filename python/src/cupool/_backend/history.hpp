@@ -37,6 +37,28 @@ class history final : public listener {
   using annotation = c10::CachingDeviceAllocator::AnnotationEntry;
   using detail = theirs::RecordContext;
 
+  /// While this lives, the segments that its thread adds or removes are recorded with that stack.
+  class cause {
+   public:
+    explicit cause(const call_site& site) noexcept : is_set_{site != nullptr} {
+      if (is_set_) outer_ = std::exchange(present(), &site);
+    }
+    cause(const cause&) = delete;
+    cause& operator=(const cause&) = delete;
+    ~cause() {
+      if (is_set_) present() = outer_;
+    }
+
+    static const call_site*& present() noexcept {
+      thread_local const call_site* site = nullptr;
+      return site;
+    }
+
+   private:
+    const bool is_set_;
+    const call_site* outer_ = nullptr;
+  };
+
   [[nodiscard]] bool is_on() const noexcept { return on_; }
   /// Null unless anyone wants to hear of events.
   [[nodiscard]] listener* if_wanted() noexcept { return on_ || has_trackers_ ? this : nullptr; }
@@ -74,7 +96,11 @@ class history final : public listener {
   void hear(int device, const event& heard) noexcept override try {
     if (heard.what == event::kind::snapshot && copy_at_snapshot() != nullptr)
       copy_to(*copy_at_snapshot(), device);
-    record(action_of(heard), device, heard.address, heard.size, heard.label, heard.site);
+    const bool is_of_segment =
+        heard.what == event::kind::segment_added || heard.what == event::kind::segment_removed;
+    const call_site* const site = is_of_segment ? cause::present() : nullptr;
+    record(action_of(heard), device, heard.address, heard.size, heard.label,
+           site != nullptr ? *site : heard.site);
   } catch (const std::exception& error) {
     TORCH_WARN("cupool: a tracker of allocations has failed: ", error.what());
   }

@@ -25,6 +25,7 @@ class host_allocator final : public at::HostAllocator {
     const torch_stream stream =
         captures_ != 0 ? convert(c10::cuda::getCurrentCUDAStream(device)) : torch_stream{nullptr, device};
     const request wanted{bytes, stream, history_.site(history::detail::STATE)};
+    const history::cause of_growth{wanted.site};
     const clock::time_point start = clock::now();
     try {
       const receipt block = memory_.allocate_pinned(wanted);
@@ -48,6 +49,8 @@ class host_allocator final : public at::HostAllocator {
   void empty_cache() override {
     const std::int64_t before = get_stats().num_host_free;
     const clock::time_point start = clock::now();
+    const call_site site = history_.site(history::detail::ALL);
+    const history::cause of_releases{site};
     memory_.empty_pinned_cache();
     if (get_stats().num_host_free > before) note_time(&at::HostStats::host_free_time, start);
     stock_.empty_cache();

@@ -1,0 +1,167 @@
+// Channels from pools on pages. lifetime.cpp and dead_peers.cpp have what does not depend on the backing.
+#include <catch2/generators/catch_generators.hpp>
+#include <catch2/generators/catch_generators_range.hpp>
+#include <random>
+#include <src/ipc/wire.hpp>
+
+#include "simulated_sharing.hpp"
+
+using namespace cupool;
+using namespace cupool::test;
+using ipc::errc;
+
+namespace {
+
+struct paged_channel : simulated_channel {
+  using simulated_channel::simulated_channel;
+
+  std::uint64_t imported_pages() { return calls("cuMemImportFromShareableHandle"); }
+
+  device_memory_resource paged{device_memory_pool{0, shareable_pages()}};
+};
+
+}  // namespace
+
+TEST_CASE_METHOD(paged_channel,
+                 "a block on pages arrives behind its work, and returns behind the receiver's") {
+  const std::size_t size = GENERATE(KiB, 5 * MiB, 300 * MiB, 6 * GiB);
+  keep_busy(out, 100'000);
+  void* const sent = send_from(paged, size, 7);
+  {
+    const ipc::buffer buffer = receive();
+    CHECK((buffer.size() == size && buffer.device() == 0 && !buffer.is_host_accessible()));
+    CHECK(buffer.data() != sent);
+    hold_up(in);
+    expect(in, buffer.data(), size, 7);
+  }
+  finish(out);
+  void* const other = paged.allocate(out, size);
+  write(out, other, size, 8);
+  paged.deallocate(out, other, size);
+  paged.pool().trim_to(0);
+  CHECK(sender.outstanding() == 1);
+  finish(in);
+  CHECK(all_come_back());
+  paged.pool().trim_to(0);
+  CHECK(count().page_bytes == 0);
+}
+
+TEST_CASE_METHOD(paged_channel, "buffers stay right while the sender's pages move, go and come") {
+  std::mt19937 random{GENERATE(range(0U, 6U))};
+  std::vector<std::pair<ipc::buffer, std::uint32_t>> held(6);
+  for (std::uint32_t step = 1; step <= 200; ++step) {
+    auto& [buffer, value] = held[random() % held.size()];
+    if (buffer.size() != 0) expect(in, buffer.data(), buffer.size(), value);
+    send_from(random() % 8 != 0 ? paged : resource, 1 + random() % (std::size_t{1} << (10 + random() % 18)),
+              value = step);
+    buffer = receive();
+    expect(in, buffer.data(), buffer.size(), value);
+    if (random() % 2 == 0) finish(in);
+    if (random() % 32 == 0) finish(in), paged.pool().trim_to(0);
+  }
+}
+
+TEST_CASE_METHOD(paged_channel, "pages stay mapped for later buffers, until their pool ends") {
+  const auto pass = [&] {
+    send_from(paged, 100 * MiB);
+    receive();
+    finish(in);
+    REQUIRE(all_come_back());
+  };
+  pass();
+  const std::uint64_t first = imported_pages();
+  std::this_thread::sleep_for(4 * ipc::detail::tick);
+  pass();
+  CHECK(imported_pages() == first);
+  paged = resource;
+  CHECK(eventually([&] { return settle(), end_pools(), count().page_bytes == 0; }));
+}
+
+TEST_CASE_METHOD(paged_channel, "a buffer on pages outlives its channel and its pool's last handle") {
+  send_from(paged, 64 * MiB, 1);
+  send_from(paged, 64 * MiB, 2);
+  const ipc::buffer kept = receive();
+  paged = resource;
+  sender.close();
+  receiver.close();
+  finish(out);
+  std::this_thread::sleep_for(4 * ipc::detail::tick);
+  expect(in, kept.data(), kept.size(), 1);
+}
+
+TEST_CASE_METHOD(paged_channel,
+                 "a buffer whose pages cannot be mapped goes back, and the next one tries again") {
+  const std::string symbol = GENERATE("cuMemImportFromShareableHandle", "cuMemMap", "cuMemSetAccess");
+  void* const block = paged.allocate(out, 8 * MiB);
+  write(out, block, 8 * MiB, 3);
+  for (int copy = 0; copy < 2; ++copy) sender.send(paged, block, 8 * MiB, out, {}, 0ms);
+  const bool is_import = symbol == "cuMemImportFromShareableHandle";
+  fail(symbol, CUDA_ERROR_UNKNOWN, is_import ? static_cast<int>(count().pages) + 1 : 1);
+  CHECK_THROWS_AS(receive(), cuda_error);
+  expect(in, receive().data(), 8 * MiB, 3);
+  paged.deallocate(out, block, 8 * MiB);
+  finish(in);
+  CHECK(all_come_back());
+}
+
+TEST_CASE_METHOD(paged_channel, "pages that were released before their message was read are not mapped") {
+  send_from(paged, KiB);
+  receive();
+  void* const block = paged.allocate(out, 2 * GiB);
+  fail("cuMemExportToShareableHandle", CUDA_ERROR_UNKNOWN, 1, /*spared=*/ipc::detail::most_pages_in_message);
+  CHECK_THROWS_AS(sender.send(paged, block, 2 * GiB, out, {}, 0ms), cuda_error);
+  paged.deallocate(out, block, 2 * GiB);
+  finish(out), finish(in);
+  paged.pool().trim_to(0);
+  send(KiB, 4);
+  expect(in, receive().data(), KiB, 4);
+  CHECK(count().page_bytes == 0);
+}
+
+TEST_CASE("another pool on a full card gets the pages that a receiver had mapped") {
+  simulator::machine_description description;
+  description.gpus[0].memory = 512 * MiB;
+  paged_channel machine{description};
+  machine.send_from(machine.paged, 384 * MiB);
+  machine.receive();
+  machine.finish(machine.in);
+  REQUIRE(machine.all_come_back());
+  void* block = nullptr;
+  CHECK_NOTHROW(block = machine.resource.allocate(machine.out, 384 * MiB));
+  machine.resource.deallocate(machine.out, block, 384 * MiB);
+}
+
+TEST_CASE_METHOD(paged_channel, "what exceeds the threshold of a pool on pages can be sent too") {
+  memory_pool_properties properties = shareable_pages();
+  properties.release_threshold = 16 * MiB;
+  const device_memory_resource bounded{device_memory_pool{0, properties}};
+  for (const std::size_t size : {4 * MiB, 64 * MiB}) {
+    send_from(bounded, size, 5);
+    expect(in, receive().data(), size, 5);
+  }
+  CHECK((imported_pages() != 0 && imports == 1));
+}
+
+TEST_CASE("another GPU reaches a buffer on pages once it is let in") {
+  simulator::machine_description description;
+  description.gpus.resize(2);
+  paged_channel machine{description};
+  machine.send_from(machine.paged, 64 * MiB);
+  const ipc::buffer buffer = machine.receive();
+  const char* const last = static_cast<const char*>(buffer.data()) + buffer.size() - 1;
+  CHECK_FALSE(machine.can_reach(1, last));
+  buffer.enable_access_from(1);
+  CHECK(machine.can_write(1, last));
+  CHECK_THROWS_AS(buffer.enable_access_from(2), std::invalid_argument);
+}
+
+TEST_CASE_METHOD(paged_channel,
+                 "a pool on pages has no handles, and is shareable only where that is asked for") {
+  CHECK_THROWS_AS(ipc::export_pool(paged), std::invalid_argument);
+  memory_pool_properties properties = shareable_pages();
+  properties.allocation_handle_type = cudaMemHandleTypeFabric;
+  CHECK_THROWS_AS((device_memory_pool{0, properties}), std::invalid_argument);
+  properties.allocation_handle_type = cudaMemHandleTypeNone;
+  const device_memory_resource unshared{device_memory_pool{0, properties}};
+  CHECK_THROWS_AS(sender.send(unshared, nullptr, 0, out), std::invalid_argument);
+}
