@@ -73,21 +73,23 @@ def sharing():
         ours.send([bytes(ForkingPickler.dumps(tensors)) for tensors in groups])
         return ours.recv(), torch.cuda.memory_reserved()
 
-    def fresh(sizes):
-        torch.cuda.ipc_collect()
-        torch.cuda.empty_cache()
-        return [raw(size).fill_(7) for size in sizes]
-
     def run():
+        kept = []
+
+        def fresh(sizes):
+            kept.append([raw(size).fill_(7) for size in sizes])
+            return kept[-1]
+
         rows = {"open a tensor of 512 MiB": send([fresh([512 * MIB])])}
         rows["open 2,000 tensors of 256 KiB"] = send([fresh([256 * KIB] * 2000)])
         rows["open 500 of those, one at a time"] = send([[one] for one in fresh([256 * KIB] * 500)])
         rows["open 500 tensors of 6 MiB"] = send([fresh([6 * MIB] * 500)])
-        weights = fresh(([32 * MIB] * 4 + [86 * MIB] * 3 + [8 * KIB] * 2) * 32)
-        rows["open 12 GiB of weights"] = send([weights])
-        rows["open them again"] = send([weights])
-        del weights
-        fresh([])
+        rows["open 12 GiB of weights"] = send([fresh(([32 * MIB] * 4 + [86 * MIB] * 3 + [8 * KIB] * 2) * 32)])
+        rows["open them again"] = send([kept[-1]])
+        kept.clear()
+        torch.cuda.ipc_collect()
+        torch.cuda.empty_cache()
+        time.sleep(1)  # cupool gives larger pages to a pool that keeps being emptied, which would flatter it.
         return rows
 
     return run

@@ -114,7 +114,7 @@ inline constexpr std::size_t modest_pool = 4096 * mebibyte, few_blocks = 5;
 inline constexpr std::size_t fine_pages_in_peak = 256;
 
 /// A block that is this large gets the largest pages in a pool that other processes import, page by page.
-inline constexpr std::size_t large_shared_block = 256 * mebibyte;
+inline constexpr std::size_t large_shared_block = 512 * mebibyte;
 
 /// A pool that was trimmed twice in this time gives its largest blocks pages of this size.
 inline constexpr std::chrono::seconds two_frequent_trims{2};

@@ -17,6 +17,14 @@ struct paged_channel : simulated_channel {
 
   std::uint64_t imported_pages() { return calls("cuMemImportFromShareableHandle"); }
 
+  void* send_and_keep(std::size_t bytes, std::uint32_t value) {
+    void* const block = paged.allocate(out, bytes);
+    write(out, block, bytes, value);
+    sender.send(paged, block, bytes, out);
+    expect(in, receive().data(), bytes, value);
+    return block;
+  }
+
   device_memory_resource paged{device_memory_pool{0, shareable_pages()}};
 };
 
@@ -59,6 +67,25 @@ TEST_CASE_METHOD(paged_channel, "buffers stay right while the sender's pages mov
     if (random() % 2 == 0) finish(in);
     if (random() % 32 == 0) finish(in), paged.pool().trim_to(0);
   }
+}
+
+TEST_CASE_METHOD(paged_channel,
+                 "a block at the old address of pages that have moved arrives with its own pages") {
+  std::array<void*, 4> blocks{};
+  for (void*& block : blocks) block = paged.allocate(out, 256 * MiB);
+  sender.send(paged, blocks[0], 256 * MiB, out);
+  receive();
+  finish(out), finish(in);
+  REQUIRE(all_come_back());
+  for (const int gap : {0, 2}) paged.deallocate(out, blocks[gap], 256 * MiB);
+  void* const moved = paged.allocate(out, 512 * MiB);
+  write(out, moved, 512 * MiB, 1);
+  finish(out);
+  paged.pool().trim_to(0);
+  const std::array again{send_and_keep(256 * MiB, 2), send_and_keep(256 * MiB, 2)};
+  REQUIRE(std::count(again.begin(), again.end(), blocks[0]) == 1);
+  for (void* block : {again[0], again[1], blocks[1], blocks[3]}) paged.deallocate(out, block, 256 * MiB);
+  paged.deallocate(out, moved, 512 * MiB);
 }
 
 TEST_CASE_METHOD(paged_channel, "pages stay mapped for later buffers, until their pool ends") {
@@ -105,8 +132,9 @@ TEST_CASE_METHOD(paged_channel,
 }
 
 TEST_CASE_METHOD(paged_channel, "pages that were released before their message was read are not mapped") {
-  send_from(paged, KiB);
+  send(KiB);
   receive();
+  const int descriptors = count_descriptors().open;
   void* const block = paged.allocate(out, 2 * GiB);
   fail("cuMemExportToShareableHandle", CUDA_ERROR_UNKNOWN, 1, /*spared=*/ipc::detail::most_pages_in_message);
   CHECK_THROWS_AS(sender.send(paged, block, 2 * GiB, out, {}, 0ms), cuda_error);
@@ -116,6 +144,7 @@ TEST_CASE_METHOD(paged_channel, "pages that were released before their message w
   send(KiB, 4);
   expect(in, receive().data(), KiB, 4);
   CHECK(count().page_bytes == 0);
+  CHECK(count_descriptors().open <= descriptors + 1);  // That of the segment's pool.
 }
 
 TEST_CASE("another pool on a full card gets the pages that a receiver had mapped") {

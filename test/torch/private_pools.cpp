@@ -401,12 +401,15 @@ TEST_CASE("a capture reuses a block once its stream has waited for those that it
   const bool waits = case_number != 1, waits_for_the_end = case_number != 2, knows_stream = case_number != 3;
   CAPTURE(is_wanted, case_number);
   stage.device().pools().follow_captures(is_wanted);
+  CUstream idle = stage.machine.create_stream();
   CUgraph graph = stage.capture(stage.main, graph_pool, [&] {
     for (std::uint32_t round = 0; round < 8; ++round) {
       void* const block = stage.fill({stage.main}, 64 * MiB, round);
       stage.machine.wait(stage.side, stage.main);
       stage.machine.expect(stage.side, block, 64 * MiB, round);
       stage.engine.record_stream(block, {stage.side, 0, knows_stream});
+      stage.machine.wait(idle, stage.main);
+      stage.engine.record_stream(block, {idle});
       stage.free(block);
       if (waits)
         stage.machine.wait(stage.main, stage.side,

@@ -62,6 +62,9 @@ TEST_CASE("a receiver shares a tensor's memory, whatever its size and pool") {
   stage.machine.expect(stage.main, received, size, 1);
   stage.machine.write(stage.main, received, size, 2);
   stage.machine.expect(stage.main, block, size, 2);
+  mapping.reset();
+  again.reset();
+  CHECK_FALSE(stage.machine.is_busy(stage.main));  // The sender can now have the pages unmapped.
 }
 
 TEST_CASE("a tensor is on pages, and can be sent, even if it was allocated while the GPU was far behind") {
@@ -159,6 +162,7 @@ TEST_CASE("a capture on a full card gets the pages that a receiver still had map
 
 TEST_CASE("a receiver that keeps a tensor too long sees the right memory in the next one at its address") {
   sharing_stage stage;
+  for (int other = 0; other < 4; ++other) stage.engine.share(stage.allocate({stage.main}, 64 * MiB));
   void* const first = stage.fill({stage.main}, 64 * MiB, 1);
   std::shared_ptr<void> stale, fresh;
   const char* const old_data = open_at(stage, stage.engine.share(first), stale);
