@@ -138,7 +138,7 @@ class lifeline {
     const control_message message = make_control(type, value);
     transfer result = transfer::would_block;
     while ((result = try_send(fd(), bytes_of(message), {}, attached)) == transfer::would_block) {
-      if (!wait_for(fd(), POLLOUT, until)) break;
+      if (until.passed() || !wait_for(fd(), POLLOUT, until)) break;
     }
     return result == transfer::done;
   } catch (...) {

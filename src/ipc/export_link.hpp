@@ -28,11 +28,10 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
   void send(int socket, const pool_access& pool, lent_block block, std::optional<CUstream> stream,
             std::string_view metadata, const deadline& until) {
     buffer_message message =
-        reserve(pool, block, stream ? regular_context_of(*stream) : context_ref{}, until);
+        reserve(pool, block, stream ? std::optional{regular_context_of(*stream)} : std::nullopt, until);
     bool queued = false;
     try {
-      stream ? board_.set_after(*stream, stage::ready, message.slot, message.ticket)
-             : board_.set(stage::ready, message.slot, message.ticket);
+      if (stream) board_.set_after(*stream, stage::ready, message.slot, message.ticket);
       queued = true;
       for (page_grants next; !(next = pages_to_announce(message.slot)).empty();) {
         const page_batch batch{next};
@@ -150,7 +149,7 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
   }
 
   /// Moves `block` into a slot, and returns all of its message that does not depend on earlier messages.
-  buffer_message reserve(const pool_access& pool, lent_block& block, context_ref context,
+  buffer_message reserve(const pool_access& pool, lent_block& block, std::optional<context_ref> context,
                          const deadline& until) {
     std::unique_lock lock{mutex_};
     for (backoff wait; !closing_ && !find_free_slot();) {
@@ -181,10 +180,12 @@ class export_link final : public reclaimer, public std::enable_shared_from_this<
 
     if (in_segment) within->add_loan();
     has_had_loans_ = has_had_loans_ || block.has_loan();
-    slots_[message.slot] = {message.ticket,   true,   std::nullopt,    context,
+    slots_[message.slot] = {message.ticket,   true,   std::nullopt,    context.value_or(context_ref{}),
                             std::move(block), within, std::move(pages)};
     free_.pop_back();
     in_use_.push_back(message.slot);
+    // Under the lock, or `look_around` would take the missing context for one that has failed.
+    if (!context) board_.set(stage::ready, message.slot, message.ticket);
     return message;
   }
 

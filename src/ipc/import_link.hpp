@@ -38,7 +38,10 @@ class import_link {
     attachments attached;
     const unique_fd self{static_cast<int>(::syscall(pidfd_open_call, ::getpid(), 0))};
     if (self) attached.add(self.get());
-    if (!link->line_.say(message_type::attached, 0, deadline{patience}, attached)) link->hang_up_reading();
+    // While the user has too many descriptors under way, the sender must do without this one.
+    if (!link->line_.say(message_type::attached, 0, deadline{std::chrono::milliseconds{0}}, attached) &&
+        !link->line_.say(message_type::attached, 0, deadline{patience}))
+      link->hang_up_reading();
 
     link->watchdog_ = background::thread([raw = link.get()] { raw->watch(); });
     try {

@@ -52,10 +52,11 @@ class link_writer {
   /// If no message has taken the receiver's end of the lifeline along, that then hangs up.
   void close() noexcept { far_end_.reset(); }
 
-  /// False if the socket is full. The header has its type, and its flags apart from the link's. The writer is
-  /// not closed.
+  /// False if the socket is full, or has too many pages. The header has its type, and its flags apart from
+  /// the link's. The writer is not closed.
   template <class Message>
   bool write(int socket, Message message, std::string_view rest, const attachments& own) {
+    if (message.header.type == message_type::pages && !has_room_for_pages(socket, own.count)) return false;
     attachments attached;
     if (sent_ == 0) {
       message.header.flags |= opens_link;
@@ -72,13 +73,21 @@ class link_writer {
     far_end_.reset();
     board_file_.reset();
     ++sent_;
+    if (message.header.type == message_type::pages) unread_pages_ += own.count;
     return true;
   }
 
  private:
+  /// A slow receiver must leave the user's other processes some descriptors to send.
+  bool has_room_for_pages(int socket, std::size_t count) noexcept {
+    if (is_drained(socket)) unread_pages_ = 0;
+    return unread_pages_ == 0 || unread_pages_ + count <= open_file_limit() / 2;
+  }
+
   std::optional<lifeline> far_end_;
   unique_fd board_file_ = board::create_file();
   std::uint64_t sent_ = 0;
+  std::size_t unread_pages_ = 0;  ///< At most.
 };
 
 }  // namespace ipc::detail

@@ -10,8 +10,7 @@
 #include <memory>
 #include <vector>
 
-#include "../backing/page.hpp"
-#include "background.hpp"
+#include "page_descriptor.hpp"
 
 CUPOOL_BEGIN_NAMESPACE
 namespace ipc::detail {
@@ -32,14 +31,14 @@ class page_batch {
     for (const std::shared_ptr<page_grant>& grant : wanted) {
       const shared_page memory = grant->place.memory.lock();
       if (!memory) throw std::runtime_error{"its sender has freed it"};
-      exported_.emplace_back(grant.get(), memory->make_descriptor());
+      exported_.emplace_back(grant.get(), page_descriptor::of(*memory));
     }
   }
 
  private:
   friend class page_grant_table;
 
-  std::vector<std::pair<page_grant*, unique_fd>> exported_;
+  std::vector<std::pair<page_grant*, std::shared_ptr<page_descriptor>>> exported_;
 };
 
 /// Not thread-safe.
@@ -74,7 +73,7 @@ class page_grant_table {
     for (const auto& [grant, descriptor] : batch.exported_) {
       if (grant->id != 0) continue;
       records += bytes_of(page_record{id++, grant->place.span.base, grant->place.span.size});
-      attached.add(descriptor.get());
+      attached.add(descriptor->get());
     }
     if (!records.empty() && !send(records, attached)) return false;
     for (const auto& [grant, descriptor] : batch.exported_) {

@@ -5,7 +5,10 @@
 #include <cupool/detail/base/descriptor.hpp>
 #include <cupool/ipc/error.hpp>
 
+#include <linux/sockios.h>
 #include <poll.h>
+#include <sys/ioctl.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -77,6 +80,19 @@ inline bool is_packet_socket(int fd) noexcept {
     return ::getsockopt(fd, SOL_SOCKET, option, &value, &size) == 0 && value == expected;
   };
   return has(SO_DOMAIN, AF_UNIX) && has(SO_TYPE, SOCK_SEQPACKET);
+}
+
+/// Whether the peer has read all that was sent, or has gone.
+inline bool is_drained(int socket) noexcept {
+  int queued = 0;
+  return ::ioctl(socket, SIOCOUTQ, &queued) != 0 || queued == 0;
+}
+
+/// It also bounds the descriptors that all of an ordinary user's processes have under way.
+inline std::size_t open_file_limit() noexcept {
+  rlimit limit{};
+  ::getrlimit(RLIMIT_NOFILE, &limit);
+  return limit.rlim_cur;
 }
 
 enum class transfer { done, would_block, closed };

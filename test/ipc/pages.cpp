@@ -1,4 +1,7 @@
 // Channels from pools on pages. lifetime.cpp and dead_peers.cpp have what does not depend on the backing.
+#include <linux/capability.h>
+#include <sys/syscall.h>
+
 #include <catch2/generators/catch_generators.hpp>
 #include <catch2/generators/catch_generators_range.hpp>
 #include <random>
@@ -26,6 +29,32 @@ struct paged_channel : simulated_channel {
   }
 
   device_memory_resource paged{device_memory_pool{0, shareable_pages()}};
+};
+
+/// While this lives, the thread is an ordinary user's, with few descriptors.
+class few_descriptors {
+ public:
+  /// Other tests count against it too, and must not be refused under their own.
+  static constexpr std::size_t limit = 768;
+
+  few_descriptors() {
+    REQUIRE(
+        (::syscall(SYS_capget, &header_, rights_.data()) == 0 && ::getrlimit(RLIMIT_NOFILE, &before_) == 0));
+    auto fewer = rights_;
+    fewer[0].effective &= ~(1U << CAP_SYS_ADMIN | 1U << CAP_SYS_RESOURCE);
+    const rlimit few{limit, before_.rlim_max};
+    REQUIRE((::syscall(SYS_capset, &header_, fewer.data()) == 0 && ::setrlimit(RLIMIT_NOFILE, &few) == 0));
+  }
+  few_descriptors(const few_descriptors&) = delete;
+  ~few_descriptors() {
+    ::syscall(SYS_capset, &header_, rights_.data());
+    ::setrlimit(RLIMIT_NOFILE, &before_);
+  }
+
+ private:
+  __user_cap_header_struct header_{_LINUX_CAPABILITY_VERSION_3, 0};
+  std::array<__user_cap_data_struct, 2> rights_{};
+  rlimit before_{};
 };
 
 }  // namespace
@@ -193,4 +222,26 @@ TEST_CASE_METHOD(paged_channel,
   properties.allocation_handle_type = cudaMemHandleTypeNone;
   const device_memory_resource unshared{device_memory_pool{0, properties}};
   CHECK_THROWS_AS(sender.send(unshared, nullptr, 0, out), std::invalid_argument);
+}
+
+TEST_CASE_METHOD(paged_channel,
+                 "a slow receiver leaves its user descriptors to send, and receives although none is left") {
+  using namespace ipc::detail;
+  const few_descriptors unprivileged;
+  send_from(paged, KiB, 6);
+  void* const huge = paged.allocate(out, 32 * GiB);
+  CHECK(failure_of([&] { sender.send(paged, huge, 32 * GiB, out, {}, 200ms); }) == errc::timed_out);
+  paged.deallocate(out, huge, 32 * GiB);
+
+  const auto [ours, theirs] = make_socket_pair();
+  attachments some;
+  while (some.count < 16) some.add(STDERR_FILENO);
+  std::size_t sent = 0;
+  while (sent < 2 * few_descriptors::limit && try_send(ours.get(), "x", {}, some) == transfer::done)
+    sent += some.count;
+  CHECK(sent != 0);
+  const ipc::buffer buffer = receive();
+  expect(in, buffer.data(), KiB, 6);
+  std::this_thread::sleep_for(2 * tick);
+  CHECK_NOTHROW(buffer.check());
 }

@@ -1,4 +1,6 @@
 // Sending tensors to another process. Both ends are in this one, so the machine checks their data.
+#include <sys/wait.h>
+
 #include <future>
 #include <simulator/sharing_machine.hpp>
 #include "stage.hpp"
@@ -216,4 +218,24 @@ TEST_CASE("a sender that is stopped holds up only its own tensors") {
   unanswered = {};
   CHECK(other.get());
   CHECK_THROWS_SAYING(stuck.get(), std::runtime_error, "has ended");
+}
+
+TEST_CASE("a forked child does not keep the pages of a tensor that nobody has opened") {
+  sharing_stage stage;
+  stage.engine.share(stage.allocate({stage.main}, 64 * MiB));
+  const auto pages_open_in = [](pid_t process) {
+    int found = 0;
+    std::error_code closed;
+    for (const auto& entry : std::filesystem::directory_iterator{"/proc/" + std::to_string(process) + "/fd"})
+      found += std::filesystem::read_symlink(entry, closed).string().find("memfd:page") != std::string::npos
+                   ? 1
+                   : 0;
+    return found;
+  };
+  REQUIRE(pages_open_in(getpid()) != 0);
+  const pid_t child = fork();
+  if (child == 0) _exit(pause());
+  CHECK(eventually([&] { return pages_open_in(child) == 0; }));
+  kill(child, SIGKILL);
+  waitpid(child, nullptr, 0);
 }

@@ -108,7 +108,13 @@ class sender_connection {
   }
 
   void send(const question& asked, const sockets::attachments& attached = {}) const {
-    const sockets::transfer result = sockets::try_send(socket_.get(), bytes_of(asked), {}, attached);
+    sockets::transfer result = sockets::transfer::would_block;
+    // Descriptors are refused while the user's processes have too many under way.
+    for (const sockets::deadline until{patience};
+         (result = sockets::try_send(socket_.get(), bytes_of(asked), {}, attached)) ==
+             sockets::transfer::would_block &&
+         attached.count != 0 && !until.passed();)
+      std::this_thread::sleep_for(sockets::tick);
     if (result == sockets::transfer::closed) throw_sender_ended();
     if (result != sockets::transfer::done) sockets::throw_errno("ask the sender of a buffer", EAGAIN);
   }
@@ -146,20 +152,24 @@ class sender_connection {
     throw;
   }
 
-  std::shared_ptr<viewed_pages> next_view() try {
+  std::shared_ptr<viewed_pages> next_view() {
     sockets::channel_end& end = sockets::channel_end::of(channel_);
     sockets::packet packet;
     sockets::decoded_buffer received{};
-    const std::optional<sockets::claim> place = end.try_admit(packet, received, std::nullopt);
+    std::optional<sockets::claim> place;
+    try {
+      place = end.try_admit(packet, received, std::nullopt);
+    } catch (const std::exception& failure) {
+      forget();  // The channel has failed for good, and the next claim must not.
+      const auto* const sharing = dynamic_cast<const ipc::error*>(&failure);
+      if (sharing != nullptr && sharing->code() == ipc::errc::peer_closed) throw_sender_ended();
+      throw;
+    }
     if (!place) return nullptr;
     auto pages = std::make_shared<viewed_pages>(end.incoming, *place);
     if (sockets::read_record<delivery>(received.metadata).serial != serial_) return nullptr;
     pages->map(received.message);
     return pages;
-  } catch (const ipc::error& failure) {
-    if (failure.code() == ipc::errc::peer_closed) throw_sender_ended();
-    forget();  // The channel may have failed for good, and the next claim must not.
-    throw;
   }
 
   void forget() const {

@@ -34,7 +34,7 @@ class viewed_pages {
   /// For the current device, and for all others that the driver allows.
   void map(const sockets::buffer_message& message) {
     sockets::expect(sockets::is_on_pages(message), "a standing offer is not on pages");
-    const int owner = sockets::find_device(message.pool), user = detail::current_device();
+    const int user = detail::current_device(), owner = find_owner(message.pool).value_or(user);
     data_ = link_->map_pages(place_, owner);
     link_->open_pages_to(user, place_, owner);
     readers_ = {owner, user};
@@ -52,6 +52,13 @@ class viewed_pages {
   [[nodiscard]] void* data() const noexcept { return data_; }
 
  private:
+  /// Empty if this process cannot see it. The driver then decides whether another GPU may have its pages.
+  static std::optional<int> find_owner(const sockets::pool_record& pool) try {
+    return sockets::find_device(pool);
+  } catch (const ipc::error&) {
+    return std::nullopt;
+  }
+
   const std::shared_ptr<sockets::import_link> link_;
   const sockets::claim place_;
   void* data_ = nullptr;

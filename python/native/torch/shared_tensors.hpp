@@ -45,10 +45,12 @@ class tensor_sender {
   }
 
   pages_handle offer(const pool_access& pool, std::vector<detail::placed_page> pages) {
-    // The receiver would otherwise wait for each export.
-    const detail::context_scope scope{pool.service().context()};
-    for (const detail::placed_page& page : pages) page.memory.lock()->prepare_descriptor();
     const offer_server& from = server();
+    const detail::context_scope scope{pool.service().context()};
+    for (const detail::placed_page& page : pages) {
+      if (const detail::shared_page memory = page.memory.lock()) sockets::page_descriptor::prepare(*memory);
+    }
+
     return {
         pages_handle::expected, {from.name, from.offers->standing.add(pool, std::move(pages))}, ::geteuid()};
   }
