@@ -3,7 +3,6 @@
 
 #include <atomic>
 #include <memory>
-#include <utility>
 
 #include "../base/mutex.hpp"
 #include "../driver/virtual_memory.hpp"
@@ -16,7 +15,6 @@ class page {
  public:
   const std::size_t size;
   const page_handle handle;
-  std::atomic<bool> was_exported{false};
 
   page(const CUmemAllocationProp& wanted, std::size_t bytes, std::atomic<std::size_t>& total) CUPOOL_UNLOCKED
       : size{bytes},
@@ -34,15 +32,19 @@ class page {
     total_ -= size;
   }
 
-  /// Keeps something of its exporter's until its end, and gives what it kept before.
-  std::shared_ptr<void> exchange_note(std::shared_ptr<void> note) noexcept {
+  /// Something of its exporter's, which ends with it.
+  [[nodiscard]] std::shared_ptr<void> note() const noexcept {
     const mutex_lock lock{mutex_};
-    return std::exchange(note_, std::move(note));
+    return note_;
+  }
+  void set_note(std::shared_ptr<void> kept) noexcept {
+    const mutex_lock lock{mutex_};
+    note_.swap(kept);
   }
 
  private:
   std::atomic<std::size_t>& total_;
-  mutex mutex_;
+  mutable mutex mutex_;
   std::shared_ptr<void> note_ CUPOOL_GUARDED_BY(mutex_);
 };
 

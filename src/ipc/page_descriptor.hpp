@@ -1,5 +1,5 @@
-// A page's descriptor for another process. Exporting takes a third of the time of sharing a page, so it can
-// be done before the receiver waits for it.
+// A page's descriptor for another process. Exporting it, and closing its last copy, take nearly half the time
+// of sharing a page. So a page can keep one, which spares its receivers both.
 #pragma once
 
 #include <atomic>
@@ -15,26 +15,23 @@ namespace ipc::detail {
 /// It keeps the page's memory, and so must not stay in a forked child. Making one needs a context.
 class page_descriptor {
  public:
-  explicit page_descriptor(page& memory) : descriptor_{export_page(memory.handle)} {
-    memory.was_exported = true;
-    ++open_;
-  }
+  explicit page_descriptor(const page& memory) : descriptor_{export_page(memory.handle)} { ++open_; }
   page_descriptor(const page_descriptor&) = delete;
   page_descriptor& operator=(const page_descriptor&) = delete;
   ~page_descriptor() { --open_; }
 
   [[nodiscard]] int get() const noexcept { return descriptor_.get(); }
 
-  static std::shared_ptr<page_descriptor> of(page& memory) {
-    const auto ready = std::static_pointer_cast<page_descriptor>(memory.exchange_note(nullptr));
+  static std::shared_ptr<page_descriptor> of(const page& memory) {
+    const auto ready = std::static_pointer_cast<page_descriptor>(memory.note());
     return ready ? ready : std::make_shared<page_descriptor>(memory);
   }
 
-  /// Does the work of the page's first `of`, unless the process is short of descriptors.
+  /// Gives the page one to keep, unless the process is short of descriptors.
   static void prepare(page& memory) try {
     constexpr std::size_t parts_of_limit = 8;
-    if (!memory.was_exported && open_ < open_file_limit() / parts_of_limit)
-      memory.exchange_note(std::make_shared<page_descriptor>(memory));
+    if (!memory.note() && open_ < open_file_limit() / parts_of_limit)
+      memory.set_note(std::make_shared<page_descriptor>(memory));
   } catch (const cuda_error&) {  // NOLINT(bugprone-empty-catch): `of` tries again, and tells.
   }
 

@@ -88,7 +88,7 @@ class dedicated_blocks final : public reclaimer, public std::enable_shared_from_
 
   /// Frees the idle blocks. If there are any, that waits for the whole device.
   bool reclaim(occasion why) noexcept override {
-    if (why == occasion::miss) return false;
+    if (why != occasion::exhaustion_or_trim) return false;
     forget_lost();
     finish_postponed();
     release_beyond(0);

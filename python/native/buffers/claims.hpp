@@ -127,7 +127,7 @@ class sender_connection {
     send({what, ++serial_, offer});
     std::array watched{pollfd{channel_.fd(), POLLIN, 0}, pollfd{socket_.get(), POLLIN, 0}};
     for (;;) {
-      if (!await_any(watched, slice)) {
+      if (!await_any(watched, what, slice)) {
         check();
       } else if (watched[0].revents == 0) {
         read_answer();

@@ -74,7 +74,7 @@ class receiver_connection {
       }
       std::array watched{pollfd{socket_.get(), POLLIN, 0}};
       do {
-        await_any(watched, std::chrono::hours{1});
+        await_any(watched, asked.what, std::chrono::hours{1});
       } while (receive(socket_.get(), sockets::deadline{ipc::forever}, asked) && reply_to(asked));
     }
     const sockets::background::driver_turn turn;

@@ -50,10 +50,17 @@ struct delivery {
   std::uint64_t sequence;  ///< How many buffers the channel has carried before it.
 };
 
-/// As poll, but it stays awake at first: waking up takes longer than the other side needs to reply.
+/// How long both sides stay awake after a question: waking up takes longer than the other needs to go on.
+/// Between two views, the receiver maps pages.
+constexpr std::chrono::microseconds time_awake_after(question::kind asked) noexcept {
+  return std::chrono::microseconds{asked == question::kind::view ? 1000 : 60};
+}
+
+/// As poll, but it stays awake at first.
 template <std::size_t Count>
-bool await_any(std::array<pollfd, Count>& watched, std::chrono::milliseconds timeout) noexcept {
-  const auto until = std::chrono::steady_clock::now() + std::chrono::microseconds{60};
+bool await_any(std::array<pollfd, Count>& watched, question::kind after,
+               std::chrono::milliseconds timeout) noexcept {
+  const auto until = std::chrono::steady_clock::now() + time_awake_after(after);
   do {
     if (::poll(watched.data(), Count, 0) > 0) return true;
     std::this_thread::yield();

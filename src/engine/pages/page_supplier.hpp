@@ -65,6 +65,7 @@ class page_supplier final : public run_supplier {
   void forget_peak() noexcept override CUPOOL_LOCKED {
     run_supplier::forget_peak();
     districts_.note_trim();
+    has_moved_ = has_moved_ && cache_.store.bytes() > largest_page;
   }
 
   [[nodiscard]] bool keeps_memory() override CUPOOL_LOCKED {
@@ -198,8 +199,7 @@ class page_supplier final : public run_supplier {
   /// An importer pays for each page. What is loaded before any page has had to move, such as a model's
   /// weights, tends to stay, and so leaves no gaps.
   [[nodiscard]] bool is_for_importers(std::size_t new_bytes) const noexcept CUPOOL_LOCKED {
-    return cache_.can.remapper->is_shareable() &&
-           new_bytes >= (has_moved_ ? large_shared_block : largest_page / 2);
+    return cache_.can.remapper->is_shareable() && (!has_moved_ || new_bytes >= large_shared_block);
   }
 
   /// Large pages are quick to map, but each gap between live blocks can strand a part of one.
@@ -213,9 +213,11 @@ class page_supplier final : public run_supplier {
     // Threads hold each other up in the driver.
     if (is_passing || cache_.heaps.threads() > 2)
       return limited(districts_.page_size_in_haste(wanted, new_bytes));
-    if (is_for_importers(new_bytes)) return limited(page_size_within(new_bytes));
+
     const std::size_t quick =
         limited(districts_.page_size(wanted, new_bytes, limit != SIZE_MAX ? limit : peak));
+    if (is_for_importers(new_bytes))
+      return std::max(quick, new_bytes >= largest_page ? limited(largest_page) : 0);
     const std::size_t fine = page_size_within(std::max(largest_medium_block, peak / fine_pages_in_peak));
     return fine < quick && slack_.buy_pages(new_bytes / fine + 1) ? fine : quick;
   }
