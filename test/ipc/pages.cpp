@@ -34,7 +34,7 @@ struct paged_channel : simulated_channel {
 /// While this lives, the thread is an ordinary user's, with few descriptors.
 class few_descriptors {
  public:
-  /// Other tests count against it too, and must not be refused under their own.
+  /// The descriptors that other tests have under way count against it too.
   static constexpr std::size_t limit = 768;
 
   few_descriptors() {
@@ -42,10 +42,18 @@ class few_descriptors {
         (::syscall(SYS_capget, &header_, rights_.data()) == 0 && ::getrlimit(RLIMIT_NOFILE, &before_) == 0));
     auto fewer = rights_;
     fewer[0].effective &= ~(1U << CAP_SYS_ADMIN | 1U << CAP_SYS_RESOURCE);
-    const rlimit few{limit, before_.rlim_max};
-    REQUIRE((::syscall(SYS_capset, &header_, fewer.data()) == 0 && ::setrlimit(RLIMIT_NOFILE, &few) == 0));
+    REQUIRE(::syscall(SYS_capset, &header_, fewer.data()) == 0);
+    lower_to(limit);
   }
   few_descriptors(const few_descriptors&) = delete;
+
+  static void lower_to(rlim_t count) {
+    rlimit few{};
+    ::getrlimit(RLIMIT_NOFILE, &few);
+    few.rlim_cur = count;
+    REQUIRE(::setrlimit(RLIMIT_NOFILE, &few) == 0);
+  }
+
   ~few_descriptors() {
     ::syscall(SYS_capset, &header_, rights_.data());
     ::setrlimit(RLIMIT_NOFILE, &before_);
@@ -236,10 +244,8 @@ TEST_CASE_METHOD(paged_channel,
   const auto [ours, theirs] = make_socket_pair();
   attachments some;
   while (some.count < 16) some.add(STDERR_FILENO);
-  std::size_t sent = 0;
-  while (sent < 2 * few_descriptors::limit && try_send(ours.get(), "x", {}, some) == transfer::done)
-    sent += some.count;
-  CHECK(sent != 0);
+  CHECK(try_send(ours.get(), "x", {}, some) == transfer::done);
+  few_descriptors::lower_to(few_descriptors::limit / 4);
   const ipc::buffer buffer = receive();
   expect(in, buffer.data(), KiB, 6);
   std::this_thread::sleep_for(2 * tick);

@@ -63,7 +63,7 @@ TEST_CASE("a tensor that another stream has used last goes to its own at once, a
     stage.free(stage.allocate({stage.main}, 2 * MiB));
     stage.machine.synchronize_all();
     stage.fill({third}, 64 * MiB, 3);
-    CHECK(stage.reserved() <= 160 * MiB);
+    CHECK(stage.reserved() < 160 * MiB);
   }
 }
 

@@ -134,7 +134,7 @@ TEST_CASE("weights lie on few pages") {
   const std::size_t size = GENERATE(32 * MiB, 86 * MiB, 512 * MiB);
   stage.machine.advance(1'000'000'000);
   for (int layer = 0; layer < 8; ++layer) stage.allocate({stage.main}, size);
-  CHECK(stage.machine.count().pages <= 8 * (size + 31 * MiB) / (32 * MiB));
+  CHECK(stage.machine.count().pages <= 8 * ((size + 15 * MiB) / (size < 512 * MiB ? 16 * MiB : 32 * MiB)));
 }
 
 TEST_CASE("empty_cache gets back the memory of a tensor that a receiver has dropped") {

@@ -65,7 +65,7 @@ class page_supplier final : public run_supplier {
   void forget_peak() noexcept override CUPOOL_LOCKED {
     run_supplier::forget_peak();
     districts_.note_trim();
-    has_moved_ = has_moved_ && cache_.store.bytes() > largest_page;
+    is_loading_ = is_loading_ || cache_.store.bytes() <= largest_page;
   }
 
   [[nodiscard]] bool keeps_memory() override CUPOOL_LOCKED {
@@ -196,10 +196,15 @@ class page_supplier final : public run_supplier {
     return std::min(page_size, largest_page_of(cache_));
   }
 
-  /// An importer pays for each page. What is loaded before any page has had to move, such as a model's
-  /// weights, tends to stay, and so leaves no gaps.
-  [[nodiscard]] bool is_for_importers(std::size_t new_bytes) const noexcept CUPOOL_LOCKED {
-    return cache_.can.remapper->is_shareable() && (!has_moved_ || new_bytes >= large_shared_block);
+  /// Zero unless importers, who pay for each page, matter more than the gaps that large pages can leave. What
+  /// is loaded before anything has been freed, such as a model's weights, tends to stay.
+  std::size_t page_size_for_importers(const run_request& wanted, std::size_t new_bytes,
+                                      std::size_t quick) noexcept CUPOOL_LOCKED {
+    if (!cache_.can.remapper->is_shareable()) return 0;
+    is_loading_ =
+        is_loading_ && live_bytes(wanted) - wanted.current.wanted.size() + zone >= slack_.peak_with(0);
+    if (new_bytes >= large_shared_block) return limited(largest_page);
+    return is_loading_ ? std::max(quick, new_bytes >= largest_page / 2 ? limited(largest_page / 2) : 0) : 0;
   }
 
   /// Large pages are quick to map, but each gap between live blocks can strand a part of one.
@@ -213,11 +218,9 @@ class page_supplier final : public run_supplier {
     // Threads hold each other up in the driver.
     if (is_passing || cache_.heaps.threads() > 2)
       return limited(districts_.page_size_in_haste(wanted, new_bytes));
-
     const std::size_t quick =
         limited(districts_.page_size(wanted, new_bytes, limit != SIZE_MAX ? limit : peak));
-    if (is_for_importers(new_bytes))
-      return std::max(quick, new_bytes >= largest_page ? limited(largest_page) : 0);
+    if (const std::size_t shared = page_size_for_importers(wanted, new_bytes, quick)) return shared;
     const std::size_t fine = page_size_within(std::max(largest_medium_block, peak / fine_pages_in_peak));
     return fine < quick && slack_.buy_pages(new_bytes / fine + 1) ? fine : quick;
   }
@@ -229,7 +232,6 @@ class page_supplier final : public run_supplier {
     for (block* item : made.beside)
       &owner_of(*item) == &own ? mapping.keep(own, *item) : mapping.keep(commons, *item);
     for (const free_stretch& pages : made.moved) {
-      has_moved_ = true;
       slack_.note_moves(cache_.can.remapper->count_pages_in(pages.span), wanted.size);
       if (&owner_of(*pages.within) == &commons) {
         mapping.move(commons, pages);
@@ -253,7 +255,7 @@ class page_supplier final : public run_supplier {
   }
 
   districts districts_ CUPOOL_POOL_GUARDED;
-  bool has_moved_ CUPOOL_POOL_GUARDED = false;
+  bool is_loading_ CUPOOL_POOL_GUARDED = true;
 
   alias_list aliases_;
   threshold_wait threshold_wait_;
