@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cupool/cub.hpp>
+#include <cupool/device_allocator.hpp>
 #include <cupool/errors.hpp>
 #include <cupool/graph_group.hpp>
 #include <cupool/host_allocator.hpp>
@@ -10,6 +11,7 @@
 #include <cupool/properties.hpp>
 #include <cupool/resources.hpp>
 #include <cupool/runtime.hpp>
+#include <cupool/scoped_resource.hpp>
 #include <cupool/snapshot.hpp>
 #include <cupool/trace.hpp>
 #include <cupool/unique_buffer.hpp>

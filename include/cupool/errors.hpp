@@ -9,9 +9,11 @@
 #include <cstdio>
 #include <cupool/detail/base/process.hpp>
 #include <cupool/detail/base/text.hpp>
+#include <memory>
 #include <new>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 
 CUPOOL_BEGIN_NAMESPACE
 
@@ -27,17 +29,28 @@ class CUPOOL_VISIBLE cuda_error : public std::runtime_error {
   cudaError_t code_;
 };
 
-/// A pool could not serve a request even after reclaiming everything idle. It stays usable.
+namespace detail {
+
+struct full_scope {
+  const std::string &name, &label;
+  std::size_t live, limit;
+};
+
+}  // namespace detail
+
+/// A pool could not serve a request even after reclaiming everything idle, or a scope's limit had no room for
+/// it. Both stay usable.
 class CUPOOL_VISIBLE out_of_memory : public std::bad_alloc {
  public:
   /// `limit` is the pool's `max_pool_size`, or zero.
   out_of_memory(std::size_t requested, std::size_t live, std::size_t cached, std::size_t reserved,
-                std::size_t limit = 0, std::size_t largest_free = 0) noexcept
+                std::size_t limit = 0, std::size_t largest_free = 0, cudaStream_t stream = nullptr) noexcept
       : requested_{requested},
         live_{live},
         cached_{cached},
         reserved_{reserved},
-        largest_free_{largest_free} {
+        largest_free_{largest_free},
+        stream_{stream} {
     using detail::size_text;
     std::snprintf(
         message_.data(), message_.size(),
@@ -48,7 +61,30 @@ class CUPOOL_VISIBLE out_of_memory : public std::bad_alloc {
         limit != 0 ? size_text(limit).data() : "", size_text(largest_free).data(), advice(limit));
   }
 
+  out_of_memory(std::size_t requested, cudaStream_t stream, const detail::full_scope& full)
+      : requested_{requested},
+        live_{full.live},
+        stream_{stream},
+        scope_{std::make_shared<const std::string>(full.name)} {
+    using detail::size_text;
+    constexpr std::size_t longest = 210;  // Of the label, whose end says most.
+    const std::size_t cut = full.label.size() > longest ? full.label.size() - longest : 0;
+    std::snprintf(message_.data(), message_.size(),
+                  "cupool: out of memory: requested %s, but scope \"%s%.210s\" has %s live and a limit of "
+                  "%s. Free some of its blocks, or raise its limit.",
+                  size_text(requested).data(), cut != 0 ? "..." : "", &full.label[cut],
+                  size_text(full.live).data(), size_text(full.limit).data());
+  }
+
   [[nodiscard]] const char* what() const noexcept override { return message_.data(); }
+
+  /// The request's, with `cudaStreamLegacy` or `cudaStreamPerThread` for the null stream. Null for a
+  /// synchronous call.
+  [[nodiscard]] cudaStream_t stream() const noexcept { return stream_; }
+  /// The name of the scope whose limit was met. Empty if the pool itself had no room. For a scope,
+  /// `live_bytes` are its own, and the figures below that are zero.
+  [[nodiscard]] std::string_view scope() const noexcept { return scope_ ? *scope_ : std::string_view{}; }
+
   [[nodiscard]] std::size_t requested_bytes() const noexcept { return requested_; }
   [[nodiscard]] std::size_t live_bytes() const noexcept { return live_; }
   [[nodiscard]] std::size_t cached_bytes() const noexcept { return cached_; }
@@ -71,7 +107,9 @@ class CUPOOL_VISIBLE out_of_memory : public std::bad_alloc {
     return "The machine has no more: free some blocks, or trim the other pools and allocators that share it.";
   }
 
-  std::size_t requested_, live_, cached_, reserved_, largest_free_;
+  std::size_t requested_, live_, cached_ = 0, reserved_ = 0, largest_free_ = 0;
+  cudaStream_t stream_;
+  std::shared_ptr<const std::string> scope_;
   std::array<char, 384> message_{};
 };
 

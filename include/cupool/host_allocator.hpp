@@ -30,7 +30,7 @@ class host_allocator {
   host_allocator(const host_allocator<U, Resource>& other) noexcept : resource_{other.resource()} {}
 
   /// Exists only to explain the mistake.
-  template <class Other, std::enable_if_t<std::is_same_v<Other, device_memory_resource>, int> = 0>
+  template <class Other, std::enable_if_t<std::is_base_of_v<device_memory_resource, Other>, int> = 0>
   host_allocator(const Other&) {
     static_assert(
         cuda::has_property<Other, cuda::mr::host_accessible>,

@@ -27,7 +27,7 @@ struct foreign_pool {
 class memory_pool_base {
  public:
   /// With `backing::pages`, few blocks or none come from this pool, and its settings do not reach the rest.
-  /// Null with `backing::plain`.
+  /// Null with `backing::plain`. It changes when `max_pool_size` is first raised above what it was at first.
   [[nodiscard]] CUPOOL_API cudaMemPool_t get() const noexcept;
 
   /// The one in effect, which is never `automatic`.
@@ -36,6 +36,16 @@ class memory_pool_base {
   /// Releases idle memory until at most `bytes` are reserved, or nothing idle is left. Waits for the work
   /// that still uses freed memory, if need be on the whole device, and so can invalidate an open capture.
   CUPOOL_API void trim_to(std::size_t bytes) const;
+
+  /// The same, as far as that needs no wait. It breaks no capture, and returns the bytes still reserved.
+  CUPOOL_API std::size_t try_trim_to(std::size_t bytes) const;
+
+  /// 0 is none.
+  [[nodiscard]] CUPOOL_API std::size_t max_pool_size() const;
+
+  /// No allocation takes the live bytes beyond it from now on. It does not wait: what the pool has beyond a
+  /// lower limit goes back as far as `try_trim_to` can release it, now and at later calls.
+  CUPOOL_API void set_max_pool_size(std::size_t bytes) const;
 
   template <int Id, class Value, bool Settable>
   [[nodiscard]] Value attribute(detail::pool_attribute<Id, Value, Settable>) const {
@@ -220,6 +230,10 @@ class managed_memory_pool
   /// `backing::plain` needs neither.
   [[nodiscard]] static bool is_supported() noexcept { return detail::has_managed_pools(); }
 };
+
+/// For a limit. `percent` is above 0, and at most 100.
+[[nodiscard]] CUPOOL_API std::size_t percent_of_device_memory(double percent,
+                                                              int device = detail::default_device());
 
 // The default pools are cupool's own, not the driver's. Each is made at first use. A reference to one stays
 // valid until exit, and so its pool lasts that long too.

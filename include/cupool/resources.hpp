@@ -17,7 +17,14 @@ class basic_resource {
   /// Usable by work that is queued on `stream` afterwards.
   [[nodiscard]] void* allocate(cuda::stream_ref stream, std::size_t bytes,
                                std::size_t alignment = default_alignment) const {
-    return ref().allocate(stream_of(*this, stream), bytes, alignment);
+    return allocate_in_pool(ref(), scope_.tag(), stream_of(*this, stream), bytes, alignment);
+  }
+
+  /// Null where `allocate` would wait for the GPU or throw `out_of_memory`, and for zero bytes. It calls no
+  /// handler, and breaks no capture.
+  [[nodiscard]] void* try_allocate(cuda::stream_ref stream, std::size_t bytes,
+                                   std::size_t alignment = default_alignment) const {
+    return try_allocate_in_pool(ref(), scope_.tag(), stream_of(*this, stream), bytes, alignment);
   }
 
   /// No new owner touches the memory before the work now queued on `stream` has ended.
@@ -28,7 +35,7 @@ class basic_resource {
 
   /// Usable at once, on every stream.
   [[nodiscard]] void* allocate_sync(std::size_t bytes, std::size_t alignment = default_alignment) const {
-    return ref().allocate(nullptr, bytes, alignment);
+    return allocate_in_pool(ref(), scope_.tag(), nullptr, bytes, alignment);
   }
 
   /// The caller's own work on the memory must have ended.
@@ -55,9 +62,12 @@ class basic_resource {
   [[nodiscard]] void* allocate(std::size_t bytes, std::size_t alignment = default_alignment) const {
     return allocate_sync(bytes, alignment);
   }
-  void deallocate(void* pointer, std::size_t bytes,
-                  std::size_t alignment = default_alignment) const noexcept {
+  CUPOOL_DETAIL_NEEDS_STREAM_SINCE_3_1 void deallocate(void* pointer, std::size_t bytes,
+                                                       std::size_t alignment) const noexcept {
     deallocate_sync(pointer, bytes, alignment);
+  }
+  CUPOOL_DETAIL_NEEDS_STREAM void deallocate(void* pointer, std::size_t bytes) const noexcept {
+    deallocate_sync(pointer, bytes);
   }
 
   /// `allocate(0, n)` would mean zero bytes, not the null stream. Pass `cudaStream_t{}`.
@@ -79,13 +89,18 @@ class basic_resource {
   [[nodiscard]] Pool& pool() noexcept { return pool_; }
   [[nodiscard]] const Pool& pool() const noexcept { return pool_; }
 
-  /// Equal resources can free each other's blocks.
+  /// They have the same pool, and the same scope or none. Any resource of a pool can free all its blocks.
   friend bool operator==(const basic_resource& a, const basic_resource& b) noexcept {
-    return a.pool_ == b.pool_;
+    return a.pool_ == b.pool_ && a.scope_.tag() == b.scope_.tag();
   }
   friend bool operator!=(const basic_resource& a, const basic_resource& b) noexcept { return !(a == b); }
 
   friend null_stream null_stream_of(const basic_resource& resource) noexcept { return resource.null_stream_; }
+
+  /// Empty for a resource of an unlike build.
+  friend CUPOOL_INLINE scope_ref scope_of(const basic_resource& resource) noexcept {
+    return resource.scope_ && resource.ref().is_ours() ? resource.scope_ : scope_ref{};
+  }
 
   /// Never null: spells out which default stream the resource means.
   friend CUstream stream_of(const basic_resource& resource, cuda::stream_ref stream) noexcept {
@@ -93,15 +108,39 @@ class basic_resource {
   }
 
  protected:
-  basic_resource(const Pool& pool, null_stream meaning) noexcept : pool_{pool}, null_stream_{meaning} {}
+  basic_resource(const Pool& pool, null_stream meaning, scope_ref scope = {}) noexcept
+      : pool_{pool}, null_stream_{meaning}, scope_{std::move(scope)} {}
   basic_resource(pool_ref&& pool, null_stream meaning) noexcept
       : pool_{std::move(pool)}, null_stream_{meaning} {}
+
+  // There are no moves, so that no resource is ever empty.
+  CUPOOL_INLINE basic_resource(const basic_resource& other) noexcept
+      : pool_{other.pool_}, null_stream_{other.null_stream_}, scope_{scope_of(other)} {}
+  basic_resource& operator=(const basic_resource& other) noexcept {
+    if (this == &other) return *this;
+    forget_unlike_scope();
+    pool_ = other.pool_;
+    null_stream_ = other.null_stream_;
+    scope_ = scope_of(other);
+    return *this;
+  }
+  CUPOOL_INLINE ~basic_resource() { forget_unlike_scope(); }
+
+  /// Its blocks count in a new scope from now on, inside the one that it had.
+  void enter_scope(std::string_view name, std::size_t limit) {
+    scope_ = open_scope(ref(), scope_, name, limit);
+  }
 
  private:
   [[nodiscard]] const pool_ref& ref() const noexcept { return ref_of(pool_); }
 
+  CUPOOL_INLINE void forget_unlike_scope() noexcept {
+    if (scope_ && !ref().is_ours()) scope_.forget();
+  }
+
   Pool pool_;
   null_stream null_stream_;
+  scope_ref scope_;
 };
 
 struct any_pool : memory_pool_base {
@@ -113,7 +152,7 @@ class sliced_resource : public basic_resource<any_pool> {
  public:
   template <class Pool>
   explicit sliced_resource(const basic_resource<Pool>& resource) noexcept
-      : basic_resource{any_pool{resource.pool()}, null_stream_of(resource)} {}
+      : basic_resource{any_pool{resource.pool()}, null_stream_of(resource), scope_of(resource)} {}
 };
 
 /// All of `Resource` but its default constructor, which cannot be inherited.

@@ -10,22 +10,23 @@ CUPOOL_BEGIN_NAMESPACE
 
 namespace detail {
 
-template <class Adapter, class Resource>
+template <class Adapter, bool OnlyOnDevice>
 struct properties_like : with_property<Adapter, cuda::mr::device_accessible>,
                          with_property<Adapter, cuda::mr::host_accessible>,
                          cccl_queries<Adapter, cuda::mr::device_accessible, cuda::mr::host_accessible> {};
 
 template <class Adapter>
-struct properties_like<Adapter, device_memory_resource> : with_property<Adapter, cuda::mr::device_accessible>,
-                                                          cccl_queries<Adapter, cuda::mr::device_accessible> {
-};
+struct properties_like<Adapter, true> : with_property<Adapter, cuda::mr::device_accessible>,
+                                        cccl_queries<Adapter, cuda::mr::device_accessible> {};
 
 }  // namespace detail
 
-/// One of the three resources, which throws what RMM's adaptors and users catch: `rmm::out_of_memory` on
-/// exhaustion, `rmm::bad_alloc` for a failure of CUDA, and `rmm::logic_error` for a bad alignment.
+/// One of the three resources, or a scope, which throws what RMM's adaptors and users catch:
+/// `rmm::out_of_memory` on exhaustion, `rmm::bad_alloc` for a failure of CUDA, and `rmm::logic_error` for a
+/// bad alignment.
 template <class Resource = device_memory_resource>
-class rmm_resource : public detail::properties_like<rmm_resource<Resource>, Resource> {
+class rmm_resource : public detail::properties_like<rmm_resource<Resource>,
+                                                    std::is_base_of_v<device_memory_resource, Resource>> {
  public:
   explicit rmm_resource(const Resource& resource = Resource{}) noexcept : resource_{resource} {}
 
@@ -70,6 +71,8 @@ class rmm_resource : public detail::properties_like<rmm_resource<Resource>, Reso
 rmm_resource(const device_memory_pool&) -> rmm_resource<device_memory_resource>;
 rmm_resource(const pinned_memory_pool&) -> rmm_resource<pinned_memory_resource>;
 rmm_resource(const managed_memory_pool&) -> rmm_resource<managed_memory_resource>;
+template <class Resource>
+rmm_resource(const scoped_resource<Resource>&) -> rmm_resource<Resource>;
 
 static_assert(detail::is_resource_with<rmm_resource<>, cuda::mr::device_accessible>);
 

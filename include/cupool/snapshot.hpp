@@ -25,6 +25,9 @@ struct block_info {
   std::size_t size;
   block_state state;
   cudaStream_t stream;  ///< Its segment's.
+  /// Of a live block: the names of its scope's ancestors and of that scope, between slashes. Empty if it has
+  /// none.
+  std::string scope{};
 };
 
 /// One allocation from the driver pool, or one stretch of mapped pages.
@@ -42,10 +45,11 @@ struct pool_snapshot {
   /// The blocks that are allocated and not freed, largest first.
   [[nodiscard]] CUPOOL_API std::vector<block_info> outstanding() const;
 
-  /// A line for each outstanding block, largest first. Empty if there is none.
+  /// The outstanding blocks by scope and size, largest totals first, in at most 24 lines. Empty if there is
+  /// none.
   [[nodiscard]] CUPOOL_API std::string leak_report() const;
 
-  /// The totals, then a line for each owner.
+  /// The totals, then a line for each owner, and for the scopes with the most live bytes.
   [[nodiscard]] CUPOOL_API std::string summary() const;
 };
 

@@ -33,7 +33,7 @@ class thrust_allocator {
   // The pointer type decides where an algorithm without a policy runs: on the CPU only for pinned memory.
   template <class U>
   using pointer_to =
-      std::conditional_t<std::is_same_v<Resource, pinned_memory_resource>, U*,
+      std::conditional_t<std::is_base_of_v<pinned_memory_resource, Resource>, U*,
                          std::conditional_t<on_host, thrust::universal_ptr<U>, thrust::device_ptr<U>>>;
 
  public:

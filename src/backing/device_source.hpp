@@ -46,6 +46,11 @@ class device_source : public owned_pool_source {
     owned_pool_source::trim_to(saturating_minus(keep, page_bytes()));
   }
 
+  void set_limit(std::size_t bytes) override {
+    owned_pool_source::set_limit(bytes);
+    limit_ = bytes <= largest_request ? bytes + margin_of(bytes) : 0;
+  }
+
   std::size_t attribute(CUmemPool_attribute which) override {
     const std::size_t native = owned_pool_source::attribute(which);
     for (figure* one : {&reserved_, &used_}) {
@@ -94,7 +99,8 @@ class device_source : public owned_pool_source {
       return page_bytes() + (has_used_pool_ ? owned_pool_source::attribute(one.current) : 0);
     };
     const auto fits = [&] {
-      return limit_ == 0 || !has_used_pool_ || sum(reserved_) + coming <= limit_ + driver_chunk;
+      const std::size_t limit = limit_;
+      return limit == 0 || !has_used_pool_ || sum(reserved_) + coming <= limit + driver_chunk;
     };
     if (!fits()) owned_pool_source::trim_to(0);
     if (!fits()) return false;
@@ -125,7 +131,7 @@ class device_source : public owned_pool_source {
     return (can().remapper != nullptr ? can().remapper->bytes() : 0) + (scratch_ ? scratch_->bytes() : 0);
   }
 
-  const std::size_t limit_;  ///< With its margin. Zero is none.
+  std::atomic<std::size_t> limit_;  ///< With its margin. Zero is none.
   std::optional<page_map> scratch_;
   std::atomic<bool> has_used_pool_{false};
   std::atomic<bool> has_had_pages_{false};

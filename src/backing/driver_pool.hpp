@@ -7,6 +7,7 @@
 #include "../driver/event.hpp"
 #include "native_creation.hpp"
 #include "pool_source.hpp"
+#include "pool_succession.hpp"
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
@@ -15,9 +16,9 @@ namespace detail {
 class driver_pool_source : public pool_source {
  public:
   std::uintptr_t acquire(std::size_t bytes, CUstream stream) override {
-    if (stream != nullptr) return allocate_from_pool(native_.handle, bytes, stream);
+    if (stream != nullptr) return pools_.allocate(bytes, stream);
     stream = service.stream();
-    const CUdeviceptr base = allocate_from_pool(native_.handle, bytes, stream);
+    const CUdeviceptr base = pools_.allocate(bytes, stream);
     try {
       if (base != 0) synchronize(stream);
     } catch (...) {
@@ -42,7 +43,7 @@ class driver_pool_source : public pool_source {
 
   void trim_to(std::size_t keep) override {
     synchronize(service.stream());
-    if (keep <= largest_request) trim_pool(native_.handle, keep / driver_chunk * driver_chunk);
+    if (keep <= largest_request) pools_.trim_to(keep);
   }
 
   std::optional<reservation> usage() noexcept override try {
@@ -53,14 +54,14 @@ class driver_pool_source : public pool_source {
     return std::nullopt;
   }
 
-  [[nodiscard]] CUmemoryPool handle() const noexcept override { return native_.handle; }
-  [[nodiscard]] location place() const noexcept override { return native_.place; }
-  std::size_t attribute(CUmemPool_attribute which) override { return read_attribute(native_.handle, which); }
+  [[nodiscard]] CUmemoryPool handle() const noexcept override { return pools_.present(); }
+  [[nodiscard]] location place() const noexcept override { return place_; }
+  std::size_t attribute(CUmemPool_attribute which) override { return pools_.attribute(which); }
   void set_attribute(CUmemPool_attribute which, std::size_t value) override {
-    write_attribute(native_.handle, which, value);
+    pools_.set_attribute(which, value);
   }
-  bool is_accessible_from(int device) override { return has_access(native_.handle, device); }
-  void set_access_from(int device, permission wanted) override { set_access(native_.handle, device, wanted); }
+  bool is_accessible_from(int device) override { return has_access(handle(), device); }
+  void set_access_from(int device, permission wanted) override { pools_.set_access(device, wanted); }
 
   bool delay_releases_until(CUevent event) noexcept override try {
     make_wait(service.stream(), event);
@@ -73,7 +74,8 @@ class driver_pool_source : public pool_source {
  protected:
   using pool_source::pool_source;
 
-  native_pool native_{};
+  pool_succession pools_;
+  location place_;
   bool follows_users_work_ = false;  ///< Of the service stream.
 };
 
@@ -81,11 +83,16 @@ class driver_pool_source : public pool_source {
 class wrapped_pool_source final : public driver_pool_source {
  public:
   wrapped_pool_source(CUmemoryPool theirs, int device) : driver_pool_source{device} {
-    native_.handle = theirs;
+    pools_.start(theirs);
     abilities_.has_other_users = true;
     // To compute-sanitizer, a stream is not ordered after the synchronises from before its creation.
     const relaxed_capture relaxed;
     if (under_compute_sanitizer()) service.stream();
+  }
+
+  void set_limit(std::size_t /*bytes*/) override {
+    refuse("set max_pool_size of a wrapped pool",
+           "cupool never tunes one: hand it over with from_native_handle");
   }
 
   bool has_ended(waiting /*for_users*/) override { return true; }
@@ -95,12 +102,15 @@ class owned_pool_source : public driver_pool_source {
  public:
   /// `device` is the GPU that the pool is for.
   owned_pool_source(memory_kind kind, location place, int device, const memory_pool_properties& properties)
-      : driver_pool_source{device}, kind_{kind}, is_adopted_{false} {
+      : driver_pool_source{device}, kind_{kind}, is_adopted_{false}, properties_{properties} {
     const driver_scope scope{service};
-    native_ = create_native_pool(kind, place, device, properties);
+    const native_pool made = create_native_pool(kind, place, device, properties);
+    pools_.start(made.handle);
+    place_ = made.place;
+    decompresses_ = made.decompresses;
     take_ownership();
-    write_attribute(native_.handle, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, properties.release_threshold);
-    if (kind == memory_kind::device) revoke_peers(native_.handle, device);
+    write_attribute(pools_.present(), CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, properties.release_threshold);
+    if (kind == memory_kind::device) revoke_peers(pools_.present(), device);
     prepare();
   }
 
@@ -108,14 +118,31 @@ class owned_pool_source : public driver_pool_source {
   owned_pool_source(memory_kind kind, CUmemoryPool theirs, int device)
       : driver_pool_source{device}, kind_{kind}, is_adopted_{true} {
     const driver_scope scope{service};
-    native_ = {theirs, kind == memory_kind::device ? location::device(device) : location::none()};
+    pools_.start(theirs);
+    if (kind == memory_kind::device) place_ = location::device(device);
     prepare();
   }
 
-  void take_ownership() noexcept { owner_.reset(native_.handle); }
+  void take_ownership() noexcept { owner_.reset(pools_.present()); }
 
   [[nodiscard]] std::optional<bool> decompresses() const noexcept override {
-    return is_adopted_ ? std::nullopt : std::optional{native_.decompresses};
+    return is_adopted_ ? std::nullopt : std::optional{decompresses_};
+  }
+
+  /// Managed pools have no limit of the driver's, and that of an adopted one is not cupool's to lift.
+  void set_limit(std::size_t bytes) override {
+    const std::size_t fixed = properties_.max_pool_size;
+    if (fixed == 0 || bytes <= fixed || kind_ == memory_kind::managed || successor_ != nullptr) return;
+    const std::string action = "raise max_pool_size above " + std::to_string(fixed);
+    if (properties_.allocation_handle_type != cudaMemHandleTypeNone && kind() == backing::driver_pool)
+      refuse(action,
+             "a shareable driver pool keeps the limit that it was created with: create it with a higher one, "
+             "or none, and lower that");
+    memory_pool_properties unlimited = properties_;
+    unlimited.max_pool_size = 0;
+    owned_pool made{create_at(kind_, place_, service.device(), unlimited, action).handle, destroy_pool};
+    pools_.hand_over_to(made.get(), place_);
+    successor_ = std::move(made);
   }
 
   void begin_to_end() override {
@@ -135,28 +162,33 @@ class owned_pool_source : public driver_pool_source {
   }
 
   void end_unused() override {
-    if (kind_ == memory_kind::device) revoke_peers(native_.handle, service.device());
+    if (kind_ == memory_kind::device)
+      pools_.for_each([&](CUmemoryPool pool) { revoke_peers(pool, service.device()); });
   }
 
  private:
+  using owned_pool = std::unique_ptr<CUmemPoolHandle_st, void (*)(CUmemoryPool)>;
+
   void prepare() {
     // A wait that the driver slips in could deadlock kernels that wait for each other.
-    write_attribute(native_.handle, CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES, 0);
+    write_attribute(pools_.present(), CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES, 0);
     if (kind_ == memory_kind::pinned) open_to_gpus();
   }
 
   /// Host pools start with no GPU access. Another GPU's refusal shows in `is_accessible_from`.
   void open_to_gpus() {
-    set_access(native_.handle, service.device(), permission::granted);
+    set_access(pools_.present(), service.device(), permission::granted);
     for (int device = device_count(); device-- > 0;) {
-      if (device != service.device() && (is_adopted_ || reaches_pinned_pools(device, native_.place)))
-        try_set_access(native_.handle, device, permission::granted);
+      if (device != service.device() && (is_adopted_ || reaches_pinned_pools(device, place_)))
+        try_set_access(pools_.present(), device, permission::granted);
     }
   }
 
   const memory_kind kind_;
   const bool is_adopted_;
-  std::unique_ptr<CUmemPoolHandle_st, void (*)(CUmemoryPool)> owner_{nullptr, destroy_pool};
+  const memory_pool_properties properties_{};  ///< At its creation.
+  bool decompresses_ = false;
+  owned_pool owner_{nullptr, destroy_pool}, successor_{nullptr, destroy_pool};
   bool ending_ = false;
 };
 

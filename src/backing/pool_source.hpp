@@ -27,6 +27,9 @@ class pool_source : public memory_source {
   /// Lets forked children use the pinned memory that it gets from now on, if it can.
   virtual void share_with_children() noexcept {}
 
+  /// Lets it have as much as a new `max_pool_size` allows. One call at a time. Needs a `driver_scope`.
+  virtual void set_limit(std::size_t /*bytes*/) CUPOOL_UNLOCKED {}
+
   virtual std::size_t attribute(CUmemPool_attribute which) CUPOOL_UNLOCKED = 0;
   virtual void set_attribute(CUmemPool_attribute which, std::size_t value) CUPOOL_UNLOCKED = 0;
 

@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include <cstdint>
+#include <cupool/detail/base/block_tag.hpp>
 #include <cupool/detail/base/process.hpp>
 
 CUPOOL_BEGIN_NAMESPACE
@@ -12,9 +13,10 @@ namespace detail {
 /// Hears of a free before it and of an allocation after it, so that an address never seems to be live twice.
 /// Synchronous calls give a null stream. Calls may still arrive after an observer was replaced.
 struct allocation_observer {
-  virtual void allocated(std::uint64_t pool, void* pointer, std::size_t bytes, CUstream stream) noexcept = 0;
+  virtual void allocated(std::uint64_t pool, void* pointer, std::size_t bytes, CUstream stream,
+                         block_tag tag) noexcept = 0;
   virtual void freed(std::uint64_t pool, void* pointer, std::size_t bytes, CUstream stream) noexcept = 0;
-  virtual void failed(std::uint64_t pool, std::size_t bytes, CUstream stream) noexcept = 0;
+  virtual void failed(std::uint64_t pool, std::size_t bytes, CUstream stream, block_tag tag) noexcept = 0;
 
  protected:
   ~allocation_observer() = default;

@@ -17,6 +17,16 @@ namespace detail {
 
 inline constexpr const char* size_examples = "1048576, 512MiB or 1.5GiB";
 
+/// A number above 0 and up to 100, and a percent sign. Empty for anything else.
+inline std::optional<double> parse_percentage(std::string_view text) {
+  std::istringstream in{std::string{text}};
+  in.imbue(std::locale::classic());
+  double value = 0;
+  std::string unit, rest;
+  if (!(in >> value >> unit) || in >> rest || unit != "%" || value <= 0 || value > 100) return std::nullopt;
+  return value;
+}
+
 /// Whole bytes, or a number and a unit in either case. K or KiB, up to T or TiB, are powers of 1024, and KB
 /// to TB of 1000. Empty for anything else.
 inline std::optional<std::uint64_t> parse_size(std::string_view text) {

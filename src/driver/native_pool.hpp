@@ -19,6 +19,7 @@ inline constexpr std::size_t driver_chunk = 32 * mebibyte;
 /// its limit.
 constexpr std::size_t margin_of(std::size_t limit) noexcept { return std::min(limit / 8, 3 * driver_chunk); }
 
+/// Zero is none.
 inline std::size_t native_limit(const memory_pool_properties& properties) noexcept {
   const std::size_t limit = properties.max_pool_size;
   return properties.cache && limit <= largest_request ? limit + margin_of(limit) : limit;
@@ -110,11 +111,15 @@ inline void set_access(CUmemoryPool pool, int device, permission wanted) {
   }
 }
 
-inline bool has_access(CUmemoryPool pool, int device) {
+inline permission access_of(CUmemoryPool pool, int device) {
   CUmemLocation where = device_location(device);
   CUmemAccess_flags flags{};
   driver().pool_access.or_throw(&flags, pool, &where);
-  return flags != CU_MEM_ACCESS_FLAGS_PROT_NONE;
+  return static_cast<permission>(flags);
+}
+
+inline bool has_access(CUmemoryPool pool, int device) {
+  return access_of(pool, device) != permission::denied;
 }
 
 /// A new device pool inherits the peers of a destroyed one that had its address. So call this after creating

@@ -30,32 +30,74 @@ inline void warm_up(engine& cache) CUPOOL_UNLOCKED {
 class exhaustion {
  public:
   exhaustion(engine& cache, const request& wanted) noexcept
-      : cache_{cache},
-        wanted_{wanted},
-        may_wait_{!wanted.stream || wanted.stream->eager() ? waiting::allowed : waiting::forbidden} {}
+      : cache_{cache}, wanted_{wanted}, may_wait_{is_eager() ? wanted.may_wait : waiting::forbidden} {}
 
   void* run() CUPOOL_UNLOCKED {
     const profiler_range range{"reclaim"};
+    const bool has_hope = !is_hopeless();
+    if (void* found = has_hope ? search_at_once() : nullptr) return found;
+    if (wanted_.may_wait == waiting::forbidden)
+      return has_hope ? take_from_neighbours(trim_depth::at_once) : nullptr;
+
     cache_.reclaimers.await(reclaimer::occasion::released_pages);
     cache_.reclaimers.run(reclaimer::occasion::exhaustion_or_trim);
     if (is_hopeless()) return nullptr;
     cache_.others.sweep_ended(waiting::forbidden);
     if (void* found = search()) return found;
-    if (void* found = take_from_neighbours(waiting::forbidden)) return found;
+    if (void* found = take_from_neighbours(trim_depth::finished)) return found;
     if (void* found = wait_for_streams()) return found;
     if (void* found = wait_for_others()) return found;
     if (void* found = wait_for_streams()) return found;
     if (is_hopeless()) return nullptr;
     if (is_machine_full()) cache_.others.sweep_ended(may_wait_);
     void* const found = search();
-    return found != nullptr ? found : take_from_neighbours(may_wait_);
+    return found != nullptr
+               ? found
+               : take_from_neighbours(is_eager() ? trim_depth::everything : trim_depth::finished);
   }
 
  private:
-  void* search() CUPOOL_UNLOCKED {
-    pool_lock lock{cache_};
+  [[nodiscard]] bool is_eager() const noexcept { return !wanted_.stream || wanted_.stream->eager(); }
+
+  void* search_with(pool_lock& lock) CUPOOL_LOCKED {
+    const live_meter::admission admitted{cache_.meter, wanted_.size()};
+    if (!admitted) return nullptr;
     attempt current{lock, wanted_};
-    return search_everywhere(current, *cache_.supplies);
+    void* const found = search_everywhere(current, *cache_.supplies);
+    if (found != nullptr) admitted.make_live();
+    return found;
+  }
+
+  void* search_at_once() CUPOOL_UNLOCKED {
+    {
+      pool_lock lock{cache_, waiting::forbidden};
+      if (void* found = search_with(lock)) return found;
+    }
+    if (!may_take_margin()) return nullptr;
+    pool_lock lock{cache_, waiting::forbidden};
+    const live_meter::open_margin margin{cache_.meter};
+    return search_with(lock);
+  }
+
+  /// Only releasing plain allocations, and a limit that has moved, can make a search itself wait.
+  void* search() CUPOOL_UNLOCKED {
+    if (void* found = search_at_once()) return found;
+    pool_lock lock{cache_};
+    const bool may_help = !cache_.can.releases_in_order || cache_.store.has_limit_moved();
+    return may_help && wanted_.may_wait == waiting::allowed ? search_with(lock) : nullptr;
+  }
+
+  /// The margin stands in for memory that only a wait would bring back. A graph would keep it, and a loose
+  /// heap's memory does not finish by itself, so with those the pool would stay metered.
+  [[nodiscard]] bool may_take_margin() const CUPOOL_UNLOCKED {
+    {
+      const pool_guard guard{cache_};
+      if (cache_.store.limit() == SIZE_MAX || !cache_.settings.caching || !is_eager() ||
+          cache_.heaps.has_loose_frees())
+        return false;
+      if (!cache_.can.releases_in_order && cache_.supplies->keeps_memory()) return true;
+    }
+    return find_pending_work(cache_, wanted_memory::any_free_block).any();
   }
 
   [[nodiscard]] std::uint64_t refused_mappings() const CUPOOL_UNLOCKED {
@@ -75,9 +117,9 @@ class exhaustion {
            (is_machine_full() && !cache_.others.could_make_room(wanted_.size()));
   }
 
-  void* take_from_neighbours(waiting for_users) CUPOOL_UNLOCKED {
+  void* take_from_neighbours(trim_depth depth) CUPOOL_UNLOCKED {
     if (!is_machine_full()) return nullptr;
-    return cache_.others.make_way(wanted_.padded(), for_users) ? search() : nullptr;
+    return cache_.others.make_way(wanted_.padded(), depth) ? search() : nullptr;
   }
 
   /// Waits for the streams that keep freed memory, and for the whole device only if nothing else helps.
@@ -127,30 +169,34 @@ class exhaustion {
 };
 
 /// A null `stream` asks for memory that is usable at once.
-inline void* allocate_or_null(engine& cache, CUstream stream, std::size_t bytes,
-                              std::size_t alignment) CUPOOL_UNLOCKED {
+inline void* allocate_or_null(engine& cache, CUstream stream, std::size_t bytes, std::size_t alignment,
+                              waiting for_work) CUPOOL_UNLOCKED {
   CUPOOL_ASSERT(bytes != 0 && alignment != 0 && (alignment & (alignment - 1)) == 0);
   if (bytes > largest_request || alignment > largest_request) return nullptr;
   watch_exit_and_fork();
   const driver_scope scope{cache.source->service};
-  request wanted{bytes, alignment, std::nullopt};
+  request wanted{bytes, alignment, std::nullopt, for_work};
   if (stream != nullptr && !(scope.borrowed_context() && is_default_stream(stream)))
     wanted.stream = identify(stream);
   cache.reclaimers.run(reclaimer::occasion::miss);
   {
-    pool_lock lock{cache};
+    pool_lock lock{cache, for_work};
+    shed_excess_now_and_then(cache, lock);
     // Before it refuses a request, the driver's pool takes the whole card, and waits for it.
     const bool is_record = wanted.size() > std::max(cache.store.peak_bytes(), driver_chunk);
     if (is_record && !lock.unlocked([&] { return cache.others.could_make_room(wanted.size()); }))
       return nullptr;
-    attempt current{lock, wanted};
-    if (void* found = find_or_grow(current, *cache.supplies)) return found;
+    if (const live_meter::admission admitted{cache.meter, wanted.size()}) {
+      attempt current{lock, wanted};
+      if (void* found = find_or_grow(current, *cache.supplies)) return admitted.make_live(), found;
+    }
   }
   return exhaustion{cache, wanted}.run();
 }
 
 /// Memory that is charged to the pool counts as live.
-inline out_of_memory describe_shortage(cache_core& cache, std::size_t bytes) CUPOOL_UNLOCKED {
+inline out_of_memory describe_shortage(cache_core& cache, CUstream stream,
+                                       std::size_t bytes) CUPOOL_UNLOCKED {
   const pool_statistics now = read_statistics(cache);
   const auto [capacity, charged] = read_limit(cache);
   return out_of_memory{bytes,
@@ -158,17 +204,15 @@ inline out_of_memory describe_shortage(cache_core& cache, std::size_t bytes) CUP
                        now.cached_bytes,
                        now.reserved_bytes + charged,
                        capacity == SIZE_MAX ? 0 : capacity,
-                       largest_free_block(cache)};
+                       largest_free_block(cache),
+                       stream};
 }
 
 inline void* allocate_or_throw(engine& cache, CUstream stream, std::size_t bytes,
                                std::size_t alignment) CUPOOL_UNLOCKED {
   for (;;) {
-    if (void* found = allocate_or_null(cache, stream, bytes, alignment)) {
-      cache.gauge.add(own_seat(), round_up(bytes, granule));
-      return found;
-    }
-    const out_of_memory error = describe_shortage(cache, bytes);
+    if (void* found = allocate_or_null(cache, stream, bytes, alignment, waiting::allowed)) return found;
+    const out_of_memory error = describe_shortage(cache, stream, bytes);
     if (!cache.handler.ask_for_room(error)) throw out_of_memory{error};
   }
 }

@@ -31,6 +31,10 @@ void* block_cache::allocate_on_miss(CUstream stream, std::size_t bytes, std::siz
   return allocate_or_throw(*state_, stream, bytes, alignment);
 }
 
+void* block_cache::try_allocate_on_miss(CUstream stream, std::size_t bytes, std::size_t alignment) {
+  return allocate_or_null(*state_, stream, bytes, alignment, waiting::forbidden);
+}
+
 void block_cache::deallocate_on_miss(CUstream stream, bool known_eager, void* pointer,
                                      std::size_t bytes) noexcept {
   deallocate_in_order(state_->frees, {stream, known_eager}, pointer, bytes);
@@ -45,6 +49,18 @@ void block_cache::fence_loose_memory() {
   const driver_scope scope{state_->source->service};
   pool_lock lock{*state_};
   if (is_worth_a_context_fence(*state_, nullptr)) fence_contexts(lock);
+}
+
+bool block_cache::set_tag(const void* pointer, block_tag tag) noexcept {
+  const auto address = reinterpret_cast<std::uintptr_t>(pointer);
+  const pool_guard guard{*state_};
+  const segment* const parent = state_->store.containing(address);
+  if (parent == nullptr) return false;
+  stream_heap& owner = owner_of(*parent);
+  const hit_lock lock{owner};
+  block* const item = owner.blocks().find_live(address);
+  if (item != nullptr) item->tag = tag;
+  return item != nullptr;
 }
 
 bool block_cache::can_resize() const noexcept { return state_->cuts_runs; }
@@ -122,6 +138,14 @@ void block_cache::set_observer(segment_observer* observer) {
   state_->store.set_observer(observer);
 }
 
+void block_cache::set_limit(std::size_t bytes) { detail::set_limit(*state_, bytes); }
+
+std::size_t block_cache::limit() const {
+  const pool_guard guard{*state_};
+  return state_->store.limit();
+}
+
+bool block_cache::is_metered() const noexcept { return state_->gauge.is_metered(); }
 void block_cache::set_capacity(std::size_t bytes) { detail::set_capacity(*state_, bytes); }
 std::size_t block_cache::capacity() const { return read_limit(*state_).capacity; }
 bool block_cache::charge(std::size_t bytes) { return detail::charge(*state_, bytes); }
@@ -140,9 +164,10 @@ void block_cache::set_threshold(std::size_t bytes) {
 
 void block_cache::set_handler(out_of_memory_handler handler) { state_->handler.set(std::move(handler)); }
 
-void block_cache::trim_to(std::size_t bytes) { trim(*state_, bytes); }
-
-void block_cache::trim_finished(std::size_t bytes) { detail::trim_finished(*state_, bytes); }
+void block_cache::trim_to(std::size_t bytes, trim_depth depth) {
+  if (depth == trim_depth::everything) return trim(*state_, bytes);
+  trim_finished(*state_, bytes, depth == trim_depth::finished ? waiting::allowed : waiting::forbidden);
+}
 
 void block_cache::wait_for_device() {
   const driver_scope scope{state_->source->service};

@@ -30,6 +30,8 @@ class block_cache {
 
   /// Takes any size but zero, and throws `out_of_memory`.
   void* allocate_on_miss(CUstream stream, std::size_t bytes, std::size_t alignment);
+  /// Null where that would wait or throw `out_of_memory`.
+  void* try_allocate_on_miss(CUstream stream, std::size_t bytes, std::size_t alignment);
   /// `bytes` serves only to describe an invalid free.
   void deallocate_on_miss(CUstream stream, bool known_eager, void* pointer, std::size_t bytes) noexcept;
 
@@ -38,10 +40,14 @@ class block_cache {
   /// Records a context fence if much memory waits for one, and no announced capture is open.
   void fence_loose_memory();
 
+  /// Of the live block that starts there. False if there is none.
+  bool set_tag(const void* pointer, block_tag tag) noexcept;
+
   [[nodiscard]] bool can_resize() const noexcept;
 
   /// Changes a live block's size in the order of `stream`, with its contents and without copying all of them.
-  /// False if it cannot. Even then, or if it throws, the block may have moved, which `pointer` shows.
+  /// False if it cannot. Even then, or if it throws, the block may have moved, which `pointer` shows. It has
+  /// no tag.
   bool resize(CUstream stream, void*& pointer, std::size_t bytes);
 
   /// Null if this pool's graphs cannot share memory.
@@ -74,8 +80,14 @@ class block_cache {
   [[nodiscard]] bool is_taken(const void* pointer) const;
   void set_observer(segment_observer* observer);
 
-  /// Sets a limit of at most `max_pool_size`. A pool that has more stops growing, and a trim shrinks it.
+  /// No allocation takes the live bytes beyond it from now on. Waits for no work.
+  void set_limit(std::size_t bytes);
+  [[nodiscard]] std::size_t limit() const;
+  /// Whether it may have more than its limit.
+  [[nodiscard]] bool is_metered() const noexcept;
+  /// Adds a limit on growth alone. A pool that has more goes on using it, until a trim shrinks it.
   void set_capacity(std::size_t bytes);
+  /// The lower of the two.
   [[nodiscard]] std::size_t capacity() const;
   /// Counts memory from elsewhere against the limit, if there is room. Waits for no work.
   [[nodiscard]] bool charge(std::size_t bytes);
@@ -86,10 +98,8 @@ class block_cache {
 
   void set_threshold(std::size_t bytes);
   void set_handler(out_of_memory_handler handler);
-  void trim_to(std::size_t bytes);
+  void trim_to(std::size_t bytes, trim_depth depth);
 
-  /// The same as far as memory has finished. It breaks no capture.
-  void trim_finished(std::size_t bytes);
   /// Waits for all work in every context. Invalidates any open capture.
   void wait_for_device();
 

@@ -6,6 +6,7 @@
 
 #include "free/deallocate.hpp"
 #include "handler.hpp"
+#include "meter.hpp"
 #include "pages/page_supplier.hpp"
 #include "reclaimers.hpp"
 #include "supply/joining_supplier.hpp"
@@ -29,6 +30,7 @@ struct engine : cache_core {
   recorded_streams recorded;
   shedder shedding;
   const free_parts frees{*this, *supplies, recorded, shedding};
+  live_meter meter{*this};
   reclaimer_set reclaimers;
   handler_slot handler;
   neighbours& others;

@@ -84,11 +84,12 @@ inline segment_info describe(const segment& item) CUPOOL_LOCKED {
   if (owner.role == heap_role::stream || owner.role == heap_role::lane) info.stream = owner.stream;
 
   // A live block's padding shows as free memory, joined to any that follows.
-  const auto add = [&](std::uintptr_t address, std::size_t size, block_state state) {
+  const auto add = [&](std::uintptr_t address, std::size_t size, block_state state, block_tag tag) {
     if (state == block_state::free && !info.blocks.empty() && info.blocks.back().state == state) {
       info.blocks.back().size += size;
     } else {
-      info.blocks.push_back({reinterpret_cast<void*>(address), size, state, info.stream});
+      info.blocks.push_back(
+          {reinterpret_cast<void*>(address), size, state, info.stream, std::string{label_of(tag)}});
     }
   };
   const heap_lock lock{owner};
@@ -97,8 +98,8 @@ inline segment_info describe(const segment& item) CUPOOL_LOCKED {
                               : piece.state == block::status::free ? block_state::free
                                                                    : block_state::pending;
     const std::size_t size = state == block_state::live ? piece.live_size() : piece.size;
-    add(piece.address, size, state);
-    if (size != piece.size) add(piece.address + size, piece.size - size, block_state::free);
+    add(piece.address, size, state, state == block_state::live ? piece.tag : block_tag::none);
+    if (size != piece.size) add(piece.address + size, piece.size - size, block_state::free, block_tag::none);
   });
   return info;
 }

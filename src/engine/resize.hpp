@@ -49,11 +49,15 @@ inline bool bring_to(cache_core& cache, stream_heap& own, block& item) CUPOOL_LO
 inline bool grow_block(engine& cache, block* item, const request& added, void*& pointer) CUPOOL_UNLOCKED {
   const auto try_once = [&](pressure how) {
     pool_lock lock{cache};
+    const live_meter::admission admitted{cache.meter, added.size()};
+    if (!admitted) return block_growth::no_room;
     attempt current{lock, added};
     collect_some(lock);
     current.flush();
     if (!bring_to(cache, current.own_heap(), *item)) return block_growth::better_copied;
-    return cache.supplies->grow_block(current, item, pointer, how);
+    const block_growth growth = cache.supplies->grow_block(current, item, pointer, how);
+    if (growth == block_growth::done) admitted.make_live();
+    return growth;
   };
   block_growth result =
       could_ever_fit(cache, added.size()) ? try_once(pressure::none) : block_growth::no_room;
@@ -64,7 +68,7 @@ inline bool grow_block(engine& cache, block* item, const request& added, void*& 
                         added.bytes);
     result = try_once(pressure::exhaustion);
   }
-  if (result == block_growth::done) cache.gauge.add(own_seat(), added.bytes);
+
   return result == block_growth::done;
 }
 

@@ -18,8 +18,8 @@ struct segment;
 struct cache_settings {
   /// If false, each block outside a capture takes the uncached path.
   bool caching = true;
-  /// The limit on all segments together, unless it is lowered.
-  std::size_t capacity = SIZE_MAX;
+  /// At first, the limit on all segments together.
+  std::size_t limit = SIZE_MAX;
   /// At first, the limit on the segments that stay when they are idle.
   std::size_t threshold = SIZE_MAX;
   /// What the source keeps ready from the start.
@@ -53,6 +53,13 @@ struct reclaimer {
   virtual bool reclaim(occasion why) noexcept = 0;
 };
 
+/// How far a trim goes.
+enum class trim_depth {
+  at_once,     ///< It waits for nothing.
+  finished,    ///< It releases only finished memory. Plain allocations wait for the device even so.
+  everything,  ///< It waits for the work on freed memory, and so can invalidate a capture.
+};
+
 /// The other pools that take from the same memory. No lock is held during these calls.
 struct neighbours {
   /// Returns what it can of the pools that have ended.
@@ -62,9 +69,8 @@ struct neighbours {
   /// others.
   virtual bool could_make_room(std::size_t bytes) noexcept = 0;
 
-  /// Makes the others release `bytes` of finished memory, or all that is idle if they may wait for the
-  /// device. Says whether any did.
-  virtual bool make_way(std::size_t bytes, waiting for_users) noexcept = 0;
+  /// Makes the others release `bytes`, or at the greatest depth all that is idle. Says whether any did.
+  virtual bool make_way(std::size_t bytes, trim_depth depth) noexcept = 0;
 
  protected:
   ~neighbours() = default;

@@ -4,6 +4,7 @@
 #include "core/wait.hpp"
 #include "engine.hpp"
 #include "inspect.hpp"
+#include "limit.hpp"
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
@@ -11,14 +12,15 @@ namespace detail {
 /// Brings the cache up to date for a reader, who still gets an answer if the driver is failing.
 inline void try_collect(engine& cache) CUPOOL_UNLOCKED try {
   const driver_scope scope{cache.source->service};
+  shed_excess(cache);
   pool_lock lock{cache};
   collect(lock);
   cache.supplies->fit_threshold(lock);
 } catch (const cuda_error&) {  // NOLINT(bugprone-empty-catch)
 }
 
-inline void shrink(cache_core& cache) CUPOOL_UNLOCKED {
-  pool_lock lock{cache};
+inline void shrink(cache_core& cache, waiting for_releases = waiting::allowed) CUPOOL_UNLOCKED {
+  pool_lock lock{cache, for_releases};
   give_back_finished(lock);
   lock.flush();
   cache.store.reset_peak();
@@ -32,28 +34,34 @@ inline void await_returns(cache_core& cache) CUPOOL_UNLOCKED {
 }
 
 /// Says whether at most `keep` bytes are reserved afterwards.
-inline bool trim_source(engine& cache, std::size_t keep) CUPOOL_UNLOCKED {
+inline bool trim_source(engine& cache, std::size_t keep,
+                        waiting for_releases = waiting::allowed) CUPOOL_UNLOCKED {
   if (cache.cuts_runs) {
     pool_lock lock{cache};
     cache.supplies->release(lock, saturating_minus(cache.store.bytes() + cache.store.shared_bytes(), keep),
-                            waiting::allowed);
+                            for_releases);
     cache.supplies->forget_peak();
     cache.store.reset_peak();
   }
-  await_returns(cache);
-  cache.source->trim_to(keep);
-  cache.reclaimers.await(reclaimer::occasion::released_pages);
+  const bool waits = for_releases == waiting::allowed;
+  if (waits) await_returns(cache);
+  if (waits || cache.can.releases_in_order) cache.source->trim_to(keep);
+  if (waits) cache.reclaimers.await(reclaimer::occasion::released_pages);
   const std::optional<memory_source::reservation> left = cache.source->usage();
   return left && left->bytes <= keep;
 }
 
-/// Releases what has finished. Only freeing plain allocations waits for any work, and that breaks no capture.
-inline void trim_finished(engine& cache, std::size_t keep) CUPOOL_UNLOCKED {
+/// Releases what has finished, and breaks no capture. Its only waits are `for_releases`: those of plain
+/// allocations, of other threads and of other processes.
+inline void trim_finished(engine& cache, std::size_t keep, waiting for_releases) CUPOOL_UNLOCKED {
   const profiler_range range{"trim"};
   const driver_scope scope{cache.source->service};
-  if (trim_source(cache, keep)) return;
-  shrink(cache);
-  trim_source(cache, keep);
+  cache.reclaimers.run(reclaimer::occasion::miss);
+  if (trim_source(cache, keep, for_releases)) return;
+  shrink(cache, for_releases);
+  if (trim_source(cache, keep, for_releases)) return;
+  const pool_guard guard{cache};
+  for (stream_heap& item : cache.heaps.all()) request_fence(item);  // So that the next trim gets more.
 }
 
 /// A segment keeps more than its size reserved, since the source releases only whole chunks. So once the

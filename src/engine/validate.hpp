@@ -83,8 +83,9 @@ inline void validate(engine& cache) CUPOOL_UNLOCKED {
   std::size_t in_heaps = cache.store.bytes();
   for (const segment& owned : cache.heaps.commons().segments())
     in_heaps -= owned.is_run() ? owned.free_bytes : 0;
-  require_rule(cache.store.has_transit() || saturating_minus(in_heaps, granule) <= cache.settings.capacity,
-               "the commons keeps what exceeds the capacity");
+  require_rule(cache.store.has_transit() || cache.gauge.is_metered() ||
+                   saturating_minus(in_heaps, granule) <= cache.store.limit(),
+               "the commons keeps what exceeds the limit, unless the pool is metered");
   require_rule(segments == cache.store.all().size() + cache.store.returning(),
                "the heaps have the store's segments");
   validate_holds(cache);

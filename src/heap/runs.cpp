@@ -102,6 +102,7 @@ block& heap::split_live(block& item, std::size_t size) {
   block& rest = split(item, size);
   rest.state = block::status::live;
   rest.hold_count = 0;
+  rest.tag = block_tag::none;
   rest.padded = std::exchange(item.padded, false);
   enlist(rest);
   ++item.parent->used;

@@ -21,7 +21,9 @@
 #include "../pool/handle.cpp"
 #include "../pool/handle_counts.cpp"
 #include "../pool/pool_state.cpp"
+#include "../pool/requests.cpp"
 #include "../pool/snapshot.cpp"
 #include "../pool/stream_calls.cpp"
+#include "../scopes/scopes.cpp"
 #include "../trace/control.cpp"
 // NOLINTEND(bugprone-suspicious-include)

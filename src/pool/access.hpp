@@ -53,8 +53,13 @@ class pool_access : public memory_pool_base {
     state().deallocate(stream, pointer, bytes);
   }
 
-  // Only the hits, which never block.
+  /// Null where `allocate` would wait or throw `out_of_memory`. It can still block in the driver.
   [[nodiscard]] void* try_allocate(CUstream stream, std::size_t bytes) const {
+    return try_allocate_in_pool(ref_of(*this), block_tag::none, stream, bytes, default_alignment);
+  }
+
+  // Only the hits, which never block.
+  [[nodiscard]] void* try_hit(CUstream stream, std::size_t bytes) const {
     return may_hit(bytes) ? state().hits.try_allocate(stream, bytes, default_alignment) : nullptr;
   }
   [[nodiscard]] bool try_deallocate(CUstream stream, void* pointer) const noexcept {
@@ -62,7 +67,7 @@ class pool_access : public memory_pool_base {
   }
 
   /// The same for an eager stream whose id the caller knows. It makes no driver call.
-  [[nodiscard]] void* try_allocate(CUstream stream, unsigned long long id, std::size_t bytes) const {
+  [[nodiscard]] void* try_hit(CUstream stream, unsigned long long id, std::size_t bytes) const {
     return may_hit(bytes) ? state().hits.try_allocate_known(stream, id, bytes, default_alignment) : nullptr;
   }
 
@@ -123,7 +128,7 @@ class pool_access : public memory_pool_base {
 
   [[nodiscard]] bool takes_hits() const noexcept { return state().is_undisturbed() && !state().can_be_lost; }
   [[nodiscard]] bool may_hit(std::size_t bytes) const noexcept {
-    return bytes - 1 < largest_request && takes_hits();
+    return state().is_usual(bytes, default_alignment);
   }
   [[nodiscard]] pool_state& state() const noexcept { return *pool_; }
 

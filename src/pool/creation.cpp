@@ -1,5 +1,6 @@
 // Giving a new pool its source, and entering it in the registry.
 
+#include <cmath>
 #include <cupool/detail/adapters/pool_calls.hpp>
 
 #include "../backing/paged_source.hpp"
@@ -137,4 +138,15 @@ bool has_managed_pools() noexcept try {
 }
 
 }  // namespace detail
+
+std::size_t percent_of_device_memory(double percent, int device) {
+  if (std::isnan(percent) || percent <= 0 || percent > 100)
+    detail::refuse("take " + std::to_string(percent) + "% of a device's memory",
+                   "it must be above 0, and at most 100");
+  detail::load_driver();
+  detail::require_device(device, "ask for the memory of device " + std::to_string(device));
+  const detail::device_scope scope{device};
+  const auto total = static_cast<double>(detail::read_device_memory().total);
+  return static_cast<std::size_t>(std::ceil(total * percent / 100));
+}
 CUPOOL_END_NAMESPACE

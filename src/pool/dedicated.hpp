@@ -45,7 +45,9 @@ class dedicated_blocks final : public reclaimer, public std::enable_shared_from_
     {
       const mutex_lock lock{mutex_};
       if (!was_used_) start();
-      const std::uintptr_t idle = table_.reuse(context, size, pads ? size + size / waste_divisor : size);
+      // Idle blocks are charged already, but to a limit that may have been lowered since.
+      const std::uintptr_t idle =
+          cache_.is_metered() ? 0 : table_.reuse(context, size, pads ? size + size / waste_divisor : size);
       if (idle != 0) return reinterpret_cast<void*>(idle);
     }
     forget_lost();

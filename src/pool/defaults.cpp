@@ -28,7 +28,7 @@ pool_ref default_pool(memory_kind kind, int device) {
   require_device(device, "use the default pool of device " + std::to_string(device));
   const device_scope scope{device};
   pool_ref made = make_pool(kind, kind == memory_kind::device ? location::device(device) : location::none(),
-                            default_properties_from_environment(), backing::driver_pool);
+                            default_properties_from_environment(device), backing::driver_pool);
   state_of(made).is_own_default = true;
   enter_default(kind, device, made);
   return made;

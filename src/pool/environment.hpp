@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <cupool/detail/base/process.hpp>
 #include <cupool/detail/base/text.hpp>
-#include <cupool/properties.hpp>
+#include <cupool/pools.hpp>
 #include <string>
 
 #include "../base/size_units.hpp"
@@ -35,13 +35,16 @@ inline backing backing_from_environment(backing otherwise) {
          "CUPOOL_BACKING is \"" + setting + "\", but must be pages, plain, driver_pool or automatic");
 }
 
-inline memory_pool_properties default_properties_from_environment() {
-  const auto read = [](const char* name, std::size_t otherwise) -> std::size_t {
+inline memory_pool_properties default_properties_from_environment(int device) {
+  const auto read = [&](const char* name, std::size_t otherwise) -> std::size_t {
     const std::string setting = environment_setting(name);
     if (setting.empty() || setting == "max") return otherwise;
     if (const std::optional<std::uint64_t> bytes = parse_size(setting)) return *bytes;
-    refuse("create a default pool",
-           name + (" is \"" + setting) + "\", but must be max, or a size such as " + size_examples);
+    if (const std::optional<double> percent = parse_percentage(setting))
+      return percent_of_device_memory(*percent, device);
+    refuse("create a default pool", name + (" is \"" + setting) + "\", but must be max, a size such as " +
+                                        size_examples +
+                                        ", or a percentage above 0 and up to 100, such as 80%");
   };
   memory_pool_properties properties;
   properties.max_pool_size = read("CUPOOL_MAX_POOL_SIZE", properties.max_pool_size);

@@ -6,7 +6,7 @@
 #include <iterator>
 
 #include "../backing/pool_source.hpp"
-#include "../base/observer.hpp"
+
 #include "dedicated.hpp"
 #include "pool_state.hpp"
 #include "rules.hpp"
@@ -33,25 +33,6 @@ void record_use_in_pool(const pool_ref& pool, const void* pointer, CUstream stre
 
 void record_stream_in_pool(const pool_ref& pool, const void* pointer, CUstream stream) {
   if (pointer != nullptr && driver_usable()) state_of(pool).cache.record_stream(pointer, stream);
-}
-
-bool resize_in_pool(const pool_ref& handle, CUstream stream, void*& pointer, std::size_t old_bytes,
-                    std::size_t bytes) {
-  pool_state& pool = state_of(handle);
-  pool.require_usable();
-  if (!pool.cache.can_resize() || std::min(old_bytes, bytes) <= largest_small_block) return false;
-  allocation_observer* const observer = process().observer;
-  if (observer == nullptr) return pool.cache.resize(stream, pointer, bytes);
-  // To an observer it is a free and an allocation, even if the block stays as it is.
-  observer->freed(pool.id, pointer, old_bytes, stream);
-  try {
-    const bool done = pool.cache.resize(stream, pointer, bytes);
-    observer->allocated(pool.id, pointer, done ? bytes : old_bytes, stream);
-    return done;
-  } catch (...) {
-    observer->allocated(pool.id, pointer, old_bytes, stream);
-    throw;
-  }
 }
 
 inline segment_info describe(const dedicated_allocation& item) {
@@ -83,7 +64,25 @@ bool memory_pool_base::is_accessible_from(int device) const {
 void memory_pool_base::trim_to(std::size_t bytes) const {
   detail::pool_state& pool = state_of(state_);
   detail::require_driver_usable();
-  pool.cache.trim_to(detail::saturating_minus(bytes, pool.dedicated_statistics().live_bytes));
+  pool.cache.trim_to(detail::saturating_minus(bytes, pool.dedicated_statistics().live_bytes),
+                     detail::trim_depth::everything);
+}
+
+std::size_t memory_pool_base::try_trim_to(std::size_t bytes) const {
+  detail::pool_state& pool = state_of(state_);
+  detail::require_driver_usable();
+  pool.cache.trim_to(detail::saturating_minus(bytes, pool.dedicated_statistics().reserved_bytes),
+                     detail::trim_depth::at_once);
+  return pool.cache.statistics().reserved_bytes + pool.dedicated_statistics().reserved_bytes;
+}
+
+std::size_t memory_pool_base::max_pool_size() const {
+  detail::require_driver_usable();
+  return state_of(state_).max_pool_size();
+}
+
+void memory_pool_base::set_max_pool_size(std::size_t bytes) const {
+  state_of(state_).set_max_pool_size(bytes);
 }
 
 std::size_t memory_pool_base::read_attribute(CUmemPool_attribute which) const {
@@ -93,7 +92,7 @@ std::size_t memory_pool_base::read_attribute(CUmemPool_attribute which) const {
   const std::optional<bool> decompresses = pool.source().decompresses();
   if (static_cast<int>(which) < detail::allocation_type_attribute || !decompresses)
     return pool.source().attribute(which) + detail::dedicated_part_of(which, pool.dedicated_statistics());
-  return detail::fixed_attribute_of(pool.settings, pool.source().place(), *decompresses, which);
+  return detail::fixed_attribute_of(pool, *decompresses, which);
 }
 
 void memory_pool_base::write_attribute(CUmemPool_attribute which, std::size_t value) const {

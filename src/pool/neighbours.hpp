@@ -36,7 +36,7 @@ class pool_neighbours final : public neighbours {
     return true;
   }
 
-  bool make_way(std::size_t bytes, waiting for_users) noexcept override try {
+  bool make_way(std::size_t bytes, trim_depth depth) noexcept override try {
     if (card_has_room_for(bytes)) return false;
     bool any = false;
     for (const pool_ref& handle : pools_nearby()) {
@@ -44,8 +44,7 @@ class pool_neighbours final : public neighbours {
       if (other.id == id_ || other.source().can().has_other_users || idle_bytes_of(other) == 0) continue;
       const std::size_t before = reserved_bytes_of(other);
       const std::size_t in_cache = other.cache.statistics().reserved_bytes;
-      for_users == waiting::allowed ? other.cache.trim_to(0)
-                                    : other.cache.trim_finished(saturating_minus(in_cache, bytes));
+      other.cache.trim_to(depth == trim_depth::everything ? 0 : saturating_minus(in_cache, bytes), depth);
       any = any || reserved_bytes_of(other) < before;
     }
     return any;

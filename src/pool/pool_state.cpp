@@ -1,10 +1,11 @@
 // A pool's allocations and frees, besides the hit.
 
 #include "pool_state.hpp"
-#include "../base/observer.hpp"
+
 #include "dedicated.hpp"
 #include "environment.hpp"
 #include "neighbours.hpp"
+#include "observed.hpp"
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
@@ -13,7 +14,7 @@ inline cache_settings cache_settings_for(const pool_settings& pool, bool keeps_a
                                          const memory_pool_properties& properties) noexcept {
   cache_settings result;
   result.caching = pool.caching;
-  if (properties.max_pool_size != 0) result.capacity = properties.max_pool_size;
+  if (properties.max_pool_size != 0) result.limit = properties.max_pool_size;
   // Plain allocations go back only at a trim or exhaustion.
   if (!keeps_all) result.threshold = properties.release_threshold;
   result.initial_size = properties.initial_pool_size;
@@ -21,26 +22,12 @@ inline cache_settings cache_settings_for(const pool_settings& pool, bool keeps_a
   return result;
 }
 
-/// Runs `allocate`, and tells the process's observer of the result.
-template <class Allocate>
-void* observed(std::uint64_t pool, std::size_t bytes, CUstream stream, Allocate allocate) {
-  allocation_observer* const observer = process().observer;
-  try {
-    void* const found = allocate();
-    if (observer != nullptr) observer->allocated(pool, found, bytes, stream);
-    return found;
-  } catch (const out_of_memory&) {
-    if (observer != nullptr) observer->failed(pool, bytes, stream);
-    throw;
-  }
-}
-
 pool_state::pool_state(memory_kind kind, std::unique_ptr<pool_source> source,
                        const memory_pool_properties& properties,
                        void (*after_last_handle)(pool_state*) noexcept)
     : pool_front{source->owning_context().has_value()},
       settings{kind, source->service.device(), properties.allocation_handle_type,
-               properties.cache && environment_allows_cache(), properties.max_pool_size},
+               properties.cache && environment_allows_cache()},
       others{std::make_unique<pool_neighbours>(id, settings)},
       cache{hits, std::move(source), cache_settings_for(settings, can_be_lost, properties), *others},
       dedicated{std::make_shared<dedicated_blocks>(kind, settings.caching, properties.release_threshold,
@@ -60,20 +47,6 @@ void pool_front::deallocate_on_miss(CUstream stream, bool known_eager, void* poi
   static_cast<pool_state*>(this)->cache.deallocate_on_miss(stream, known_eager, pointer, bytes);
 }
 
-void* pool_front::allocate_with_care(CUstream stream, std::size_t bytes, std::size_t alignment) {
-  if (alignment == 0 || (alignment & (alignment - 1)) != 0) {
-    refuse("allocate with alignment " + std::to_string(alignment), "it must be a power of two");
-  }
-  if (bytes == 0) return nullptr;
-  const pool_state& pool = *static_cast<pool_state*>(this);
-  pool.require_usable();
-  return observed(pool.id, bytes, stream, [&] {
-    const bool sane = bytes <= largest_request && alignment <= largest_request;
-    void* const found = sane ? hits.try_allocate(stream, bytes, alignment) : nullptr;
-    return found != nullptr ? found : allocate_on_miss(stream, bytes, alignment);
-  });
-}
-
 void pool_front::deallocate_with_care(CUstream stream, void* pointer, std::size_t bytes) noexcept {
   if (!driver_usable()) return;
   if (allocation_observer* observer = process().observer)
@@ -87,10 +60,24 @@ void pool_front::drop_handle(handle_share& share) noexcept {
   if (driver_usable() && handles.drop(share)) pool->after_last_handle_(pool);
 }
 
+std::size_t pool_state::max_pool_size() const {
+  const std::size_t limit = cache.limit();
+  return limit != SIZE_MAX ? limit : 0;
+}
+
+void pool_state::set_max_pool_size(std::size_t bytes) {
+  require_usable();
+  const std::size_t limit = bytes != 0 ? bytes : SIZE_MAX;
+  const driver_scope scope{source().service};
+  const mutex_lock lock{setting_limit_};
+  source().set_limit(limit);
+  cache.set_limit(limit);
+}
+
 void* pool_state::allocate_dedicated(std::size_t bytes) {
   if (bytes == 0) return nullptr;
   require_usable();
-  return observed(id, bytes, nullptr, [&] { return dedicated->allocate(bytes); });
+  return observed(id, bytes, nullptr, block_tag::none, [&] { return dedicated->allocate(bytes); });
 }
 
 void pool_state::observe_dedicated_free(void* pointer, CUstream stream) {

@@ -4,6 +4,7 @@
 #include <cupool/detail/base/memory_kind.hpp>
 #include <cupool/pools.hpp>
 
+#include "../base/mutex.hpp"
 #include "../engine/block_cache.hpp"
 
 CUPOOL_BEGIN_NAMESPACE
@@ -18,7 +19,6 @@ struct pool_settings {
   int device;  ///< The GPU that the pool is for.
   cudaMemAllocationHandleType handle_types;
   bool caching;  ///< In effect, which the environment has a say in.
-  std::size_t max_pool_size;
 };
 
 class pool_state : public pool_front {
@@ -48,6 +48,10 @@ class pool_state : public pool_front {
   [[nodiscard]] bool owns(const void* pointer) const;
   [[nodiscard]] bool is_accessible_from(int device) const;
 
+  /// Zero is none.
+  [[nodiscard]] std::size_t max_pool_size() const;
+  void set_max_pool_size(std::size_t bytes);
+
   /// Usable at once. Null for zero bytes.
   void* allocate_dedicated(std::size_t bytes);
   // See `dedicated_blocks::free` and `free_later`.
@@ -63,6 +67,7 @@ class pool_state : public pool_front {
   void observe_dedicated_free(void* pointer, CUstream stream);
 
   void (*const after_last_handle_)(pool_state*) noexcept;
+  mutex setting_limit_;
 };
 
 // These throw `std::invalid_argument` for an unlike build's pool.

@@ -32,19 +32,20 @@ inline bool needs_change_of_access(const pool_state& pool, int device, permissio
 }
 
 /// `which` is a `fixed_attribute`.
-inline std::size_t fixed_attribute_of(const pool_settings& pool, location place, bool decompresses,
-                                      int which) noexcept {
+inline std::size_t fixed_attribute_of(const pool_state& pool, bool decompresses, int which) {
+  const location place = pool.source().place();
   switch (which) {
     case allocation_type_attribute:
-      return pool.kind == memory_kind::managed ? managed_allocation_type : int{CU_MEM_ALLOCATION_TYPE_PINNED};
+      return pool.settings.kind == memory_kind::managed ? managed_allocation_type
+                                                        : int{CU_MEM_ALLOCATION_TYPE_PINNED};
     case export_handle_types_attribute:
-      return pool.handle_types;
+      return pool.settings.handle_types;
     case location_id_attribute:
       return static_cast<std::size_t>(place.id);
     case location_type_attribute:
       return native_location(place).type;
     case max_pool_size_attribute:
-      return pool.max_pool_size;
+      return pool.max_pool_size();
     default:
       return decompresses ? 1 : 0;
   }

@@ -17,7 +17,7 @@
 CUPOOL_BEGIN_NAMESPACE
 namespace detail::trace {
 
-inline constexpr std::string_view header = "Thread,Time,Action,Pointer,Size,Stream\n";
+inline constexpr std::string_view header = "Thread,Time,Action,Pointer,Size,Stream,Scope\n";
 inline constexpr int append_flags = O_WRONLY | O_APPEND | O_CLOEXEC;
 inline constexpr mode_t file_mode = 0666;
 

@@ -60,14 +60,15 @@ class recorder final : public allocation_observer {
     return written;
   }
 
-  void allocated(std::uint64_t pool, void* pointer, std::size_t bytes, CUstream stream) noexcept override {
-    record(pool, "allocate", pointer, bytes, stream);
+  void allocated(std::uint64_t pool, void* pointer, std::size_t bytes, CUstream stream,
+                 block_tag tag) noexcept override {
+    record(pool, "allocate", pointer, bytes, stream, label_of(tag));
   }
   void freed(std::uint64_t pool, void* pointer, std::size_t bytes, CUstream stream) noexcept override {
-    record(pool, "free", pointer, bytes, stream);
+    record(pool, "free", pointer, bytes, stream, {});
   }
-  void failed(std::uint64_t pool, std::size_t bytes, CUstream stream) noexcept override {
-    record(pool, "allocate failure", nullptr, bytes, stream);
+  void failed(std::uint64_t pool, std::size_t bytes, CUstream stream, block_tag tag) noexcept override {
+    record(pool, "allocate failure", nullptr, bytes, stream, label_of(tag));
   }
 
  private:
@@ -164,8 +165,8 @@ class recorder final : public allocation_observer {
     open_.push_back(&file);
   }
 
-  void append(std::uint64_t pool, std::string_view action, void* pointer, std::size_t bytes,
-              CUstream stream) {
+  void append(std::uint64_t pool, std::string_view action, void* pointer, std::size_t bytes, CUstream stream,
+              std::string_view scope) {
     const std::lock_guard<std::mutex> lock{mutex_};
     if (base_.empty()) return;
     pool_file& file = files_[pool];
@@ -175,17 +176,19 @@ class recorder final : public allocation_observer {
     const row line{thread_id(), static_cast<std::uint64_t>(microseconds(CLOCK_MONOTONIC) + clock_offset_),
                    action,      reinterpret_cast<std::uintptr_t>(pointer),
                    bytes,       stream == nullptr ? no_stream : reinterpret_cast<std::uintptr_t>(stream)};
-    if (!write_all(file.fd.get(), line.text())) throw_file_error(errno, file.path);
+    if (!(scope.empty() ? write_all(file.fd.get(), line.text())
+                        : write_all(file.fd.get(), line.text_with(scope))))
+      throw_file_error(errno, file.path);
     file.abandoned = false;
   }
 
-  void record(std::uint64_t pool, std::string_view action, void* pointer, std::size_t bytes,
-              CUstream stream) noexcept {
+  void record(std::uint64_t pool, std::string_view action, void* pointer, std::size_t bytes, CUstream stream,
+              std::string_view scope) noexcept {
     const int callers_errno = errno;
     int cancellation = 0;  // Cancelling a thread inside `write` would unwind through `noexcept`.
     ::pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancellation);
     try {
-      append(pool, action, pointer, bytes, stream);
+      append(pool, action, pointer, bytes, stream, scope);
     } catch (const std::exception& error) {
       std::fprintf(stderr, "%s; this pool's trace ends here\n", error.what());
     }

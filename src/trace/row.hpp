@@ -1,10 +1,11 @@
-// One line of a trace, formatted with no allocation, lock or locale.
+// One line of a trace, formatted with no lock or locale.
 #pragma once
 
 #include <array>
 #include <cstddef>
 #include <cstdint>
 #include <cupool/detail/base/abi.hpp>
+#include <string>
 #include <string_view>
 
 CUPOOL_BEGIN_NAMESPACE
@@ -18,7 +19,7 @@ class row {
   row(std::uint64_t thread, std::uint64_t local_microseconds, std::string_view action, std::uint64_t pointer,
       std::uint64_t bytes, std::uint64_t stream) noexcept {
     const std::uint64_t seconds = local_microseconds / 1'000'000;
-    prepend("\n");
+    prepend(",\n");
     prepend<16>(",0x", stream);
     prepend<10>(",", bytes);
     prepend<16>(",0x", pointer);
@@ -32,6 +33,14 @@ class row {
   }
 
   [[nodiscard]] std::string_view text() const noexcept { return {&buffer_[start_], buffer_.size() - start_}; }
+
+  /// The same for a call in a scope. The first slash keeps a spreadsheet from seeing a formula or a number.
+  [[nodiscard]] std::string text_with(std::string_view label) const {
+    std::string line{text().substr(0, text().size() - 1)};
+    line += "\"/";
+    for (const char letter : label) line.append(letter == '"' ? 2 : 1, letter);
+    return line += "\"\n";
+  }
 
  private:
   void prepend(std::string_view text) noexcept {
@@ -47,7 +56,7 @@ class row {
     prepend(prefix);
   }
 
-  std::array<char, 128> buffer_{};  // The longest row takes 113.
+  std::array<char, 128> buffer_{};  // The longest row takes 114.
   std::size_t start_ = buffer_.size();
 };
 

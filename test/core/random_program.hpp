@@ -23,6 +23,7 @@ class random_program {
     cap_ = properties.max_pool_size;
     const variant other{std::array{kind::device, kind::pinned, kind::managed}[below(3)], !one_in(6), source};
     pool_.emplace(source == backing::pages ? on_pages : other, properties);
+    tenant_.emplace(*pool_, "tenant");
     if (one_in(2)) group_.emplace(pool_->pool());
     largest_shift_ = (source == backing::pages ? 13 : 10) + below(7);
     most_blocks_ = std::size_t{4} << below(6);
@@ -73,6 +74,7 @@ class random_program {
     bool read_only = false;  ///< Others may be reading it.
     std::uint32_t value = 0;
     std::vector<int> recorded{};
+    bool scoped = false;
   };
 
   struct graph {
@@ -143,7 +145,9 @@ class random_program {
     if (choice < 963) return join_capture(on, any_stream());
     if (choice < 978) return end_capture(on);
     if (choice < 988) return launch_or_destroy(on);
-    if (choice < 993) return lend_or_return(item);
+    if (choice < 991) return lend_or_return(item);
+    if (choice < 992) return void(pool_->pool().try_trim_to(below(32) * MiB));
+    if (choice < 993) return move_limit();
     if (choice < 996) return check_books();
     if (choice < 998) return any_capture() ? void() : pool_->trim(one_in(2) ? 0 : below(64) * MiB);
     if (one_in(8))
@@ -159,6 +163,32 @@ class random_program {
     machine_.set_device(0);
   }
 
+  void move_limit() {
+    if (cap_ == 0) return;
+    const std::size_t wanted = (8 + below(120)) * MiB;
+    highest_cap_ = std::max({highest_cap_, cap_, wanted});
+    const auto note = [&] { cap_ = pool_->pool().max_pool_size(); };
+    try {
+      pool_->pool().set_max_pool_size(wanted);
+    } catch (const cuda_error&) {
+      note();
+      throw;
+    }
+    note();
+  }
+
+  /// Each third block is in a scope of its own, whose handle goes at once.
+  void* request(int on, std::size_t bytes, std::size_t alignment, bool scoped) {
+    const subject from = scoped ? subject{scoped_subject{*tenant_, "query"}.resource()} : *pool_;
+    void* const found = alignment == 256 && one_in(4) ? from.try_allocate(handle(on), bytes) : nullptr;
+    return found != nullptr ? found : from.allocate(handle(on), bytes, alignment);
+  }
+
+  void require_within_cap() {
+    require(cap_ == 0 || pool_->access().peek_statistics().live_bytes <= cap_,
+            "an allocation passed the cap");
+  }
+
   void allocate(int on) {
     allocate(on, one_in(4) ? last_size_ : 1 + below(std::size_t{256} << below(largest_shift_)));
   }
@@ -167,13 +197,16 @@ class random_program {
     const std::size_t alignment = one_in(16) ? std::size_t{1} << below(22) : 256;
     last_size_ = bytes;
     void* pointer = nullptr;
-    call_pool(on, [&] { pointer = pool_->allocate(handle(on), bytes, alignment); });
+    const bool scoped = one_in(3);
+    call_pool(on, [&] { pointer = request(on, bytes, alignment, scoped); });
+    require_within_cap();
     machine_.expect_unused(handle(on), pointer, bytes);
 
     const auto address = reinterpret_cast<std::uintptr_t>(pointer);
     require(address % std::max<std::size_t>(alignment, 256) == 0, "a block is misaligned");
     enter(pointer, bytes);
     blocks_.push_back({pointer, bytes, on, capture_of(on)});
+    blocks_.back().scoped = scoped;
     if (!one_in(4)) use(blocks_.back());
   }
 
@@ -188,7 +221,7 @@ class random_program {
   }
 
   void resize(block& item) {
-    if (!usable(item) || item.user == the_cpu) return;
+    if (!usable(item) || item.user == the_cpu || item.scoped) return;
     const std::size_t bytes = 1 + below(std::min(2 * item.bytes, 256 * MiB));
     ends_.erase(reinterpret_cast<std::uintptr_t>(item.pointer) + item.bytes);
     const std::size_t before = item.bytes;
@@ -212,6 +245,7 @@ class random_program {
       throw;
     }
     check();
+    if (detail::round_up(item.bytes, 256) > detail::round_up(before, 256)) require_within_cap();
   }
 
   void enter(const void* pointer, std::size_t bytes) {
@@ -408,13 +442,17 @@ class random_program {
   void check_books() {
     const std::string inconsistency = pool_->inconsistency();
     require(inconsistency.empty(), inconsistency);
-    std::size_t live = 0;
-    for (const block& item : blocks_) live += detail::round_up(item.bytes, 256);
+    std::size_t live = 0, scoped = 0;
+    for (const block& item : blocks_) {
+      live += detail::round_up(item.bytes, 256);
+      scoped += item.scoped ? detail::round_up(item.bytes, 256) : 0;
+    }
+    require(tenant_->scope.live_bytes() == scoped, "a scope's live_bytes is wrong");
     const pool_statistics now = pool_->statistics();
     require(now.live_bytes == live, "live_bytes is wrong");
-    const std::size_t margin = pool_->has_pages() ? std::max(detail::margin_of(cap_), detail::zone) : 0;
-    require(cap_ == 0 || (now.live_bytes <= cap_ && now.live_bytes + now.cached_bytes <= cap_ + margin),
-            "the cap was passed");
+    const std::size_t most = std::max(cap_, highest_cap_),
+                      margin = std::max(detail::margin_of(most), detail::zone);
+    require(cap_ == 0 || now.live_bytes + now.cached_bytes <= most + margin, "the cap was passed");
   }
 
   void check_violations() {
@@ -426,6 +464,8 @@ class random_program {
     group_.reset();
     for (int on = 0; on < static_cast<int>(streams_.size()); ++on) end_capture(on);
     while (!blocks_.empty()) free_any();
+    require(tenant_->scope.live_bytes() == 0, "a scope has missed a free");
+    tenant_.reset();
     if (loan_) {
       block unused{};
       lend_or_return(unused);
@@ -449,10 +489,11 @@ class random_program {
   CUstream importer_ = machine_.create_stream();
   CUstream group_order_ = machine_.create_stream();  ///< Follows the group's last launch.
   std::optional<subject> pool_;
+  std::optional<scoped_subject> tenant_;
   std::optional<graph_group> group_;
   std::set<int> grouped_;  ///< Captures.
   std::optional<bystander> bystander_;
-  std::size_t cap_ = 0, largest_shift_ = 0, most_blocks_ = 0, last_size_ = 1;
+  std::size_t cap_ = 0, highest_cap_ = 0, largest_shift_ = 0, most_blocks_ = 0, last_size_ = 1;
   bool failing_ = false;
   std::vector<stream> streams_;  ///< The legacy stream, the per-thread one, then created ones.
   std::vector<block> blocks_;

@@ -37,12 +37,18 @@ void* subject::allocate(CUstream stream, std::size_t bytes, std::size_t alignmen
                            : resource_.allocate_sync(bytes, alignment);
 }
 
+void* subject::try_allocate(CUstream stream, std::size_t bytes) const {
+  return detail::try_allocate_in_pool(detail::ref_of(pool()), scope_of(resource_).tag(), stream, bytes,
+                                      default_alignment);
+}
+
 void subject::free(CUstream stream, void* pointer) const noexcept {
   stream != nullptr ? resource_.deallocate(stream, pointer, 0) : resource_.deallocate_sync(pointer, 0);
 }
 
 bool subject::resize(CUstream stream, void*& pointer, std::size_t old_bytes, std::size_t bytes) const {
-  return detail::resize_in_pool(detail::ref_of(pool()), stream, pointer, old_bytes, bytes);
+  return detail::resize_in_pool(detail::ref_of(pool()), scope_of(resource_).tag(), stream, pointer, old_bytes,
+                                bytes);
 }
 
 void subject::record_stream(const void* pointer, CUstream stream) const {

@@ -32,6 +32,7 @@ class subject {
 
   /// A null stream means the synchronous call.
   [[nodiscard]] void* allocate(CUstream stream, std::size_t bytes, std::size_t alignment = 256) const;
+  [[nodiscard]] void* try_allocate(CUstream stream, std::size_t bytes) const;
   void free(CUstream stream, void* pointer) const noexcept;
   /// What a buffer tries before it copies.
   bool resize(CUstream stream, void*& pointer, std::size_t old_bytes, std::size_t bytes) const;
@@ -60,6 +61,17 @@ class subject {
 
  private:
   detail::sliced_resource resource_;
+};
+
+/// A scope, and a subject that allocates in it.
+struct scoped_subject : subject {
+  using scope_type = scoped_resource<detail::sliced_resource>;
+
+  scoped_subject(const subject& upstream, std::string_view name, std::size_t limit = SIZE_MAX)
+      : scoped_subject{scope_type{upstream.resource(), name, limit}} {}
+  explicit scoped_subject(const scope_type& made) : subject{made}, scope{made} {}
+
+  scope_type scope;
 };
 
 inline memory_pool_properties capped_at(std::size_t bytes) {

@@ -6,7 +6,7 @@ import unittest
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-LAYERS = ["base", "driver", "heap", "order", "backing", "engine", "pool"]
+LAYERS = ["base", "scopes", "driver", "heap", "order", "backing", "engine", "pool"]
 ENGINE_PARTS = ["core", "supply", "pages", "free"]
 PYTHON_LAYERS = ["frameworks", "buffers", "torch", "bindings"]
 
@@ -40,9 +40,11 @@ def patterns_for(path):
     elif re.match(rf"include/cupool/detail/adapters/|{PUBLIC}", path):
         patterns = [".*"]
     elif layer := re.match(rf"src/({'|'.join(LAYERS)})/", path):
-        below = [other for other in LAYERS[: LAYERS.index(layer[1])] if other != "engine"]
+        hidden = ["engine"] if layer[1] == "pool" else ["scopes"]
+        below = [other for other in LAYERS[: LAYERS.index(layer[1])] if other not in hidden]
         patterns = [BASE, HEAP, HIT, VALUES, f"src/({'|'.join([*below, layer[1]])})/.*"]
         patterns += [FACADE, "include/.*"] if layer[1] == "pool" else []
+        patterns += [r".*/scope_ref\.hpp"] if layer[1] == "scopes" else []
         if part := re.match(rf"src/engine/({'|'.join(ENGINE_PARTS)})/", path):
             reached = "|".join(ENGINE_PARTS[: ENGINE_PARTS.index(part[1]) + 1])
             inside = rf"src/engine/(({reached})/.*|terms\.hpp|tuning\.hpp)"
@@ -117,6 +119,7 @@ class Layers(unittest.TestCase):
             ("src/heap/a.hpp", '#include "../driver/stream.hpp"'),
             ("src/order/a.hpp", '#include "../engine/tuning.hpp"'),
             ("src/pool/a.hpp", '#include "../engine/engine.hpp"'),
+            ("src/engine/a.hpp", '#include "../scopes/scope.hpp"'),
             ("src/pool/a.hpp", "if (source.kind() == backing::plain) return;"),
             ("src/engine/supply/a.hpp", "const paged_source* pages;"),
             ("src/engine/supply/a.hpp", '#include "../engine.hpp"'),

@@ -8,18 +8,40 @@
 
 namespace cupool::python {
 
-/// With no `handle`, the block is usable at once everywhere, and belongs to the legacy stream.
-inline bound_block allocate_block(bound_pool& owner, std::size_t bytes, std::optional<std::uintptr_t> handle,
-                                  nb::object keeper) {
-  bound_block::release_postponed();
+/// With no `handle`, the block is usable at once everywhere, and belongs to the legacy stream. Empty if
+/// `allocate` has no memory.
+template <class Allocate>
+std::optional<bound_block> make_block(bound_pool& owner, std::size_t bytes,
+                                      std::optional<std::uintptr_t> handle, nb::object keeper,
+                                      Allocate allocate) {
   const pool_access& pool = *owner;
   const memory_kind kind = pool.settings().kind;
   const placed_stream stream =
       bound_block::place(stream_at(handle.value_or(0)), kind, pool.settings().device);
   const placed_stream::scope on{stream};
-  void* const data =
-      allocate_from(pool, handle ? on.get() : nullptr, bytes, after_room_in(pool, without_gil));
-  return {{&pool, kind, data, bytes, stream.device()}, stream, std::move(keeper), nb::find(owner)};
+  void* const data = allocate(handle ? on.get() : nullptr);
+  if (data == nullptr && bytes != 0) return std::nullopt;
+  return bound_block{{&pool, kind, data, bytes, stream.device()}, stream, std::move(keeper), nb::find(owner)};
+}
+
+inline std::optional<bound_block> allocate_block(bound_pool& pool, std::size_t bytes,
+                                                 std::optional<std::uintptr_t> handle, nb::object keeper) {
+  bound_block::release_postponed();
+  return make_block(pool, bytes, handle, std::move(keeper), [&](CUstream stream) {
+    return allocate_from(*pool, stream, bytes, after_room_in(*pool, without_gil));
+  });
+}
+
+/// It leaves the postponed frees alone, since they can invalidate a capture that nobody has announced.
+inline std::optional<bound_block> try_allocate_block(bound_pool& pool, std::size_t bytes,
+                                                     std::optional<std::uintptr_t> handle,
+                                                     nb::object keeper) {
+  return make_block(pool, bytes, handle, std::move(keeper), [&](CUstream stream) {
+    void* const hit = pool->try_hit(stream, bytes);
+    return hit != nullptr ? hit : without_gil([&] {
+      return pending_frees::all().has_room(pool->id()) ? pool->try_allocate(stream, bytes) : nullptr;
+    });
+  });
 }
 
 /// The base of `Buffer`, which Python before 3.12 cannot give the buffer protocol itself.
@@ -43,6 +65,8 @@ inline void bind_blocks(nb::module_& module) {
   module.attr("Exporter") = make_exporter_type();
   module.def("allocate_block", &allocate_block, nb::arg("pool"), nb::arg("size"), nb::arg("handle").none(),
              nb::arg("stream").none());
+  module.def("try_allocate_block", &try_allocate_block, nb::arg("pool"), nb::arg("size"),
+             nb::arg("handle").none(), nb::arg("stream").none());
   module.def("release_postponed", &bound_block::release_postponed);
   module.def("is_capturing", &is_capturing_created_stream);
 

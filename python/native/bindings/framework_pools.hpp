@@ -31,7 +31,7 @@ inline framework_pool* find_pool(memory_kind kind, std::optional<int> device) {
 }
 
 inline void bind_framework_pools(nb::module_& module) {
-  module.def("set_max_pool_size", [](std::size_t bytes) { pools().set_max_pool_size(bytes); }, unlocked{});
+  module.def("set_max_pool_size", [](size_limit limit) { pools().set_max_pool_size(limit); }, unlocked{});
   module.def("allocate", [](int device, std::size_t bytes, std::uintptr_t stream) {
     return address_of(
         shared_pool(memory_kind::device, device).allocate(stream_at(stream), bytes, without_gil));

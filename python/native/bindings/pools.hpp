@@ -1,7 +1,9 @@
 // The native half of `_pools.py`.
 #pragma once
 
-#include "../frameworks/blocking.hpp"
+#include <src/base/size_units.hpp>
+
+#include "../frameworks/pool_table.hpp"
 #include "interpreter.hpp"
 
 namespace cupool::python {
@@ -34,6 +36,7 @@ inline void bind_pools(nb::module_& module) {
   nb::enum_<backing> backings{module, "Backing"};
   for (const backing each : detail::all_backings) backings.value(detail::name_of(each), each);
 
+  module.def("parse_percentage", [](const std::string& text) { return detail::parse_percentage(text); });
   module.def("has_managed_pools", &managed_memory_pool::is_supported, unlocked{});
   module.def(
       "resolve_device",
@@ -48,12 +51,13 @@ inline void bind_pools(nb::module_& module) {
       .def(
           "__init__",
           [](bound_pool* self, memory_kind kind, location::kind place, int place_id, std::size_t initial_size,
-             std::size_t threshold, bool shareable, std::size_t max_size, bool cache, backing wanted) {
+             std::size_t threshold, bool shareable, size_limit max_size, bool cache, backing wanted) {
             const auto handles = shareable ? cudaMemHandleTypePosixFileDescriptor : cudaMemHandleTypeNone;
-            const memory_pool_properties properties{initial_size, threshold, handles,
-                                                    max_size,     cache,     wanted};
-            new (self)
-                bound_pool{without_gil([&] { return make_pool(kind, {place, place_id}, properties); })};
+            new (self) bound_pool{without_gil([&] {
+              const int device = place == location::kind::device ? place_id : detail::default_device();
+              return make_pool(kind, {place, place_id},
+                               {initial_size, threshold, handles, bytes_of(max_size, device), cache, wanted});
+            })};
           })
       .def("place", [](bound_pool& self) { return std::pair{self->place().type, self->place().id}; })
       .def("backing", [](bound_pool& self) { return self->backing(); })
@@ -69,6 +73,17 @@ inline void bind_pools(nb::module_& module) {
           unlocked{})
       .def(
           "trim", [](bound_pool& self, std::size_t bytes) { self->trim_to(bytes); }, unlocked{})
+      .def(
+          "try_trim", [](bound_pool& self, std::size_t bytes) { return self->try_trim_to(bytes); },
+          unlocked{})
+      .def(
+          "max_pool_size", [](bound_pool& self) { return self->max_pool_size(); }, unlocked{})
+      .def(
+          "set_max_pool_size",
+          [](bound_pool& self, size_limit limit) {
+            self->set_max_pool_size(bytes_of(limit, self->settings().device));
+          },
+          unlocked{})
       .def(
           "set_release_threshold",
           [](bound_pool& self, std::size_t bytes) {

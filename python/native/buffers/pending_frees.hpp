@@ -35,6 +35,18 @@ class pending_frees {
     return;
   }
 
+  /// Whether `await_room` would return at once.
+  bool has_room(std::uint64_t owner) {
+    ended_entries ended;
+    const std::lock_guard lock{mutex_};
+    const auto fits = [&] {
+      const auto found = by_owner_.find(owner);
+      return found == by_owner_.end() || found->second.bytes - found->second.entries.back().bytes <=
+                                             (owner == peers ? peer_budget : pool_budget);
+    };
+    return fits() || (forget_ended(ended), fits());
+  }
+
   /// Before a request that could make the memory grow. The latest free is spared, so that the GPU has work.
   void await_room(std::uint64_t owner) {
     const auto until = std::chrono::steady_clock::now() + longest_wait;
@@ -61,17 +73,6 @@ class pending_frees {
     std::deque<entry> entries;
     std::size_t bytes = 0;
   };
-
-  bool has_room(std::uint64_t owner) {
-    ended_entries ended;
-    const std::lock_guard lock{mutex_};
-    const auto fits = [&] {
-      const auto found = by_owner_.find(owner);
-      return found == by_owner_.end() || found->second.bytes - found->second.entries.back().bytes <=
-                                             (owner == peers ? peer_budget : pool_budget);
-    };
-    return fits() || (forget_ended(ended), fits());
-  }
 
   void forget_ended(ended_entries& into) {
     const detail::relaxed_capture relaxed;

@@ -25,7 +25,7 @@ struct as_it_is {
 /// A null stream means the synchronous call.
 template <class Blocking>
 void* allocate_from(const pool_access& pool, CUstream stream, std::size_t bytes, Blocking blocking) {
-  void* const hit = pool.try_allocate(stream, bytes);
+  void* const hit = pool.try_hit(stream, bytes);
   return hit != nullptr ? hit : blocking([&] { return pool.allocate(stream, bytes); });
 }
 

@@ -42,7 +42,7 @@ class loose_blocks {
       entry.in_anchor = piece != 0;
       if (entry.in_anchor) return pointer_to(piece);
     }
-    void* const hit = in_capture ? nullptr : pool_.try_allocate(stream, entry.stream_id, bytes);
+    void* const hit = in_capture ? nullptr : pool_.try_hit(stream, entry.stream_id, bytes);
     return hit != nullptr ? hit : blocking([&] { return pool_.allocate(stream, bytes); });
   }
 

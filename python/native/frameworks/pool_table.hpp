@@ -2,12 +2,21 @@
 #pragma once
 
 #include <string>
+#include <variant>
 
 #include "framework_pool.hpp"
 #include "per_device.hpp"
 #include "ucx.hpp"
 
 namespace cupool::python {
+
+/// Bytes, of which 0 is no limit, or a percentage of each device's memory.
+using size_limit = std::variant<std::size_t, double>;
+
+inline std::size_t bytes_of(size_limit limit, int device) {
+  const double* const percent = std::get_if<double>(&limit);
+  return percent != nullptr ? percent_of_device_memory(*percent, device) : std::get<std::size_t>(limit);
+}
 
 /// Makes each pool at its first use, so that a process can still fork after `install`.
 class pool_table {
@@ -26,16 +35,13 @@ class pool_table {
     of(kind).pools.for_each(visit);
   }
 
-  /// For each device pool.
-  void set_max_pool_size(std::size_t bytes) {
+  /// For each device pool, present or future.
+  void set_max_pool_size(size_limit limit) {
     const auto lock = device_.pools.lock();
-    if (bytes == device_.properties.max_pool_size) return;
-    for_each(memory_kind::device, [&](const framework_pool& pool) {
-      detail::refuse("change max_pool_size to " + std::to_string(bytes),
-                     "the pool of device " + std::to_string(pool.device()) +
-                         " exists already; give the limit before the first allocation");
-    });
-    device_.properties.max_pool_size = bytes;
+    if (limit == device_.limit) return;
+    for_each(memory_kind::device,
+             [&](framework_pool& pool) { pool.pool().set_max_pool_size(bytes_of(limit, pool.device())); });
+    device_.limit = limit;
   }
 
   /// For the pools that are still to be made, unless the environment names another.
@@ -66,7 +72,7 @@ class pool_table {
  private:
   struct family {
     backing usual;
-    memory_pool_properties properties{};
+    size_limit limit{};
     bool copied_between_devices = false;
     bool is_shared = false;
     listener* audience = nullptr;
@@ -88,7 +94,9 @@ class pool_table {
     const family& wanted = of(kind);
     const backing usual =
         wanted.copied_between_devices && !reaches_all_others(device) ? backing::plain : wanted.usual;
-    const pool_access pool = pool_access::create(kind, device, wanted.properties, usual);
+    memory_pool_properties properties;
+    properties.max_pool_size = bytes_of(wanted.limit, device);
+    const pool_access pool = pool_access::create(kind, device, properties, usual);
     if (pool.pages() != nullptr && wanted.is_shared && keep_ucx_from_exporting())
       pool.pages()->make_shareable();
     auto made = std::make_unique<framework_pool>(pool, captures_);

@@ -4,6 +4,8 @@ import operator
 import sys
 from typing import SupportsIndex
 
+from cupool import _native
+
 LARGEST_ADDRESS = 2**64 - 1
 
 
@@ -15,6 +17,19 @@ def in_range(name: str, value: SupportsIndex, largest: int = sys.maxsize) -> int
     if not 0 <= number <= largest:
         raise ValueError(f"cupool: {name} must be between 0 and {largest}, not {number}")
     return number
+
+
+def size_limit(value: SupportsIndex | str | None) -> int | float:
+    """A `max_pool_size` for the native module, to which a float is a percentage."""
+    if not isinstance(value, str):
+        return 0 if value is None else in_range("max_pool_size", value)
+    percent = _native.parse_percentage(value) if value.isascii() else None
+    if percent is None:
+        raise ValueError(
+            "cupool: max_pool_size must be a number of bytes, or a percentage above 0 and up to 100, "
+            f'such as "80%", not {value!r}'
+        )
+    return percent
 
 
 def ordinal(name: str, value: SupportsIndex) -> int:

@@ -4,7 +4,7 @@ import dataclasses
 import os
 
 from cupool import _native
-from cupool._arguments import in_range, optional_device
+from cupool._arguments import in_range, optional_device, size_limit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,9 +48,9 @@ def trim(keep_bytes: int = 0) -> None:
     _native.trim(in_range("keep_bytes", keep_bytes))
 
 
-def set_max_pool_size(size: int | None) -> None:
+def set_max_pool_size(size: int | str | None) -> None:
     if size is not None:
-        _native.set_max_pool_size(in_range("max_pool_size", size))
+        _native.set_max_pool_size(size_limit(size))
 
 
 def keep_nccl_from_registering_pages() -> None:

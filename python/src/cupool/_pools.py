@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, Literal, NoReturn, SupportsIndex
 
 from cupool import _buffer, _native, _sending, _streams
-from cupool._arguments import LARGEST_ADDRESS, flag, in_range, ordinal
+from cupool._arguments import LARGEST_ADDRESS, flag, in_range, ordinal, size_limit
 from cupool._errors import OutOfMemoryError
 from cupool._frameworks import Statistics
 from cupool._native import Kind, Place
@@ -36,7 +36,7 @@ class MemoryPool:
 
     Each constructor takes these, with sizes in bytes:
 
-    - `max_pool_size` limits live plus cached bytes. None and 0 are no limit.
+    - `max_pool_size` limits live plus cached bytes. None and 0 are no limit; "80%" is of the GPU's memory.
     - `shareable` lets its buffers go to other processes. Whoever gets one can reach the whole pool.
     - `initial_pool_size` is reserved at once.
     - `release_threshold` is the most that is kept for reuse. None is no limit.
@@ -49,7 +49,7 @@ class MemoryPool:
         kind: Kind,
         place: tuple[Place, int],
         placed_by: str,
-        max_pool_size: int | None,
+        max_pool_size: int | str | None,
         shareable: bool,
         initial_pool_size: int,
         release_threshold: int | None,
@@ -59,7 +59,7 @@ class MemoryPool:
         if not isinstance(backing, str) or backing not in _native.Backing.__members__:
             known = ", ".join(map(repr, _native.Backing.__members__))
             raise ValueError(f"cupool: backing must be one of {known}, not {backing!r}")
-        self._max_pool_size = 0 if max_pool_size is None else in_range("max_pool_size", max_pool_size)
+        limit = size_limit(max_pool_size)
         self._shareable = flag("shareable", shareable)
         self._initial_pool_size = in_range("initial_pool_size", initial_pool_size)
         self._threshold = _threshold(release_threshold)
@@ -80,7 +80,7 @@ class MemoryPool:
                 self._initial_pool_size,
                 self._threshold,
                 self._shareable,
-                self._max_pool_size,
+                limit,
                 self._cache,
                 _native.Backing[backing],
             )
@@ -114,6 +114,15 @@ class MemoryPool:
             block = _native.allocate_block(self._pool, size, handle, stream)
         return _buffer.Buffer(block, self._refusal, idle=idle)
 
+    def try_allocate(self, nbytes: int, stream: object = None) -> _buffer.Buffer | None:
+        """Gives None where `allocate` would wait or raise `OutOfMemoryError`. It breaks no graph capture."""
+        size = in_range("nbytes", nbytes)
+        idle = stream is None and self._is_for_host
+        block = _native.try_allocate_block(
+            self._pool, size, None if idle else _streams.handle_of(stream), stream
+        )
+        return None if block is None else _buffer.Buffer(block, self._refusal, idle=idle)
+
     def statistics(self) -> PoolStatistics:
         _sending.free_closed()
         _native.release_postponed()
@@ -134,6 +143,10 @@ class MemoryPool:
 
     trim_to = trim
 
+    def try_trim_to(self, keep_bytes: int = 0) -> int:
+        """Like `trim`, as far as that needs no wait. Breaks no capture. Gives the bytes still reserved."""
+        return self._pool.try_trim(in_range("keep_bytes", keep_bytes))
+
     def owns(self, ptr: int) -> bool:
         """Whether the address lies in a live buffer of this pool."""
         return self._pool.owns(in_range("ptr", ptr, LARGEST_ADDRESS))
@@ -150,7 +163,11 @@ class MemoryPool:
 
     @property
     def max_pool_size(self) -> int | None:
-        return self._max_pool_size or None
+        return self._pool.max_pool_size() or None
+
+    def set_max_pool_size(self, size: int | str | None) -> None:
+        """Moves the limit, without waiting. Live buffers stay, even if they exceed it."""
+        self._pool.set_max_pool_size(size_limit(size))
 
     @property
     def shareable(self) -> bool:
@@ -196,7 +213,7 @@ class DeviceMemoryPool(MemoryPool):
     def __init__(
         self,
         device: int | None = None,
-        max_pool_size: int | None = None,
+        max_pool_size: int | str | None = None,
         shareable: bool = False,
         *,
         initial_pool_size: int = 0,
@@ -219,7 +236,7 @@ class PinnedMemoryPool(MemoryPool):
     def __init__(
         self,
         numa_id: int | None = None,
-        max_pool_size: int | None = None,
+        max_pool_size: int | str | None = None,
         shareable: bool = False,
         *,
         initial_pool_size: int = 0,
@@ -257,7 +274,7 @@ class ManagedMemoryPool(MemoryPool):
     def __init__(
         self,
         preferred_location: Location = None,
-        max_pool_size: int | None = None,
+        max_pool_size: int | str | None = None,
         shareable: bool = False,
         *,
         initial_pool_size: int = 0,

@@ -5,10 +5,11 @@ from cupool import _frameworks, _native
 __all__ = ["install"]
 
 
-def install(*, max_pool_size: int | None = None) -> None:
+def install(*, max_pool_size: int | str | None = None) -> None:
     """Makes cupool allocate CuPy's device and pinned memory from now on. Earlier arrays stay valid.
 
-    `max_pool_size` limits each device's pool, in bytes; 0 is no limit, and None leaves it as it is.
+    `max_pool_size` limits each device's pool, in bytes or as a percentage such as "80%". 0 is no limit, and
+    None leaves it as it is.
     Does not start CUDA.
     """
     import cupy

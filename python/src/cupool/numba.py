@@ -59,10 +59,11 @@ class MemoryManager(cuda.GetIpcHandleMixin, cuda.HostOnlyCUDAMemoryManager):  # 
 _numba_memory_manager = MemoryManager
 
 
-def install(*, max_pool_size: int | None = None) -> None:
+def install(*, max_pool_size: int | str | None = None) -> None:
     """Makes cupool allocate Numba's device arrays. Raises `RuntimeError` if Numba has made a context already.
 
-    `max_pool_size` limits each device's pool, in bytes; 0 is no limit, and None leaves it as it is.
+    `max_pool_size` limits each device's pool, in bytes or as a percentage such as "80%". 0 is no limit, and
+    None leaves it as it is.
     """
     contexts = [device.primary_context for device in cuda.cudadrv.driver.driver.devices.values()]
     if any(context and not isinstance(context.memory_manager, MemoryManager) for context in contexts):

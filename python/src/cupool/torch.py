@@ -30,13 +30,14 @@ def _replace_allocator(torch: Any, backend: ctypes.CDLL) -> None:
     _frameworks.keep_nccl_from_registering_pages()
 
 
-def install(*, max_pool_size: int | None = None) -> None:
+def install(*, max_pool_size: int | str | None = None) -> None:
     """Makes cupool allocate every CUDA and pinned tensor, for the rest of the process.
 
     The first call for a PyTorch installation compiles the backend. If it cannot, it warns and leaves
     PyTorch's own allocator in place. A second call in a process is harmless.
 
-    `max_pool_size` limits each device's pool, in bytes; 0 is no limit, and None leaves it as it is.
+    `max_pool_size` limits each device's pool, in bytes or as a percentage such as "80%". 0 is no limit, and
+    None leaves it as it is.
     Raises `RuntimeError` if PyTorch has already started CUDA. Does not start it.
     """
     global _settled

@@ -19,6 +19,12 @@ inline std::size_t budget(const cache_core& cache) noexcept CUPOOL_LOCKED {
 /// What the blocks that wait for other streams may add to the budget, or else the gaps between live blocks.
 inline std::size_t overdraft(const cache_core& cache) noexcept CUPOOL_LOCKED { return budget(cache) / 2; }
 
+/// The part of the budget that no fence need cover. Under a limit it fits the margin, which then spares a
+/// request the wait for the device.
+inline std::size_t unfenced_budget(const cache_core& cache) noexcept CUPOOL_LOCKED {
+  return std::min(budget(cache), cache.store.limit() != SIZE_MAX ? margin_of(cache.store.limit()) : SIZE_MAX);
+}
+
 /// Whether the pool has a limit or a threshold. It would then have to wait for the whole device to get back
 /// what no fence covers, and often.
 inline bool is_bounded(const cache_core& cache) noexcept CUPOOL_LOCKED {
@@ -57,8 +63,9 @@ inline ration ration_of(cache_core& cache, const stream_heap& item) noexcept CUP
   const std::size_t part = item.allowance != 0 ? all / cache.heaps.heaps_with_allowance() : 0;
   const std::size_t left = std::min(unclaimed, std::max(beside_gaps, part));
   const std::size_t idle = std::max(least, left - left / newcomers_divisor);
-  const std::size_t unfenced =
-      saturating_minus(all - all / newcomers_divisor, cache.heaps.total_allowance() - item.allowance);
+  const std::size_t allowances = unfenced_budget(cache);
+  const std::size_t unfenced = saturating_minus(allowances - allowances / newcomers_divisor,
+                                                cache.heaps.total_allowance() - item.allowance);
   return {idle, std::clamp(unfenced, least, idle)};
 }
 

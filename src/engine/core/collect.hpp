@@ -29,6 +29,8 @@ std::size_t give_back(pool_lock& lock, stream_heap& from, stream_heap* via, Choo
   std::size_t returned = 0;
   const heap_lock locked{from};
   for (segment& idle : from.blocks().idle_segments()) {
+    if (lock.may_wait == waiting::forbidden && !idle.from_runs() && !lock.cache.can.releases_in_order)
+      continue;
     const bool finished = from.has_finished_with(idle.first());
     if (idle.export_count != 0 || ((&from != via || must_finish(lock.cache, idle)) && !finished) ||
         !choose(idle))

@@ -69,11 +69,16 @@ inline std::size_t free_bytes_in_commons(cache_core& cache) noexcept CUPOOL_LOCK
   return commons.blocks().free_run_bytes();
 }
 
+/// The most that could be live after any number of hits.
+inline std::size_t bytes_outside_commons(cache_core& cache) noexcept CUPOOL_LOCKED {
+  return cache.store.counted_bytes() - free_bytes_in_commons(cache);
+}
+
 /// What the heaps may still take from the commons, or from new pages. The commons keeps whatever the pool has
 /// beyond its capacity, so that no hit can make the live bytes pass that.
 inline std::size_t room_in_heaps(cache_core& cache) noexcept CUPOOL_LOCKED {
   if (cache.store.capacity == SIZE_MAX) return SIZE_MAX;
-  return saturating_minus(cache.store.capacity, cache.store.counted_bytes() - free_bytes_in_commons(cache));
+  return saturating_minus(cache.store.present_capacity(), bytes_outside_commons(cache));
 }
 
 /// Gives the commons memory that has just been made, for which `record` was ready. If that throws, the memory

@@ -12,6 +12,7 @@
 #include "../../order/graph_set.hpp"
 #include "../terms.hpp"
 #include "../tuning.hpp"
+#include "return_log.hpp"
 #include "segment_store.hpp"
 #include "tokens.hpp"
 
@@ -43,6 +44,7 @@ struct cache_core {
   segment_store store CUPOOL_POOL_GUARDED;
   heap_set heaps;
   graph_set graphs{heaps};
+  return_log returns CUPOOL_POOL_GUARDED;
   token_desk tokens{source->service};
 };
 

@@ -20,9 +20,11 @@ namespace detail {
 class CUPOOL_SCOPED_LOCK pool_lock {
  public:
   cache_core& cache;
+  /// If not, whatever cannot go back to the source without a wait stays.
+  const waiting may_wait;
 
-  explicit pool_lock(cache_core& locked) CUPOOL_ACQUIRES(the_pool_mutex)
-      : cache{locked}, lock_{locked.mutex} {}
+  explicit pool_lock(cache_core& locked, waiting for_work = waiting::allowed) CUPOOL_ACQUIRES(the_pool_mutex)
+      : cache{locked}, may_wait{for_work}, lock_{locked.mutex} {}
   pool_lock(const pool_lock&) = delete;
   pool_lock& operator=(const pool_lock&) = delete;
   ~pool_lock() CUPOOL_RELEASES() { flush(); }
@@ -90,6 +92,7 @@ class CUPOOL_SCOPED_LOCK pool_lock {
     if (via == nullptr) return;
     use_stream_of(*via);
     via->note_return();
+    if (cache.store.has_limit_moved()) cache.returns.add(*via, item.size);
     if (traffic_needs_fence(cache, *via, item.size)) fence(*via);
   }
 

@@ -36,19 +36,33 @@ class segment_store {
 
   /// `shared`, if there is one, counts the pages of graph groups. They are in no segment, but take room.
   segment_store(const cache_settings& settings, const std::atomic<std::size_t>* shared) noexcept
-      : threshold{settings.threshold}, capacity{settings.capacity}, settings_{settings}, shared_{shared} {}
+      : threshold{settings.threshold}, capacity{settings.limit}, settings_{settings}, shared_{shared} {}
 
   /// The limit on the segments that are not transient.
   std::size_t threshold;
-  /// The limit on growth. It is never above that of the settings, but can be below what the pool has.
+  /// The limit on growth. It is never above `limit`, but can be below what the pool has.
   std::size_t capacity;
   /// Memory that is not the cache's, but counts against its capacity.
   std::size_t charged = 0;
+  /// The searches that may add the margin to the capacity. While there are any, so may every other.
+  unsigned margin_users = 0;
   std::uint64_t source_calls = 0;
   std::uint64_t refused_mappings = 0;
 
   /// While runs exceed a threshold that was lowered, all are `one_off`, so that no free in them is a hit.
   bool runs_must_shrink = false;
+
+  /// The pool's `max_pool_size`.
+  [[nodiscard]] std::size_t limit() const noexcept { return limit_; }
+  /// If so, the source does not enforce it.
+  [[nodiscard]] bool has_limit_moved() const noexcept { return has_limit_moved_; }
+
+  void set_limit(std::size_t bytes) noexcept {
+    has_limit_moved_ = has_limit_moved_ || bytes != limit_;
+    highest_limit_ = std::max(highest_limit_, limit_ = bytes);
+    capacity = std::min(limit_, most_growth_);
+  }
+  void limit_growth(std::size_t bytes) noexcept { capacity = std::min(limit_, most_growth_ = bytes); }
 
   [[nodiscard]] map& all() noexcept { return segments_; }
   [[nodiscard]] std::size_t bytes() const noexcept { return bytes_; }
@@ -71,9 +85,15 @@ class segment_store {
   [[nodiscard]] std::size_t counted_bytes() const noexcept {
     return bytes_ + transit_bytes_ + shared_bytes() + charged;
   }
-  [[nodiscard]] std::size_t room() const noexcept { return saturating_minus(capacity, counted_bytes()); }
+  [[nodiscard]] std::size_t present_capacity() const noexcept {
+    return margin_users != 0 ? with_margin(capacity) : capacity;
+  }
+  [[nodiscard]] std::size_t room() const noexcept {
+    return saturating_minus(present_capacity(), counted_bytes());
+  }
 
-  /// A page that is partly live cannot be released, so pages can take this much more than the capacity.
+  /// A page that is partly live cannot be released, nor can memory that has not finished. So a pool can have
+  /// this much.
   static std::size_t with_margin(std::size_t limit) noexcept {
     return limit <= largest_request ? limit + std::max(margin_of(limit), zone) : limit;
   }
@@ -180,7 +200,7 @@ class segment_store {
     }
     require_rule(bytes == bytes_ && lasting == lasting_bytes_,
                  "the store's totals are the sums of its segments");
-    require_rule(bytes_ + transit_bytes_ <= with_margin(settings_.capacity), "the segments fit the capacity");
+    require_rule(bytes_ + transit_bytes_ <= with_margin(highest_limit_), "the segments fit the capacity");
   }
 
  private:
@@ -204,7 +224,7 @@ class segment_store {
   }
 
   void begin_transit(std::size_t size) noexcept {
-    CUPOOL_ASSERT(size <= with_margin(settings_.capacity) - bytes_ - transit_bytes_);
+    CUPOOL_ASSERT(size <= with_margin(highest_limit_) - bytes_ - transit_bytes_);
     transit_bytes_ += size;
     ++transits_begun_;
   }
@@ -227,6 +247,8 @@ class segment_store {
 
   const cache_settings& settings_;
   const std::atomic<std::size_t>* const shared_;
+  std::size_t limit_ = settings_.limit, highest_limit_ = limit_, most_growth_ = SIZE_MAX;
+  bool has_limit_moved_ = false;
   segment_observer* observer_ = nullptr;
   map segments_;
   map returning_;

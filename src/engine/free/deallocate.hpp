@@ -181,7 +181,7 @@ inline std::variant<block*, complaint> begin_free(cache_core& cache,
   const heap_lock locked{owner};
   block* const item = owner.blocks().find_live(address);
   if (item == nullptr) return complaint{"ignored", "it was freed already, or is not the start of a block"};
-  cache.gauge.remove(own_seat(), item->live_size());
+  cache.gauge.remove(own_seat(), *item);
   owner.blocks().withhold(*item);
   add_hold(*item);
   return item;

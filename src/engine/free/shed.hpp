@@ -104,7 +104,7 @@ class shedder {
     const bool draining = on.returned_in_streak > most.idle;
     if (draining) give_back(lock, on, &on, [](const segment&) { return true; });
     // While it drains, no free is a hit.
-    if (renew_limits(on, budget(cache), draining)) lock.fence(on);
+    if (renew_limits(on, unfenced_budget(cache), draining)) lock.fence(on);
   }
 
  private:

@@ -30,7 +30,8 @@ class plain_supplier : public run_supplier {
     if (void* found = wanted.take(fit::at_a_pinch)) return found;  // Another thread may have just freed it.
     // Freeing waits for the whole device, so it is left undone if the limit would have no room even then.
     const std::size_t lacking = saturating_minus(wanted.size, cache_.store.room());
-    if (bytes_of(unused_allocations(SIZE_MAX)) < lacking) return nullptr;
+    if (current.lock.may_wait == waiting::forbidden || bytes_of(unused_allocations(SIZE_MAX)) < lacking)
+      return nullptr;
     for (std::vector<free_stretch> unused;
          !(unused = unused_allocations(lacking != 0 ? lacking : wanted.size)).empty();) {
       give_back_stretches(current.lock, unused);

@@ -23,7 +23,8 @@ class supplier {
   /// For a request that its own heap cannot serve. Null if the pool or the machine is full.
   virtual void* supply(attempt& current, const ledger::selection& donors) CUPOOL_LOCKED = 0;
 
-  /// After that has failed, and every heap has been polled. Releasing plain allocations waits for the device.
+  /// After that has failed, and every heap has been polled. Releasing plain allocations waits for the device,
+  /// if the lock allows that.
   virtual void* supply_at_exhaustion(attempt& current) CUPOOL_LOCKED = 0;
 
   /// Adds the request's bytes to a live block in a run. Sets `item` and `pointer` if the block moves.

@@ -18,6 +18,11 @@ class allocating : public cccl_queries<Pool, Properties...>, public with_propert
                                null_stream meaning = null_stream_here) const {
     return ref().allocate(meaning.resolve(stream.get()), bytes, alignment);
   }
+  [[nodiscard]] void* try_allocate(cuda::stream_ref stream, std::size_t bytes,
+                                   std::size_t alignment = default_alignment,
+                                   null_stream meaning = null_stream_here) const {
+    return try_allocate_in_pool(ref(), block_tag::none, meaning.resolve(stream.get()), bytes, alignment);
+  }
   void deallocate(cuda::stream_ref stream, void* pointer, std::size_t bytes,
                   std::size_t /*alignment*/ = default_alignment,
                   null_stream meaning = null_stream_here) const noexcept {
@@ -51,9 +56,12 @@ class allocating : public cccl_queries<Pool, Properties...>, public with_propert
   [[nodiscard]] void* allocate(std::size_t bytes, std::size_t alignment = default_alignment) const {
     return allocate_sync(bytes, alignment);
   }
-  void deallocate(void* pointer, std::size_t bytes,
-                  std::size_t alignment = default_alignment) const noexcept {
+  CUPOOL_DETAIL_NEEDS_STREAM_SINCE_3_1 void deallocate(void* pointer, std::size_t bytes,
+                                                       std::size_t alignment) const noexcept {
     deallocate_sync(pointer, bytes, alignment);
+  }
+  CUPOOL_DETAIL_NEEDS_STREAM void deallocate(void* pointer, std::size_t bytes) const noexcept {
+    deallocate_sync(pointer, bytes);
   }
 
   void* allocate(std::nullptr_t, std::size_t) const = delete;

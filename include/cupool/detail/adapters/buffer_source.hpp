@@ -78,6 +78,7 @@ class buffer_source {
     if constexpr (decltype(is_own_resource(std::declval<type*>()))::value) {
       pool_ = ref_of(resource.pool());
       null_stream_ = null_stream_of(resource);
+      scope_ = scope_of(resource);
     } else if constexpr (std::is_base_of_v<memory_pool_base, type>) {
       pool_ = ref_of(resource);
     } else {
@@ -96,6 +97,7 @@ class buffer_source {
     null_stream_ = other.null_stream_;
     has_let_go_ = std::exchange(other.has_let_go_, other.has_let_go_ || other.pool_ || other.other_);
     pool_ = std::move(other.pool_);
+    scope_ = std::move(other.scope_);
     other_ = std::move(other.other_);
     return *this;
   }
@@ -114,7 +116,7 @@ class buffer_source {
   void* allocate(cudaStream_t stream, std::size_t bytes, std::size_t alignment) {
     if (other_) return other_->allocate(resolve(stream), bytes, alignment);
     if (!pool_) choose_default();
-    return pool_.allocate(resolve(stream), bytes, alignment);
+    return allocate_in_pool(pool_, scope_.tag(), resolve(stream), bytes, alignment);
   }
 
   void deallocate(cudaStream_t stream, void* block, std::size_t bytes, std::size_t alignment) noexcept {
@@ -125,7 +127,8 @@ class buffer_source {
   /// A block that is resized keeps only its place in its page.
   bool resize(cudaStream_t stream, void*& block, std::size_t old_bytes, std::size_t bytes,
               std::size_t alignment) {
-    return pool_ && alignment <= zone && resize_in_pool(pool_, resolve(stream), block, old_bytes, bytes);
+    return pool_ && alignment <= zone &&
+           resize_in_pool(pool_, scope_.tag(), resolve(stream), block, old_bytes, bytes);
   }
 
   void copy(cudaStream_t stream, void* to, const void* from, std::size_t bytes) const {
@@ -157,6 +160,7 @@ class buffer_source {
   pool_ref pool_;
   std::unique_ptr<other_resource> other_;
   null_stream null_stream_;
+  scope_ref scope_;
   bool has_let_go_ = false;
 };
 

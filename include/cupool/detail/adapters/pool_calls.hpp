@@ -1,6 +1,7 @@
 // What handles, resources and buffers ask of the library.
 #pragma once
 
+#include <cupool/detail/adapters/scope_ref.hpp>
 #include <cupool/detail/base/memory_kind.hpp>
 #include <cupool/detail/hit/pool_ref.hpp>
 #include <cupool/properties.hpp>
@@ -43,10 +44,27 @@ CUPOOL_API location place_of_pool(const pool_ref& pool);
 CUPOOL_API void record_use_in_pool(const pool_ref& pool, const void* pointer, CUstream stream);
 CUPOOL_API void record_stream_in_pool(const pool_ref& pool, const void* pointer, CUstream stream);
 
+CUPOOL_API scope_ref open_scope(const pool_ref& pool, const scope_ref& parent, std::string_view name,
+                                std::size_t limit);
+
+// In the calls below, a null stream means a synchronous call, and `tag` is a scope's or none.
+
+CUPOOL_API void* allocate_in_scope(const pool_ref& pool, block_tag tag, CUstream stream, std::size_t bytes,
+                                   std::size_t alignment);
+
+CUPOOL_INLINE void* allocate_in_pool(const pool_ref& pool, block_tag tag, CUstream stream, std::size_t bytes,
+                                     std::size_t alignment) {
+  return tag == block_tag::none ? pool.allocate(stream, bytes, alignment)
+                                : allocate_in_scope(pool, tag, stream, bytes, alignment);
+}
+
+CUPOOL_API void* try_allocate_in_pool(const pool_ref& pool, block_tag tag, CUstream stream, std::size_t bytes,
+                                      std::size_t alignment);
+
 /// Changes a live block's size in the order of `stream`, with its contents and without copying all of them.
 /// False if it cannot. Even then, or if it throws, the block may have moved, which `pointer` shows.
-CUPOOL_API bool resize_in_pool(const pool_ref& pool, CUstream stream, void*& pointer, std::size_t old_bytes,
-                               std::size_t bytes);
+CUPOOL_API bool resize_in_pool(const pool_ref& pool, block_tag tag, CUstream stream, void*& pointer,
+                               std::size_t old_bytes, std::size_t bytes);
 
 }  // namespace detail
 CUPOOL_END_NAMESPACE

@@ -13,6 +13,7 @@ struct invalid_free;
 namespace detail {
 
 struct allocation_observer;
+class scope_table;
 struct stream_queries;
 
 struct process_state {
@@ -23,8 +24,9 @@ struct process_state {
   const stream_queries* streams = nullptr;  ///< Set before the first pool is made.
   std::atomic<allocation_observer*> observer{nullptr};
   std::atomic<void (*)(const invalid_free&)> invalid_free_handler{nullptr};
-  std::atomic<std::uint64_t> pools{0};  ///< How many have been made.
-  std::atomic<bool> watched{false};     ///< For exit and fork.
+  std::atomic<scope_table*> scopes{nullptr};  ///< Set before the first scope is made.
+  std::atomic<std::uint64_t> pools{0};        ///< How many have been made.
+  std::atomic<bool> watched{false};           ///< For exit and fork.
   seating seats{[](void* ticket) { process_wide<process_state>().seats.release(ticket); }};
 };
 

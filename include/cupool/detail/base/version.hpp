@@ -24,6 +24,19 @@
 #include <cuda/stream_ref>
 #endif
 
+/// For `deallocate(pointer, bytes)`, which is CCCL 2.8's synchronous free, but looks like a forgotten stream.
+#define CUPOOL_DETAIL_NEEDS_STREAM                                                                          \
+  [[deprecated(                                                                                             \
+      "cupool: this free waits for no stream: call deallocate(stream, pointer, bytes), or deallocate_sync " \
+      "if the block's work has ended")]]
+
+/// The same with an alignment, which the concepts need before CCCL 3.1.
+#if CUPOOL_CCCL_AT_LEAST(3, 1)
+#define CUPOOL_DETAIL_NEEDS_STREAM_SINCE_3_1 CUPOOL_DETAIL_NEEDS_STREAM
+#else
+#define CUPOOL_DETAIL_NEEDS_STREAM_SINCE_3_1
+#endif
+
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 

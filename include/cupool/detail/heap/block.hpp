@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <cupool/detail/base/block_tag.hpp>
 #include <cupool/detail/base/extent.hpp>
 #include <cupool/detail/base/list.hpp>
 #include <cupool/detail/heap/start_index.hpp>
@@ -45,8 +46,12 @@ struct alignas(64) block {
   block* upper = nullptr;
   block* next = nullptr;  ///< In its bin if free, in its bucket if live, or among the spare records.
   union {
-    block** link_here;             ///< While free: what points at it in its bin.
-    std::uint32_t hold_count = 0;  ///< Otherwise. The heap only sets it to zero.
+    block** link_here = nullptr;  ///< While free: what points at it in its bin.
+    // Otherwise. The heap only sets these to zero.
+    __extension__ struct {
+      std::uint32_t hold_count;
+      block_tag tag;  ///< While live.
+    };
   };
   segment* parent = nullptr;
   std::uint32_t stamp = 0;  ///< Read it with `heap::stamp_of`.

@@ -68,6 +68,7 @@ class heap {
                   item.hold_count == 0);
     CUPOOL_ASSERT(item.parent->kind != segment_kind::whole);
     live_bytes_ -= item.live_size();
+    item.tag = block_tag::none;
     stash_ = &item;
     touch(*item.parent);
     __builtin_prefetch(item.lower);
@@ -261,6 +262,7 @@ class heap {
     item.padded = item.size != size;
     item.state = block::status::live;
     item.hold_count = 0;
+    item.tag = block_tag::none;
     enlist(item);
     count_as_used(item);
     return hand_out(item);

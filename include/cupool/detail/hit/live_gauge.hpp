@@ -10,6 +10,7 @@
 #include <chrono>
 #include <cstdint>
 #include <cupool/detail/base/process.hpp>
+#include <cupool/detail/heap/block.hpp>
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
@@ -29,6 +30,18 @@ class live_gauge {
     if (CUPOOL_UNLIKELY(riser_.load(std::memory_order_relaxed) != nobody)) recount();
     change(seat, -static_cast<std::int64_t>(bytes));
   }
+
+  /// The same for a whole block.
+  CUPOOL_INLINE void remove(unsigned seat, const block& item) noexcept {
+    remove(seat, item.live_size());
+    if (item.tag != block_tag::none) note_tagged_free(item.tag, item.live_size());
+  }
+
+  /// While a pool is metered, no allocation is a hit. A hit asks under its heap's lock.
+  [[nodiscard]] CUPOOL_INLINE bool is_metered() const noexcept {
+    return is_metered_.load(std::memory_order_relaxed);
+  }
+  void set_metered(bool metered) noexcept { is_metered_.store(metered, std::memory_order_relaxed); }
 
   /// As of the last free. The live bytes can have passed it since.
   [[nodiscard]] std::size_t peak() const noexcept { return static_cast<std::size_t>(peak_.load()); }
@@ -59,7 +72,8 @@ class live_gauge {
   bool may_disturb_others() noexcept;
 
   std::array<count, all_seats> counts_;
-  std::atomic<unsigned> riser_{nobody};            ///< A seat that has passed its mark.
+  std::atomic<unsigned> riser_{nobody};  ///< A seat that has passed its mark.
+  std::atomic<bool> is_metered_{false};
   alignas(64) std::atomic<bool> counting_{false};  ///< Guards changes of the marks, and of the rest.
   std::atomic<std::int64_t> peak_{0};
   unsigned last_riser_ = nobody;

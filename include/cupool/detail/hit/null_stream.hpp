@@ -14,13 +14,13 @@ namespace detail {
 class null_stream {
  public:
   /// The values of the two handles.
-  enum class meaning : std::uintptr_t { legacy = 1, per_thread = 2 };
+  enum class meaning : std::uint32_t { legacy = 1, per_thread = 2 };
 
   constexpr explicit null_stream(meaning meant) noexcept : meant_{meant} {}
 
   /// Never null.
   [[nodiscard]] CUstream resolve(CUstream stream) const noexcept {
-    return stream != nullptr ? stream : reinterpret_cast<CUstream>(meant_);
+    return stream != nullptr ? stream : reinterpret_cast<CUstream>(static_cast<std::uintptr_t>(meant_));
   }
 
  private:

@@ -26,10 +26,14 @@ class pool_front : public pool_mark {
     return maker->mode.load(std::memory_order_relaxed) == 0;
   }
 
+  /// Whether a request may be tried as a hit, with no further check.
+  [[nodiscard]] CUPOOL_INLINE bool is_usual(std::size_t bytes, std::size_t alignment) const noexcept {
+    return bytes - 1 < largest_request && alignment - 1 < largest_request &&
+           (alignment & (alignment - 1)) == 0 && is_undisturbed() && !can_be_lost;
+  }
+
   CUPOOL_INLINE void* allocate(CUstream stream, std::size_t bytes, std::size_t alignment) {
-    const bool usual = bytes - 1 < largest_request && alignment - 1 < largest_request &&
-                       (alignment & (alignment - 1)) == 0 && is_undisturbed() && !can_be_lost;
-    if (CUPOOL_UNLIKELY(!usual)) return allocate_with_care(stream, bytes, alignment);
+    if (CUPOOL_UNLIKELY(!is_usual(bytes, alignment))) return allocate_with_care(stream, bytes, alignment);
     void* const found = hits.try_allocate(stream, bytes, alignment);
     return CUPOOL_LIKELY(found != nullptr) ? found : allocate_on_miss(stream, bytes, alignment);
   }

@@ -7,6 +7,13 @@
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
+/// What takes a hit's block from its heap, under that heap's lock. It can also refuse, with null.
+struct untagged_taker {
+  CUPOOL_INLINE block* operator()(heap& from, std::size_t size, std::size_t alignment) const {
+    return CUPOOL_LIKELY(alignment <= granule) ? from.take(size) : from.take(size, alignment);
+  }
+};
+
 /// The part of a pool's cache that a hit uses; the engine fills it. Thread-safe, and no call blocks. A null
 /// stream means a synchronous call. The frees say no to any pointer that is not a live block of the pool.
 class stream_caches {
@@ -15,25 +22,27 @@ class stream_caches {
   heap_directory directory;
 
   /// Null on a miss. Size and alignment are from 1 to `largest_request`.
-  CUPOOL_INLINE void* try_allocate(CUstream stream, std::size_t bytes, std::size_t alignment) {
+  template <class Taker = untagged_taker>
+  CUPOOL_INLINE void* try_allocate(CUstream stream, std::size_t bytes, std::size_t alignment,
+                                   Taker take = {}) {
     unsigned long long id = locked_heap::no_stream;
     if (stream != nullptr && CUPOOL_UNLIKELY(!surely_not_capturing(stream) || !try_get_id(stream, id)))
       return nullptr;
-    return try_allocate_known(stream, id, bytes, alignment);
+    return try_allocate_known(stream, id, bytes, alignment, take);
   }
 
   /// The same for a caller that knows the stream's id, and that it is not capturing.
+  template <class Taker = untagged_taker>
   CUPOOL_INLINE void* try_allocate_known(CUstream stream, unsigned long long id, std::size_t bytes,
-                                         std::size_t alignment) {
+                                         std::size_t alignment, Taker take = {}) {
     const unsigned seat = own_seat();
     locked_heap* const from =
         stream != nullptr ? directory.find(heap_directory::key_of(stream, id)) : directory.synchronous(seat);
     if (CUPOOL_UNLIKELY(from == nullptr)) return nullptr;
     const hit_lock lock{*from};
-    if (CUPOOL_UNLIKELY(from->stream_id != id)) return nullptr;
+    if (CUPOOL_UNLIKELY(from->stream_id != id || gauge.is_metered())) return nullptr;
     const std::size_t size = round_up(bytes, granule);
-    const block* const found = CUPOOL_LIKELY(alignment <= granule) ? from->blocks().take(size)
-                                                                   : from->blocks().take(size, alignment);
+    const block* const found = take(from->blocks(), size, alignment);
     if (CUPOOL_UNLIKELY(found == nullptr)) return nullptr;
     gauge.add(seat, size);
     return found->pointer();
@@ -58,7 +67,7 @@ class stream_caches {
     if (CUPOOL_UNLIKELY(blocks.kept_with(*item) >= to->fence_limit ||
                         blocks.touched_bytes() >= to->touch_limit))
       return false;
-    gauge.remove(seat, item->live_size());
+    gauge.remove(seat, *item);
     blocks.stamp(*item);
     blocks.stash(*item);
     return true;
@@ -76,7 +85,7 @@ class stream_caches {
     const hit_lock lock{*to};
     block* const item = find_simple_block(to->blocks(), pointer);
     if (CUPOOL_UNLIKELY(item == nullptr)) return false;
-    gauge.remove(seat, item->live_size());
+    gauge.remove(seat, *item);
     to->blocks().stash(*item);
     return true;
   }
@@ -92,7 +101,7 @@ class stream_caches {
     if (CUPOOL_UNLIKELY(to->stream_id != id || !to->is_loose)) return false;
     block* const item = find_simple_block(to->blocks(), pointer);
     if (CUPOOL_UNLIKELY(item == nullptr)) return false;
-    gauge.remove(seat, item->live_size());
+    gauge.remove(seat, *item);
     to->blocks().stamp(*item);
     to->blocks().stash(*item);
     return true;

@@ -1,0 +1,90 @@
+// The segments that went back to the source on a stream, and whose work may not have ended.
+//
+// The driver's pool grows rather than give them to another stream, up to the limit that it was made with.
+// Under any other limit, the engine must leave room for them itself.
+#pragma once
+
+#include <algorithm>
+#include <deque>
+
+#include "../../order/stream_heap.hpp"
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+class return_log {
+ public:
+  [[nodiscard]] std::size_t bytes() const noexcept { return bytes_; }
+  /// How many entries it has ever had.
+  [[nodiscard]] std::uint64_t count() const noexcept { return count_; }
+
+  void add(stream_heap& via, std::size_t size) noexcept CUPOOL_LOCKED try {
+    if (entries_.size() >= next_tidying_) forget_finished();
+    entries_.push_back({&via, via.epoch(), size, ++count_});
+    bytes_ += size;
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the source may then grow by that much.
+  }
+
+  /// If the heap's stream has just returned `size` bytes in one piece, the source will give it those.
+  bool take_back(const stream_heap& via, std::size_t size) noexcept {
+    const auto last =
+        entries_.rbegin() + static_cast<std::ptrdiff_t>(std::min(entries_.size(), entries_searched));
+    const auto found = std::find_if(entries_.rbegin(), last,
+                                    [&](const entry& one) { return one.via == &via && one.size >= size; });
+    if (found == last) return false;
+    found->size -= size;
+    bytes_ -= size;
+    return true;
+  }
+
+  /// Polls their fences, and gives the bytes that a wait could still free among the first `count` entries.
+  std::size_t pending_among(std::uint64_t count) noexcept CUPOOL_LOCKED {
+    std::size_t pending = 0;
+    const stream_heap* stalled = nullptr;
+    for (const entry& one : entries_) {
+      if (one.number > count) break;
+      if (!one.has_finished() && one.via != stalled && poll_fences(*one.via) != CUDA_SUCCESS) return 0;
+      if (one.has_finished() || one.epoch > one.via->fences.fenced()) continue;
+      stalled = one.via;
+      pending += one.size;
+    }
+    forget_finished();
+    return pending;
+  }
+
+ private:
+  /// Enough for the last few returns of each of several busy streams.
+  static constexpr std::size_t entries_searched = 64;
+
+  struct entry {
+    stream_heap* via;
+    std::uint64_t epoch;
+    std::size_t size;
+    std::uint64_t number;
+
+    [[nodiscard]] bool has_finished() const noexcept CUPOOL_LOCKED {
+      return size == 0 || epoch <= via->finished_epoch();
+    }
+  };
+
+  void forget_finished() noexcept CUPOOL_LOCKED {
+    auto kept = entries_.begin();
+    for (const entry& one : entries_) {
+      if (one.has_finished()) {
+        bytes_ -= one.size;
+      } else {
+        *kept++ = one;
+      }
+    }
+    entries_.erase(kept, entries_.end());
+    next_tidying_ = 2 * entries_.size() + entries_searched;
+  }
+
+  std::deque<entry> entries_;
+  std::size_t bytes_ = 0;
+  std::size_t next_tidying_ = 0;
+  std::uint64_t count_ = 0;
+};
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE
