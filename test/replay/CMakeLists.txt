@@ -2,7 +2,7 @@ if(NOT CUPOOL_HAS_REPLAY)
   return()
 endif()
 
-cupool_add_test(test_trace SANITIZE SOURCES last_row_test.cpp reader_test.cpp recorder_test.cpp
+cupool_add_test(test_trace SANITIZE SOURCES last_row_test.cpp reader_test.cpp recorder_test.cpp scope_reader_test.cpp
                 LIBRARIES cupool_trace_reader cupool_simulator)
 target_compile_definitions(test_trace PRIVATE CUPOOL_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "reader/last_row.hpp"
+#include "reader/scope_tree.hpp"
 #include "reader/table.hpp"
 
 namespace cupool::replay {
@@ -72,14 +73,16 @@ class clock {
   oddity backwards_;
 };
 
-/// Pairs frees with allocations, and numbers blocks, streams and threads.
+/// Pairs frees with allocations, and numbers blocks, streams, threads and scopes.
 class trace_builder {
  public:
   explicit trace_builder(bool retry_failures) : retry_failures_(retry_failures) {}
 
   void add(const row& row, std::uint32_t line) {
     if (row.what == action::failure) {
-      result_.failures.push_back({row.bytes, live_bytes_, result_.events.size(), line});
+      const std::uint32_t scope = scopes_.number(*row.scope);
+      scopes_.count_failure(scope);
+      result_.failures.push_back({row.bytes, live_bytes_, result_.events.size(), line, scope});
       if (!retry_failures_ || row.bytes == 0) return;
       allocate(row, line);
       free(row, line);
@@ -96,6 +99,7 @@ class trace_builder {
   }
 
   [[nodiscard]] std::size_t events() const { return result_.events.size(); }
+  [[nodiscard]] const scope_tree& scopes() const { return scopes_; }
 
   /// The size of the live block at `pointer`, or 0.
   [[nodiscard]] std::uint64_t live_bytes_at(std::uint64_t pointer) const {
@@ -107,6 +111,7 @@ class trace_builder {
     result_.unmatched_frees = unmatched_.count;
     result_.unfreed_blocks = live_.size();
     result_.unfreed_bytes = live_bytes_;
+    result_.scopes = std::move(scopes_).finish();
     unmatched_.warn(result_.warnings, "frees without an allocation, left out");
     resized_.warn(result_.warnings, "frees whose size differs from the allocation's, which was used");
     clock_.finish(result_);
@@ -130,7 +135,9 @@ class trace_builder {
       result_.peak_event = result_.events.size();
     }
     if (free_slots_.empty()) free_slots_.push_back(static_cast<std::uint32_t>(result_.slots++));
-    append(row, line, {row.bytes, free_slots_.back(), 0, false});
+    const std::uint32_t scope = scopes_.number(*row.scope);
+    scopes_.count_allocation(scope, row.bytes);
+    append(row, line, {row.bytes, free_slots_.back(), 0, false}, scope);
     free_slots_.pop_back();
     ++result_.allocations;
   }
@@ -142,14 +149,20 @@ class trace_builder {
       return;
     }
     const event allocation = result_.events[entry->second];
+    const std::uint32_t scope = result_.scope_of(entry->second);
+    scopes_.count_free(scope, allocation.bytes);
     live_.erase(entry);
     if (row.bytes != allocation.bytes) resized_.add(line);
     live_bytes_ -= allocation.bytes;
     free_slots_.push_back(allocation.slot);
-    append(row, line, {allocation.bytes, allocation.slot, 0, true});
+    append(row, line, {allocation.bytes, allocation.slot, 0, true}, scope);
   }
 
-  void append(const row& row, std::uint32_t line, event next) {
+  void append(const row& row, std::uint32_t line, event next, std::uint32_t scope) {
+    if (scope != no_scope) {
+      result_.event_scopes.resize(result_.events.size(), no_scope);
+      result_.event_scopes.push_back(scope);
+    }
     const std::uint32_t thread = thread_number(row.thread);
     next.stream = stream_number(row.stream, thread) & 0x7fffffffU;
     result_.events.push_back(next);
@@ -188,14 +201,15 @@ class trace_builder {
   std::map<std::pair<std::uint64_t, std::uint32_t>, std::uint32_t> streams_;
   std::vector<std::uint32_t> free_slots_;
   std::uint64_t live_bytes_ = 0;
+  scope_tree scopes_;
   clock clock_;
   oddity unmatched_;
   oddity resized_;
 };
 
-std::string last_row_warning(const row& row, std::uint32_t line, verdict found) {
-  return "line " + std::to_string(line) + " has no line ending, and its " + column_titles[row.last_column] +
-         " " + cite(row.last_text) +
+std::string last_row_warning(column last, std::string_view text, std::uint32_t line, verdict found) {
+  return "line " + std::to_string(line) + " has no line ending, and its " + column_titles[last] + " " +
+         cite(text) +
          (found == verdict::cut ? " looks cut short, so the row is left out"
                                 : " may be cut short; it counts as written") +
          ". If it is whole, end it with a newline";
@@ -208,13 +222,18 @@ trace read_rows(byte_source& bytes, line_source& lines, const read_options& opti
   last_row_judge judge;
   verdict last_row = verdict::whole;
   std::string doubt;
+  const auto take_verdict = [&](verdict found, column last, std::string_view text) {
+    last_row = found == verdict::doubtful && bytes.damaged() ? verdict::cut : found;
+    if (last_row != verdict::whole) doubt = last_row_warning(last, text, lines.number(), last_row);
+  };
   for (std::uint32_t count = 1; const auto row = rows.next(); ++count) {
     if (row->open_ended) {
-      last_row = judge.judge(*row, builder.live_bytes_at(row->pointer));
-      if (last_row == verdict::doubtful && bytes.damaged()) last_row = verdict::cut;
-      if (last_row != verdict::whole) doubt = last_row_warning(*row, lines.number(), last_row);
-      if (last_row == verdict::cut) break;
+      take_verdict(judge.judge(*row, builder.live_bytes_at(row->pointer)), row->last_column, row->last_text);
     }
+    if (row->scope_open_ended && last_row == verdict::whole) {
+      take_verdict(last_row_judge::judge_scope(*row, builder.scopes()), scope_column, row->scope->text());
+    }
+    if (last_row == verdict::cut) break;
     judge.learn(*row);
     builder.add(*row, lines.number());
     if (count % rows_between_reports == 0 && options.progress) {

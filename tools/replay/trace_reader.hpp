@@ -3,15 +3,21 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
+#include "scope.hpp"
+
 namespace cupool::replay {
 
 /// A longer line is refused without being read to its end.
 inline constexpr std::size_t max_line_bytes = 4096;
+
+/// The same below a header with a Scope column. It holds 20,000 levels of the longest names, all escaped.
+inline constexpr std::size_t max_scoped_line_bytes = std::size_t{16} << 20U;
 
 /// One allocation, or the free of an earlier one. Both have the same `bytes`, never zero, and `slot`.
 struct event {
@@ -41,6 +47,7 @@ struct failure {
   std::uint64_t live_bytes;
   std::size_t next_event;
   std::uint32_t line;
+  std::uint32_t scope = no_scope;
 };
 
 struct trace {
@@ -49,6 +56,8 @@ struct trace {
   std::vector<stream_info> streams;
   std::vector<std::string> threads;
   std::vector<failure> failures;
+  std::deque<scope> scopes;                 ///< In order of appearance, so a parent is before its children.
+  std::vector<std::uint32_t> event_scopes;  ///< Ends with the last event that has a scope: use `scope_of`.
   std::vector<std::string> warnings;
   std::string title;  ///< The first text above the header.
   std::size_t slots = 0;
@@ -60,6 +69,12 @@ struct trace {
   std::uint64_t unfreed_bytes = 0;
   bool timed = false;
   bool cut_short = false;
+
+  /// The innermost scope of the block that an event allocates or frees: an index into `scopes`, or
+  /// `no_scope`.
+  [[nodiscard]] std::uint32_t scope_of(std::size_t event_index) const {
+    return event_index < event_scopes.size() ? event_scopes[event_index] : no_scope;
+  }
 };
 
 struct read_options {

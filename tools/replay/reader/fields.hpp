@@ -1,4 +1,5 @@
-// Splits a line into fields, and reads the values that a trace holds.
+// Splits a line into fields, and reads the values that a trace holds. What every row calls is flattened:
+// the reader exhausts GCC's allowance for inlining, and a replay would take half as long again.
 #pragma once
 
 #include <algorithm>
@@ -26,13 +27,13 @@ inline bool ends_with(std::string_view text, std::string_view tail) {
 }
 
 /// `word` is in lower case.
-inline bool is_word(std::string_view text, std::string_view word) {
+[[gnu::flatten]] inline bool is_word(std::string_view text, std::string_view word) {
   return std::equal(text.begin(), text.end(), word.begin(), word.end(),
                     [](char a, char b) { return (a >= 'A' && a <= 'Z' ? a - 'A' + 'a' : a) == b; });
 }
 
 /// Drops blanks, with the no-break spaces and byte-order marks that copying and joining files leave.
-inline std::string_view trim(std::string_view text) {
+[[gnu::flatten]] inline std::string_view trim(std::string_view text) {
   const auto plain = [](char c) { return c > ' ' && c <= '~'; };
   for (std::size_t before = 0; before != text.size();) {
     if (text.empty() || (plain(text.front()) && plain(text.back()))) break;
@@ -60,20 +61,32 @@ inline std::size_t closing_quote(std::string_view line, std::size_t open) {
   return at;
 }
 
+/// Drops the blanks and quotes around a field.
+inline std::string_view unwrap(std::string_view field) {
+  field = trim(field);
+  const bool quoted = field.size() >= 2 && field.front() == '"' && field.back() == '"';
+  return quoted ? trim(field.substr(1, field.size() - 2)) : field;
+}
+
 /// Returns false if a quoted field is still open at the end. A blank `separator` stands for a run of blanks.
-inline bool split(std::string_view line, char separator, std::vector<std::string_view>& fields) {
+/// The field at index `verbatim` keeps its quotes and the blanks at its end.
+[[gnu::flatten]] inline bool split(std::string_view line, char separator,
+                                   std::vector<std::string_view>& fields,
+                                   std::size_t verbatim = std::string_view::npos) {
   fields.clear();
   for (std::size_t at = 0; at <= line.size();) {
     while (at < line.size() && line[at] == ' ') ++at;
+    const bool keep = fields.size() == verbatim;
+    if (keep) {
+      const std::string_view start = trim(line.substr(at, line.find(separator, at) - at));
+      at = static_cast<std::size_t>(start.data() - line.data());
+    }
     std::size_t close = at;
     if (at < line.size() && line[at] == '"') close = closing_quote(line, at);
     if (close == std::string_view::npos) return false;
     const std::size_t end = std::min(line.find(separator, close), line.size());
-    std::string_view field = trim(line.substr(at, end - at));
-    if (field.size() >= 2 && field.front() == '"' && field.back() == '"') {
-      field = trim(field.substr(1, field.size() - 2));
-    }
-    fields.push_back(field);
+    const std::string_view field = line.substr(at, end - at);
+    fields.push_back(keep ? field : unwrap(field));
     at = end + 1;
   }
   return true;
@@ -89,7 +102,7 @@ inline std::optional<std::uint64_t> whole_number(std::string_view text, int base
 }
 
 /// A pointer or a stream. Only equality matters, so digits without `0x` are hexadecimal too.
-inline std::uint64_t parse_address(std::string_view text, const char* column) {
+[[gnu::flatten]] inline std::uint64_t parse_address(std::string_view text, const char* column) {
   const bool prefixed = is_word(text.substr(0, 2), "0x");
   if (const auto value = whole_number(text.substr(prefixed ? 2 : 0), 16)) return *value;
   if (is_word(text, "(nil)")) return 0;
@@ -111,7 +124,7 @@ inline std::optional<std::uint64_t> grouped_number(std::string_view text) {
   return std::nullopt;
 }
 
-inline std::uint64_t parse_size(std::string_view text) {
+[[gnu::flatten]] inline std::uint64_t parse_size(std::string_view text) {
   if (const auto plain = whole_number(text)) return *plain;
   const auto read = [](std::string_view digits) {
     const auto plain = whole_number(digits);
@@ -137,7 +150,7 @@ inline std::uint64_t parse_size(std::string_view text) {
 }
 
 /// Microseconds in "HH:MM:SS.ffffff".
-inline std::optional<std::int64_t> parse_time(std::string_view text) {
+[[gnu::flatten]] inline std::optional<std::int64_t> parse_time(std::string_view text) {
   std::int64_t seconds = 0;
   std::size_t at = 0;
   for (int part = 0; part < 3; ++part) {

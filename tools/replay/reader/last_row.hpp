@@ -10,6 +10,7 @@
 #include <string_view>
 
 #include "reader/row.hpp"
+#include "reader/scope_tree.hpp"
 
 namespace cupool::replay {
 
@@ -51,6 +52,17 @@ class last_row_judge {
       default:
         return judge_stream(row.last_text, row.stream);
     }
+  }
+
+  /// For a row whose Scope is open-ended. `above` has the scopes of the other rows.
+  [[nodiscard]] static verdict judge_scope(const row& row, const scope_tree& above) {
+    if (row.what == action::free) return verdict::whole;
+    const scope_field& path = *row.scope;
+    if (path.depth() == 0) return above.empty() ? verdict::whole : verdict::doubtful;
+    // What looks like the closing quote may be the first half of a doubled one.
+    const auto [known, begins_another] = above.compare(path, path.quoted() ? "\"" : "");
+    if (begins_another) return known ? verdict::doubtful : verdict::cut;
+    return known && path.quoted() ? verdict::whole : verdict::doubtful;
   }
 
  private:

@@ -23,14 +23,8 @@ class line_source {
     if (!available(1)) return std::nullopt;
     if (number_ == std::numeric_limits<std::uint32_t>::max()) throw bad_input("the file has too many lines");
     ++number_;
-    available(max_line_bytes + 2);
-    const std::string_view rest = std::string_view{text_}.substr(position_, max_line_bytes + 2);
-    const auto ends_line = [](char c) { return c <= '\r' && (c == '\n' || c == '\r' || c == '\0'); };
-    const auto length =
-        static_cast<std::size_t>(std::find_if(rest.begin(), rest.end(), ends_line) - rest.begin());
-    if (length > max_line_bytes) {
-      throw bad_input("the line is longer than " + std::to_string(max_line_bytes) + " bytes");
-    }
+    const std::size_t length = read_line();
+    const std::string_view rest = std::string_view{text_}.substr(position_);
     position_ += length;
     terminated_ = length < rest.size() && rest[length] != '\0';
     if (terminated_) {
@@ -43,12 +37,30 @@ class line_source {
     return rest.substr(0, length);
   }
 
+  /// The most bytes that a line may hold.
+  [[nodiscard]] std::size_t limit() const { return limit_; }
+  void set_limit(std::size_t bytes) { limit_ = bytes; }
+
   [[nodiscard]] std::uint32_t number() const { return number_; }
 
   /// False for a last line with no ending, which is what a crash leaves.
   [[nodiscard]] bool terminated() const { return terminated_; }
 
  private:
+  /// Brings the line and its whole ending into `text_`, and returns its length.
+  std::size_t read_line() {
+    constexpr std::size_t longest_ending = 2;
+    const auto ends_line = [](char c) { return c <= '\r' && (c == '\n' || c == '\r' || c == '\0'); };
+    for (std::size_t length = 0;;) {
+      available(length + max_line_bytes + longest_ending);
+      const std::string_view rest = std::string_view{text_}.substr(position_);
+      length =
+          static_cast<std::size_t>(std::find_if(rest.begin() + length, rest.end(), ends_line) - rest.begin());
+      if (length > limit_) throw bad_input("the line is longer than " + std::to_string(limit_) + " bytes");
+      if (ended_ || length + longest_ending <= rest.size()) return length;
+    }
+  }
+
   /// A machine that loses power can leave zeros in place of a file's last pages.
   void skip_zeros() {
     if (number_ == 1) throw bad_input("this is not a text file: it holds a zero byte");
@@ -75,6 +87,7 @@ class line_source {
   std::string text_;
   std::string last_line_;
   std::size_t position_ = 0;
+  std::size_t limit_ = max_line_bytes;
   std::uint32_t number_ = 0;
   bool terminated_ = true;
   bool ended_ = false;

@@ -6,6 +6,8 @@
 #include <limits>
 #include <string_view>
 
+#include "reader/scope_field.hpp"
+
 namespace cupool::replay {
 
 enum column : std::uint8_t {
@@ -15,11 +17,12 @@ enum column : std::uint8_t {
   pointer_column,
   size_column,
   stream_column,
+  scope_column,
   column_count
 };
 
-inline constexpr std::array<const char*, column_count> column_titles{"Thread",  "Time", "Action",
-                                                                     "Pointer", "Size", "Stream"};
+inline constexpr std::array<const char*, column_count> column_titles{"Thread", "Time",   "Action", "Pointer",
+                                                                     "Size",   "Stream", "Scope"};
 
 // Values of the Stream column that are not handles.
 inline constexpr std::uint64_t legacy_stream = 1;
@@ -36,9 +39,11 @@ struct row {
   std::uint64_t pointer;
   std::uint64_t bytes;
   std::uint64_t stream;
-  column last_column;  ///< Added columns do not count.
+  const scope_field* scope;  ///< Never null.
+  column last_column;        ///< Scope and added columns do not count.
   std::string_view last_text;
-  bool open_ended;  ///< The file ends with `last_text`: no quote, separator or line ending follows.
+  bool open_ended;        ///< The file ends with `last_text`: no quote, separator or line ending follows.
+  bool scope_open_ended;  ///< The file ends with the Scope, or before it.
 };
 
 }  // namespace cupool::replay

@@ -34,13 +34,13 @@ class table {
     while (auto line = lines_.next()) {
       // A row can begin with a spreadsheet's "#N/A", and must not vanish as a comment.
       const bool remark = starts_with(trim(*line), "#") || starts_with(*line, "```");
-      if (!split(*line, separator_, fields_)) {
+      if (!split_row(*line)) {
         if (remark) continue;
         cut_short_ = !lines_.terminated();
         if (cut_short_) break;
         line = split_across_lines(*line);
       }
-      if (std::all_of(fields_.begin(), fields_.end(), [](auto text) { return text.empty(); })) continue;
+      if (is_blank_row()) continue;
       try {
         return parse_row(*line);
       } catch (const bad_input&) {
@@ -61,8 +61,8 @@ class table {
 
  private:
   using column_index = std::array<std::size_t, column_count>;
-  static constexpr std::array<std::string_view, column_count> names{"thread",  "time", "action",
-                                                                    "pointer", "size", "stream"};
+  static constexpr std::array<std::string_view, column_count> names{"thread", "time",   "action", "pointer",
+                                                                    "size",   "stream", "scope"};
   static constexpr std::size_t absent = std::string_view::npos;
 
   void take_title(std::string_view line) {
@@ -76,14 +76,30 @@ class table {
       const auto count = [&](std::string_view name) {
         return std::count_if(fields_.begin(), fields_.end(), [&](auto text) { return is_word(text, name); });
       };
-      const auto known = std::count_if(names.begin(), names.end(), count);
+      const auto known = std::count_if(names.begin(), names.begin() + scope_column, count);
       const bool complete = count("action") != 0 && count("pointer") != 0 && count("size") != 0;
       if (!complete && (known < 4 || separator == ' ')) continue;  // A title may use some of these words.
       index_ = find_columns();
       last_column_ = rightmost_column();
       separator_ = separator;
       width_ = fields_.size();
+      padded_ = is_padded(line);
+      omits_scopes_ = false;
+      scope_ = {};
+      lines_.set_limit(has_scopes() ? max_scoped_line_bytes : max_line_bytes);
       return true;
+    }
+    return false;
+  }
+
+  [[nodiscard]] bool has_scopes() const { return index_[scope_column] != absent; }
+
+  /// Whether a header has blanks around its fields.
+  [[nodiscard]] bool is_padded(std::string_view header) const {
+    for (std::size_t at = 0; at < header.size();) {
+      const std::string_view title = header.substr(at, header.find(separator_, at) - at);
+      if (trim(title).size() != title.size()) return true;
+      at += title.size() + 1;
     }
     return false;
   }
@@ -112,17 +128,28 @@ class table {
     return rightmost;
   }
 
+  bool split_row(std::string_view line) { return split(line, separator_, fields_, index_[scope_column]); }
+
+  [[nodiscard]] bool is_blank_row() const {
+    for (std::size_t i = 0; i < fields_.size(); ++i) {
+      if (!(i == index_[scope_column] ? unwrap(fields_[i]) : fields_[i]).empty()) return false;
+    }
+    return true;
+  }
+
   /// A quoted field, such as a note in an added column, may hold line breaks.
   std::string_view split_across_lines(std::string_view first) {
+    constexpr std::uint32_t most_breaks = max_line_bytes;  // Each costs a pass over the row so far.
     const std::uint32_t start = lines_.number();
     joined_ = first;
     do {
+      if (fields_.size() == index_[scope_column]) throw bad_input("Scope has no closing quote on its line");
       const auto line = lines_.next();
-      if (!line || joined_.size() + line->size() > max_line_bytes) {
+      if (!line || joined_.size() + line->size() > lines_.limit() || lines_.number() - start > most_breaks) {
         throw bad_input("a quote on line " + std::to_string(start) + " is never closed");
       }
       joined_.append(" ").append(*line);
-    } while (!split(joined_, separator_, fields_));
+    } while (!split_row(joined_));
     return joined_;
   }
 
@@ -134,16 +161,23 @@ class table {
     if (fields_.size() == width_) return;
     const auto missing = [&](std::size_t i) { return i != absent && i >= fields_.size(); };
     const auto extra = fields_.begin() + static_cast<std::ptrdiff_t>(std::min(width_, fields_.size()));
-    if (std::any_of(index_.begin(), index_.end(), missing) ||
+    // Some programs drop an empty last field. Where no row above did, a last row without it was cut.
+    const bool may_lack_scope = lines_.terminated() || omits_scopes_;
+    if (std::any_of(index_.begin(), index_.begin() + scope_column, missing) ||
+        (missing(index_[scope_column]) && !may_lack_scope) ||
         std::any_of(extra, fields_.end(), [](auto text) { return !text.empty(); })) {
       throw bad_input("the header has " + std::to_string(width_) + " fields, and this row has " +
                       std::to_string(fields_.size()));
     }
   }
 
-  [[nodiscard]] row parse_row(std::string_view line) const {
+  [[nodiscard]] row parse_row(std::string_view line) {
     check_width();
     const action what = parse_action(field(action_column));
+    if (has_scopes()) {
+      scope_.read(field(scope_column), padded_);
+      omits_scopes_ = omits_scopes_ || index_[scope_column] >= fields_.size();
+    }
     return {
         field(thread_column),
         field(time_column),
@@ -151,9 +185,11 @@ class table {
         what == action::failure ? 0 : parse_address(field(pointer_column), "Pointer"),
         parse_size(field(size_column)),
         has_streams() ? parse_address(field(stream_column), "Stream") : 0,
+        &scope_,
         last_column_,
         field(last_column_),
-        !lines_.terminated() && index_[last_column_] + 1 == fields_.size() && !ends_with(trim(line), "\"")};
+        !lines_.terminated() && index_[last_column_] + 1 == fields_.size() && !ends_with(trim(line), "\""),
+        !lines_.terminated() && has_scopes() && index_[scope_column] + 1 >= fields_.size()};
   }
 
   static action parse_action(std::string_view text) {
@@ -165,12 +201,15 @@ class table {
 
   line_source& lines_;
   std::vector<std::string_view> fields_;
+  scope_field scope_;
   std::string joined_;
   std::string title_;
   column_index index_{};
   column last_column_ = stream_column;
   std::size_t width_ = 0;
   char separator_ = ',';
+  bool padded_ = false;
+  bool omits_scopes_ = false;  ///< Whether a row below this header ended before its Scope.
   bool cut_short_ = false;
 };
 
