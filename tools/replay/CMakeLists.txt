@@ -9,7 +9,8 @@ target_link_libraries(cupool_trace_reader PRIVATE cupool_options cupool_unpacker
 target_include_directories(cupool_trace_reader PUBLIC ${PROJECT_SOURCE_DIR}/include)  # Only detail/base, which needs no CUDA.
 
 if(CUPOOL_BUILD_TOOLS OR CUPOOL_BUILD_TESTS)
-  cupool_add_executable(cupool-replay SOURCES command_line.cpp json.cpp main.cpp replay.cpp report.cpp summary.cpp
+  cupool_add_executable(cupool-replay SOURCES command_line.cpp json.cpp main.cpp replay.cpp report.cpp scope_summary.cpp
+                                summary.cpp
                         LIBRARIES cupool_trace_reader cupool_simulator CLI11::CLI11 nlohmann_json::nlohmann_json Iconv::Iconv)
   target_compile_definitions(cupool-replay PRIVATE CUPOOL_REPLAY_VERSION="${PROJECT_VERSION}")
   cupool_batch(cupool-replay)

@@ -3,6 +3,8 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 
+#include "scope_json.hpp"
+#include "scope_summary.hpp"
 #include "summary.hpp"
 #include "text.hpp"
 
@@ -14,10 +16,16 @@ using json = nlohmann::ordered_json;
 /// Raised when a member changes its meaning or goes; new members keep it.
 constexpr int json_version = 1;
 
+json path_json(const trace& trace, std::uint32_t scope) {
+  return scope == no_scope ? json() : json(scope_path(trace, scope));
+}
+
 json worst_failure_json(const trace& trace) {
   if (trace.failures.empty()) return nullptr;
   const failure& worst = largest_failure(trace);
-  return {{"line", worst.line}, {"requested_bytes", worst.bytes}, {"live_bytes", worst.live_bytes}};
+  json members{{"line", worst.line}, {"requested_bytes", worst.bytes}, {"live_bytes", worst.live_bytes}};
+  if (!trace.scopes.empty()) members["scope"] = path_json(trace, worst.scope);
+  return members;
 }
 
 json trace_json(const trace& trace, const options& options) {
@@ -47,20 +55,25 @@ json pool_json(const options& options) {
 }
 
 json measurement_json(const trace& trace, const measurement& result) {
-  return {{"allocator", result.allocator},
-          {"fitted", result.fitted},
-          {"out_of_memory_line", result.fitted ? json() : json(trace.origins[result.events].line)},
-          {"events", result.events},
-          {"seconds", result.seconds},
-          {"warm_seconds", result.warm_seconds ? json(*result.warm_seconds) : json()},
-          {"live_peak_bytes", result.live_peak},
-          {"reserved_peak_bytes", result.reserved_peak},
-          {"driver_calls", result.driver_calls}};
+  json members{{"allocator", result.allocator},
+               {"fitted", result.fitted},
+               {"out_of_memory_line", result.fitted ? json() : json(trace.origins[result.events].line)},
+               {"events", result.events},
+               {"seconds", result.seconds},
+               {"warm_seconds", result.warm_seconds ? json(*result.warm_seconds) : json()},
+               {"live_peak_bytes", result.live_peak},
+               {"reserved_peak_bytes", result.reserved_peak},
+               {"driver_calls", result.driver_calls}};
+  if (!trace.scopes.empty()) {
+    members["out_of_memory_scope"] =
+        path_json(trace, result.fitted ? no_scope : trace.scope_of(result.events));
+  }
+  return members;
 }
 
 }  // namespace
 
-std::string json_text(const trace& trace, const options& options, const outcome& outcome) {
+void write_json(const trace& trace, const options& options, const outcome& outcome, const text_sink& write) {
   const json results =
       json::array({measurement_json(trace, outcome.cupool), measurement_json(trace, outcome.baseline)});
   const json all{{"version", json_version},
@@ -70,7 +83,15 @@ std::string json_text(const trace& trace, const options& options, const outcome&
                  {"pool", pool_json(options)},
                  {"results", results},
                  {"warnings", trace.warnings}};
-  return all.dump(/*indent=*/2, ' ', /*ensure_ascii=*/false, json::error_handler_t::replace) + '\n';
+  const std::string text =
+      all.dump(/*indent=*/2, ' ', /*ensure_ascii=*/false, json::error_handler_t::replace);
+  const std::size_t end_of_members = text.rfind('\n');
+  write(text.substr(0, end_of_members));
+  if (!trace.scopes.empty()) {
+    write(",\n  \"scopes\": ");
+    write_scopes_json(trace, write);
+  }
+  write(text.substr(end_of_members) + '\n');
 }
 
 }  // namespace cupool::replay

@@ -74,7 +74,11 @@ exit_status replay_and_print(options options) {
   }
   options.backing = outcome.backing_in_effect;
   for (const std::string& warning : trace.warnings) complain("warning: " + warning);
-  print(options.json ? json_text(trace, options, outcome) : table_text(trace, options, outcome));
+  if (options.json) {
+    write_json(trace, options, outcome, print);
+  } else {
+    print(table_text(trace, options, outcome));
+  }
   if (!options.report_path.empty()) save(options.report_path, report_html(trace, options, outcome));
   return outcome.cupool.fitted ? succeeded : did_not_fit;
 }

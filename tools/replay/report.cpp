@@ -10,6 +10,7 @@
 #include "report/segment_map.hpp"
 #include "report/style.hpp"
 #include "report/timeline.hpp"
+#include "scope_summary.hpp"
 #include "summary.hpp"
 
 namespace cupool::replay {
@@ -18,12 +19,17 @@ namespace {
 using rows = std::vector<std::vector<std::string>>;
 
 constexpr std::size_t listed_blocks = 10;
+constexpr std::size_t listed_scopes = 50;
 
+/// A cell that is too long is clipped, except in a column of scopes, whose ends tell them apart.
 markup table_of(const rows& cells) {
   markup body;
   for (const auto& row : cells) {
     markup line;
-    for (const std::string& cell : row) line += tag(&row == cells.data() ? "th" : "td", cell);
+    const char* const kind = &row == cells.data() ? "th" : "td";
+    for (std::size_t i = 0; i < row.size(); ++i) {
+      line += cells[0][i] == scope_heading ? tag(kind, {{"class", "scope"}}, row[i]) : tag(kind, row[i]);
+    }
     body += tag("tr", line);
   }
   return tag("div", {{"class", "scroll"}}, tag("table", body));
@@ -65,6 +71,7 @@ class page {
         tag("title", name + " - cupool-replay") + tag("style", markup::trusted(report_style));
     markup body = tag("h1", "Memory of " + name) + introduction() + figures();
     if (!outcome_.samples.empty()) body += chart();
+    if (!trace_.scopes.empty()) body += scopes();
     if (!outcome_.map.segments.empty()) body += segments();
     if (!live_.empty()) body += largest_blocks() + common_sizes();
     body += tag("h2", "Allocators") + table_of(comparison(outcome_));
@@ -117,6 +124,13 @@ class page {
     return tag("section", content + timeline{trace_, outcome_, options_.max_pool_size, false}.draw());
   }
 
+  [[nodiscard]] markup scopes() const {
+    const scope_listing listing = list_scopes(trace_, listed_scopes, wide_label);
+    return tag("h2", "Scopes") +
+           tag("p", "Over the whole trace. A scope's figures include the scopes inside it.") +
+           table_of(listing.rows) + (listing.rest.empty() ? markup{} : tag("p", listing.rest));
+  }
+
   [[nodiscard]] markup segments() const {
     std::vector<const mapped_segment*> all;
     all.reserve(outcome_.map.segments.size());
@@ -165,6 +179,7 @@ class page {
   [[nodiscard]] markup largest_blocks() const {
     const auto freed = frees();
     rows cells{{"On the map", "Size", "Share of live", "Stream", "Thread", "Allocated", "Freed"}};
+    if (!trace_.scopes.empty()) cells[0].emplace_back(scope_heading);
     for (std::size_t i = 0; i < ranks_.size(); ++i) {
       const std::size_t index = live_[i];
       const event& block = trace_.events[index];
@@ -172,6 +187,8 @@ class page {
                        share_text(block.bytes, outcome_.map.state.live), trace_.streams[block.stream].name,
                        trace_.threads[trace_.origins[index].thread], when(index),
                        freed.count(index) != 0 ? when(freed.at(index)) : "never"});
+      if (!trace_.scopes.empty())
+        cells.back().push_back(scope_label(trace_, trace_.scope_of(index), wide_label));
     }
     return tag("h2", "Largest blocks " + moment()) +
            tag("p",

@@ -2,30 +2,48 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
+#include "scope_summary.hpp"
 #include "text.hpp"
 
 namespace cupool::replay {
 namespace {
+
+constexpr std::size_t column_gap = 2;
 
 std::string ratio_text(const measurement& result) {
   if (result.live_peak == 0) return "-";
   return fixed(static_cast<double>(result.reserved_peak) / static_cast<double>(result.live_peak), 2);
 }
 
-std::string aligned(const std::vector<std::vector<std::string>>& rows) {
+std::vector<std::string> aligned(const std::vector<std::vector<std::string>>& rows) {
   std::vector<std::size_t> widths(rows.front().size());
   for (const auto& row : rows) {
     for (std::size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
   }
-  std::string text;
+  std::vector<std::string> lines;
   for (const auto& row : rows) {
+    std::string& text = lines.emplace_back();
     text.append(row[0]).append(widths[0] - row[0].size(), ' ');
     for (std::size_t i = 1; i < row.size(); ++i)
-      text.append(widths[i] - row[i].size() + 2, ' ').append(row[i]);
-    text += '\n';
+      text.append(widths[i] - row[i].size() + column_gap, ' ').append(row[i]);
   }
-  return text;
+  return lines;
+}
+
+/// The scope ends each line, since a terminal may give its characters any width.
+std::string scope_table(const trace& trace) {
+  constexpr std::size_t screenful = 12;
+  scope_listing listing = list_scopes(trace, screenful, narrow_label);
+  std::vector<std::string> labels;
+  labels.reserve(listing.rows.size());
+  for (auto& row : listing.rows) labels.push_back(std::exchange(row.front(), {}));
+  const std::vector<std::string> figures = aligned(listing.rows);
+  std::string text;
+  for (std::size_t i = 0; i < labels.size(); ++i)
+    text += figures[i].substr(column_gap) + "  " + labels[i] + '\n';
+  return listing.rest.empty() ? text : text + listing.rest + '\n';
 }
 
 }  // namespace
@@ -59,13 +77,17 @@ std::vector<std::string> failure_notes(const trace& trace, const options& option
     const failure& worst = largest_failure(trace);
     notes.push_back("The traced job had " + count_text(trace.failures.size(), "failed allocation") +
                     ". The worst, on line " + std::to_string(worst.line) + ", asked for " +
-                    bytes_text(worst.bytes) + " with " + bytes_text(worst.live_bytes) + " live.");
+                    bytes_text(worst.bytes) + in_scope_text(trace, worst.scope, wide_label) + " with " +
+                    bytes_text(worst.live_bytes) +
+                    (worst.scope == no_scope ? " live." : " live in the pool."));
   }
   for (const measurement* result : {&outcome.cupool, &outcome.baseline}) {
     if (result->fitted) continue;
     notes.push_back(result->allocator + " ran out of memory on line " +
                     std::to_string(trace.origins[result->events].line) + ", at a request for " +
-                    bytes_text(trace.events[result->events].bytes) + "; its figures end there.");
+                    bytes_text(trace.events[result->events].bytes) +
+                    in_scope_text(trace, trace.scope_of(result->events), wide_label) +
+                    "; its figures end there.");
   }
   if (options.max_pool_size != 0 && outcome.baseline.live_peak > options.max_pool_size) {
     notes.push_back(outcome.baseline.allocator +
@@ -82,6 +104,7 @@ std::string describe_trace(const trace& trace) {
   std::string text = count_text(trace.events.size(), "event") + ", " +
                      count_text(trace.threads.size(), "thread") + ", " +
                      count_text(trace.streams.size(), "stream");
+  if (!trace.scopes.empty()) text += ", " + count_text(trace.scopes.size(), "scope");
   if (trace.unfreed_blocks != 0) {
     text += "; " + count_text(trace.unfreed_blocks, "block") + " never freed (" +
             bytes_text(trace.unfreed_bytes) + ")";
@@ -113,7 +136,9 @@ std::string describe_driver(const outcome& outcome) {
 
 std::string table_text(const trace& trace, const options& options, const outcome& outcome) {
   std::string text = "Trace:  " + describe_trace(trace) + "\nPool:   " + describe_pool(options) +
-                     "\nDriver: " + describe_driver(outcome) + "\n\n" + aligned(comparison(outcome));
+                     "\nDriver: " + describe_driver(outcome) + "\n\n";
+  for (const std::string& line : aligned(comparison(outcome))) text += line + '\n';
+  if (!trace.scopes.empty()) text += '\n' + scope_table(trace);
   const auto notes = failure_notes(trace, options, outcome);
   if (!notes.empty()) text += '\n';
   for (const std::string& note : notes) text += note + '\n';

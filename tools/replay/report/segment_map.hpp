@@ -9,6 +9,7 @@
 
 #include "replay.hpp"
 #include "report/markup.hpp"
+#include "scope_summary.hpp"
 
 namespace cupool::replay {
 
@@ -77,7 +78,8 @@ class segment_map {
       return;
     }
     const auto rank = ranks_.find(*block.event);
-    text += " live since line " + std::to_string(trace_.origins[*block.event].line) + ",";
+    text += " live since line " + std::to_string(trace_.origins[*block.event].line) +
+            in_scope_text(trace_, trace_.scope_of(*block.event), narrow_label) + ",";
     paint("live block", block.bytes, text + place, rank == ranks_.end() ? "" : std::to_string(rank->second));
   }
 

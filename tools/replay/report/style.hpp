@@ -44,6 +44,7 @@ table { width: 100%; border-collapse: collapse; font-size: 14px; white-space: no
 th, td { max-width: 260px; padding: 5px 10px; border-bottom: 1px solid var(--rule); overflow: hidden;
   text-align: right; text-overflow: ellipsis }
 th { color: var(--soft); font-weight: 500 } th:first-child, td:first-child { padding-left: 0; text-align: left }
+.scope { min-width: 160px; max-width: 420px; text-align: left; white-space: pre-wrap; overflow-wrap: anywhere }
 )css";
 
 }  // namespace cupool::replay
