@@ -128,6 +128,9 @@ need_rmm() {
   pip_install rmm --python-version 3.12 --only-binary=:all: librmm-cu13==26.10.0 rapids-logger==0.3.0
 }
 
+# cuCollections has no package of its own, but RAFT's has its headers. Without them, their test is left out.
+need_cuco() { pip_install cuco --python-version 3.12 --only-binary=:all: libraft-cu13==25.12.0; }
+
 # The Python package's binding library.
 nanobind=nanobind==3.1.0
 

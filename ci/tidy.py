@@ -22,7 +22,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 # These need other allocators' headers, and so are checked only where the build has them.
-OPTIONAL = re.compile(r"/benchmarks/core/peers/|/rmm\.cpp$")
+OPTIONAL = re.compile(r"/benchmarks/core/peers/|/rmm\.cpp$|/cuco\.cu$")
 # These are checked through the two in src/parts.
 IN_PARTS = re.compile(rf"{re.escape(str(ROOT))}/src/(?!parts/)")
 LOCK_MISUSE = ROOT / "test/headers/lock_misuse.cpp"

@@ -5,7 +5,7 @@ endfunction()
 
 # Each example checks its own result, so it is a test too.
 set(sources pipeline.cu compare.cu containers.cpp cub.cu libcudacxx.cu thrust.cu default_pool.cpp growing_buffer.cpp
-            graph_group.cpp plain.cpp runtime.cpp native_pool.cpp)
+            graph_group.cpp plain.cpp runtime.cpp native_pool.cpp query_server.cu)
 if(CUPOOL_HAS_RMM)
   list(APPEND sources rmm.cpp)
 endif()

@@ -1,4 +1,4 @@
-// What the two files of this benchmark share.
+// What the files of this benchmark share.
 #pragma once
 
 #include <benchmark/benchmark.h>
@@ -23,5 +23,6 @@ struct own_stream {
 
 /// Growing buffers, graph groups and the warming of pinned pools.
 void add_growth_benchmarks();
+void add_limit_benchmarks();
 
 }  // namespace cupool::bench

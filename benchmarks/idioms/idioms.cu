@@ -5,7 +5,9 @@
 #include <cupool/cupool.hpp>
 #include <cupool/runtime.hpp>
 #include <cupool/thrust.hpp>
+#include <optional>
 #include <random>
+#include <vector>
 
 #include "common.hpp"
 
@@ -22,12 +24,16 @@ void renew_default_pool(const benchmark::State& /*state*/) {
   set_default_pool(device_memory_pool{properties});
 }
 
-/// `once` gets a resource on the pool that all threads share, and the thread's own stream.
+/// Of a thread: on the pool that all threads share.
+device_memory_resource no_scope() { return {}; }
+
+/// `once` gets the thread's resource, and its own stream.
 template <class Once>
 void add(const char* name, Once once,
-         void (*setup)(const benchmark::State&) = renew_default_pool<backing::automatic>) {
-  const auto body = [once](benchmark::State& state) {
-    const device_memory_resource shared;
+         void (*setup)(const benchmark::State&) = renew_default_pool<backing::automatic>,
+         device_memory_resource (*resource_of_thread)() = no_scope) {
+  const auto body = [once, resource_of_thread](benchmark::State& state) {
+    const device_memory_resource shared = resource_of_thread();
     const own_stream stream;
     for (int i = 0; i < 1000; ++i) once(shared, stream.handle);
     const auto first = state.begin(), last = state.end();  // Waits for the other threads.
@@ -54,6 +60,36 @@ void with_thrust_allocator(const device_memory_resource& resource, cudaStream_t 
   allocator.deallocate(allocator.allocate(bytes), bytes);
 }
 
+/// Its live blocks are spread over more memory than a lowered limit allows, so every call must count.
+void renew_beyond_limit(const benchmark::State& state) {
+  static std::vector<unique_buffer<char>> scattered;
+  scattered.clear();
+  renew_default_pool<backing::automatic>(state);
+  scattered.resize(4096);
+  for (auto& buffer : scattered) buffer = {cudaStreamLegacy, 16 * bytes};
+  for (std::size_t i = 0; i < scattered.size(); ++i) {
+    if (i % 8 != 0) scattered[i].reset();
+  }
+  default_device_pool().set_max_pool_size(std::size_t{128} << 20);
+}
+
+void add_scopes() {
+  using own = const device_memory_resource&;
+  static std::optional<scoped_resource<>> tenant;
+  const auto renew = [](const benchmark::State& state) {
+    renew_default_pool<backing::automatic>(state);
+    tenant.emplace(device_memory_resource{}, "tenant", 1000 * bytes);
+  };
+  const auto alone = []() -> device_memory_resource { return scoped_resource{no_scope(), "query", bytes}; };
+  const auto in_tenant = []() -> device_memory_resource { return scoped_resource{*tenant, "query", bytes}; };
+  const auto call = [](own r, cudaStream_t s) { bare(r, s); };
+  const auto make = [](own r, cudaStream_t) { const scoped_resource query{r, "query 17", bytes}; };
+  add("a scope each", call, renew, alone);
+  add("a scope each, in one tenant", call, renew, in_tenant);
+  add("making a scope", make);
+  add("making a scope in one tenant", make, renew, []() -> device_memory_resource { return *tenant; });
+}
+
 void add_idioms() {
   using shared = const device_memory_resource&;
   add("bare", [](shared r, cudaStream_t s) { bare(r, s); });
@@ -63,6 +99,7 @@ void add_idioms() {
     thread_local std::minstd_rand random{std::random_device{}()};
     bare(r, s, 1 + random() % (64 * bytes));
   });
+  add("try_allocate", [](shared r, cudaStream_t s) { r.deallocate(s, r.try_allocate(s, bytes), bytes); });
   add("default resource", [](shared, cudaStream_t s) { bare(device_memory_resource{}, s); });
   add("buffer", [](shared r, cudaStream_t s) { const unique_buffer<char> buffer{s, r, bytes}; });
   add("buffer on a default resource",
@@ -87,6 +124,7 @@ void add_idioms() {
     check(malloc_async(&block, bytes, s));
     check(free_async(block, s));
   });
+  add("bare, beyond a lowered limit", [](shared r, cudaStream_t s) { bare(r, s); }, renew_beyond_limit);
   add("bare, plain", [](shared r, cudaStream_t s) { bare(r, s); }, renew_default_pool<backing::plain>);
   const auto drop_in = [](shared, cudaStream_t) {
     void* block = nullptr;
@@ -113,7 +151,9 @@ int main(int argc, char** argv) {
     return 4;
   }
   cupool::bench::add_idioms();
+  cupool::bench::add_scopes();
   cupool::bench::add_growth_benchmarks();
+  cupool::bench::add_limit_benchmarks();
   benchmark::RunSpecifiedBenchmarks();
   benchmark::Shutdown();
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cupool/detail/adapters/resource_parts.hpp>
 #include <cupool/detail/base/version.hpp>
 #include <cupool/detail/hit/null_stream.hpp>
 #include <cupool/pools.hpp>
@@ -17,14 +18,14 @@ class basic_resource {
   /// Usable by work that is queued on `stream` afterwards.
   [[nodiscard]] void* allocate(cuda::stream_ref stream, std::size_t bytes,
                                std::size_t alignment = default_alignment) const {
-    return allocate_in_pool(ref(), scope_.tag(), stream_of(*this, stream), bytes, alignment);
+    return allocate_in_pool(ref(), parts_.scope.tag(), stream_of(*this, stream), bytes, alignment);
   }
 
   /// Null where `allocate` would wait for the GPU or throw `out_of_memory`, and for zero bytes. It calls no
-  /// handler, and breaks no capture.
+  /// handler, and breaks no capture. Like a kernel's launch, it can block while a launch queue is full.
   [[nodiscard]] void* try_allocate(cuda::stream_ref stream, std::size_t bytes,
                                    std::size_t alignment = default_alignment) const {
-    return try_allocate_in_pool(ref(), scope_.tag(), stream_of(*this, stream), bytes, alignment);
+    return try_allocate_in_pool(ref(), parts_.scope.tag(), stream_of(*this, stream), bytes, alignment);
   }
 
   /// No new owner touches the memory before the work now queued on `stream` has ended.
@@ -35,7 +36,7 @@ class basic_resource {
 
   /// Usable at once, on every stream.
   [[nodiscard]] void* allocate_sync(std::size_t bytes, std::size_t alignment = default_alignment) const {
-    return allocate_in_pool(ref(), scope_.tag(), nullptr, bytes, alignment);
+    return allocate_in_pool(ref(), parts_.scope.tag(), nullptr, bytes, alignment);
   }
 
   /// The caller's own work on the memory must have ended.
@@ -86,61 +87,40 @@ class basic_resource {
     record_stream_in_pool(ref(), pointer, stream_of(*this, other));
   }
 
-  [[nodiscard]] Pool& pool() noexcept { return pool_; }
-  [[nodiscard]] const Pool& pool() const noexcept { return pool_; }
+  [[nodiscard]] Pool& pool() noexcept { return parts_.pool; }
+  [[nodiscard]] const Pool& pool() const noexcept { return parts_.pool; }
 
   /// They have the same pool, and the same scope or none. Any resource of a pool can free all its blocks.
   friend bool operator==(const basic_resource& a, const basic_resource& b) noexcept {
-    return a.pool_ == b.pool_ && a.scope_.tag() == b.scope_.tag();
+    return a.parts_.pool == b.parts_.pool && a.parts_.scope.tag() == b.parts_.scope.tag();
   }
   friend bool operator!=(const basic_resource& a, const basic_resource& b) noexcept { return !(a == b); }
 
-  friend null_stream null_stream_of(const basic_resource& resource) noexcept { return resource.null_stream_; }
-
-  /// Empty for a resource of an unlike build.
-  friend CUPOOL_INLINE scope_ref scope_of(const basic_resource& resource) noexcept {
-    return resource.scope_ && resource.ref().is_ours() ? resource.scope_ : scope_ref{};
+  friend null_stream null_stream_of(const basic_resource& resource) noexcept {
+    return resource.parts_.null_meaning;
   }
+
+  friend scope_ref scope_of(const basic_resource& resource) noexcept { return resource.parts_.own_scope(); }
 
   /// Never null: spells out which default stream the resource means.
   friend CUstream stream_of(const basic_resource& resource, cuda::stream_ref stream) noexcept {
-    return resource.null_stream_.resolve(stream.get());
+    return resource.parts_.null_meaning.resolve(stream.get());
   }
 
  protected:
   basic_resource(const Pool& pool, null_stream meaning, scope_ref scope = {}) noexcept
-      : pool_{pool}, null_stream_{meaning}, scope_{std::move(scope)} {}
-  basic_resource(pool_ref&& pool, null_stream meaning) noexcept
-      : pool_{std::move(pool)}, null_stream_{meaning} {}
-
-  // There are no moves, so that no resource is ever empty.
-  CUPOOL_INLINE basic_resource(const basic_resource& other) noexcept
-      : pool_{other.pool_}, null_stream_{other.null_stream_}, scope_{scope_of(other)} {}
-  basic_resource& operator=(const basic_resource& other) noexcept {
-    if (this == &other) return *this;
-    forget_unlike_scope();
-    pool_ = other.pool_;
-    null_stream_ = other.null_stream_;
-    scope_ = scope_of(other);
-    return *this;
-  }
-  CUPOOL_INLINE ~basic_resource() { forget_unlike_scope(); }
+      : parts_{pool, meaning, std::move(scope)} {}
+  basic_resource(pool_ref&& pool, null_stream meaning) noexcept : parts_{std::move(pool), meaning} {}
 
   /// Its blocks count in a new scope from now on, inside the one that it had.
   void enter_scope(std::string_view name, std::size_t limit) {
-    scope_ = open_scope(ref(), scope_, name, limit);
+    parts_.scope = open_scope(ref(), parts_.scope, name, limit);
   }
 
  private:
-  [[nodiscard]] const pool_ref& ref() const noexcept { return ref_of(pool_); }
+  [[nodiscard]] const pool_ref& ref() const noexcept { return ref_of(parts_.pool); }
 
-  CUPOOL_INLINE void forget_unlike_scope() noexcept {
-    if (scope_ && !ref().is_ours()) scope_.forget();
-  }
-
-  Pool pool_;
-  null_stream null_stream_;
-  scope_ref scope_;
+  resource_parts<Pool> parts_;
 };
 
 struct any_pool : memory_pool_base {

@@ -43,6 +43,29 @@ def test_each_kind_of_pool_serves_a_kernel_keeps_to_its_limit_and_trims(kind):
     assert pool.statistics().reserved_bytes == 0
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_janitor_thread_waits_for_nothing_and_leaves_a_capture_intact(kind):
+    cupy, pool = warm_cupy(), kind(max_pool_size=32 * SIZE)
+    busy, own, capturing = (cupy.cuda.Stream(non_blocking=True) for _ in range(3))
+    counter, seen = cupy.zeros(1), []
+    counter += 1
+    with pool.allocate(16 * SIZE, own):
+        fill(pool.allocate(16 * SIZE, busy), 1, seconds=2).close()
+    own.synchronize()
+
+    def tidy():
+        seen.extend([pool.try_trim_to(), pool.try_allocate(32 * SIZE, own), pool.try_allocate(SIZE, own)])
+
+    with capturing:
+        capturing.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
+        counter += 1
+        janitor = threading.Thread(target=tidy)
+        janitor.start()
+        janitor.join()
+        capturing.end_capture()
+    assert (seen[0], seen[1], seen[2].size, busy.done) == (16 * SIZE, None, SIZE, False)
+
+
 def test_pools_take_their_places():
     assert (DeviceMemoryPool().device, PinnedMemoryPool(0).numa_id) == (0, 0)
     for location in (None, "host", ("device", 0), ("numa", 0)):

@@ -226,13 +226,17 @@ def test_failures_become_pythons_exceptions():
             _native.allocate(5, SIZE, 0)
 
 
-def test_the_limit_cannot_change_once_a_pool_exists():
+def test_the_limit_of_a_pool_in_use_can_move():
     with machine():
         _native.set_max_pool_size(SIZE)
-        allocate(512)
+        allocate(SIZE)
+        with pytest.raises(cupool.OutOfMemoryError):
+            allocate(512)
+        _native.set_max_pool_size(50.0)
+        free(allocate(512))
         _native.set_max_pool_size(SIZE)
-        with pytest.raises(ValueError, match="before the first allocation"):
-            _native.set_max_pool_size(2 * SIZE)
+        with pytest.raises(cupool.OutOfMemoryError):
+            allocate(512)
 
 
 def test_a_trace_holds_what_happened_between_its_start_and_stop(tmp_path):

@@ -46,6 +46,7 @@ def test_a_managed_pool_prefers_the_named_location(location):
         (DeviceMemoryPool, "device", "cuda:0", TypeError),
         (DeviceMemoryPool, "max_pool_size", -1, ValueError),
         (DeviceMemoryPool, "max_pool_size", 1e9, TypeError),
+        *[(DeviceMemoryPool, "max_pool_size", text, ValueError) for text in ("80", "0%", "101%", "\ud800%")],
         (DeviceMemoryPool, "initial_pool_size", 2**64, ValueError),
         (DeviceMemoryPool, "release_threshold", "all", TypeError),
         (DeviceMemoryPool, "shareable", "no", TypeError),
@@ -126,6 +127,37 @@ def test_a_full_pool_raises_memory_error_with_the_sizes_and_goes_on(kind):
         with pool.allocate(48 * MIB), pytest.raises(MemoryError, match=r"requested 32\.0 MiB with 48\.0 MiB"):
             pool.allocate(32 * MIB)
         assert pool.allocate(32 * MIB).size == 32 * MIB
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_limit_moves_and_can_be_a_percentage(kind):
+    with machine():
+        pool = kind(max_pool_size="0.078125%")  # Of 80 GiB.
+        assert pool.max_pool_size == 64 * MIB
+        pool.set_max_pool_size(128 * MIB)
+        with pool.allocate(100 * MIB):
+            pool.set_max_pool_size(MIB)
+            with pytest.raises(cupool.OutOfMemoryError):
+                pool.allocate(1)
+            pool.set_max_pool_size("50%")
+            assert (pool.max_pool_size, pool.allocate(1).size) == (40960 * MIB, 1)
+        pool.set_max_pool_size(None)
+        assert pool.max_pool_size is None
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_try_allocate_and_try_trim_to_wait_for_nothing(kind):
+    with machine() as gpu:
+        pool, busy, other = kind(max_pool_size=64 * MIB), Stream(gpu), Stream(gpu)
+        with pool.try_allocate(64 * MIB, busy):
+            gpu.keep_busy(busy)
+            assert pool.try_allocate(1, other) is None
+        assert pool.try_allocate(65 * MIB) is None
+        assert (pool.try_trim_to(), gpu.is_busy(busy)) == (64 * MIB, True)
+        assert pool.try_allocate(0).size == 0
+        gpu.synchronize(busy)
+        assert pool.try_trim_to() == 0
+        assert pool.try_allocate(32 * MIB, other).stream == other.ptr
 
 
 def test_peer_access_is_granted_and_revoked():

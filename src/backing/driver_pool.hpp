@@ -90,6 +90,12 @@ class wrapped_pool_source final : public driver_pool_source {
     if (under_compute_sanitizer()) service.stream();
   }
 
+  /// This pool may have made the service stream wait for any other.
+  void try_trim_to(std::size_t keep) override {
+    if (surely_has_no_work(service.stream())) return trim_to(keep);
+    if (keep <= largest_request) pools_.trim_to(keep);
+  }
+
   void set_limit(std::size_t /*bytes*/) override {
     refuse("set max_pool_size of a wrapped pool",
            "cupool never tunes one: hand it over with from_native_handle");

@@ -68,6 +68,8 @@ class memory_source {
   /// Waits until all that was released with no stream can be acquired again. Then gives the machine what has
   /// been released, until at most `keep` bytes are reserved.
   virtual void trim_to(std::size_t keep) CUPOOL_UNLOCKED = 0;
+  /// The same, as far as that cannot wait for a user's work.
+  virtual void try_trim_to(std::size_t keep) CUPOOL_UNLOCKED { trim_to(keep); }
   void await_releases() CUPOOL_UNLOCKED { trim_to(SIZE_MAX); }
 
   virtual bool is_accessible_from(int device) CUPOOL_UNLOCKED = 0;

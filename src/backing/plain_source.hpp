@@ -82,6 +82,7 @@ class plain_source final : public pool_source, allocation_joiner {
   }
 
   void trim_to(std::size_t /*keep*/) override { memory_->finish_releasing(); }
+  void try_trim_to(std::size_t /*keep*/) override {}
 
   std::optional<reservation> usage() noexcept override {
     const std::size_t now = memory_->bytes();

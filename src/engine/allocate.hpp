@@ -180,7 +180,8 @@ inline void* allocate_or_null(engine& cache, CUstream stream, std::size_t bytes,
     wanted.stream = identify(stream);
   cache.reclaimers.run(reclaimer::occasion::miss);
   {
-    pool_lock lock{cache, for_work};
+    // A wait for other streams' returns comes only after a search. Plain allocations go back here, or never.
+    pool_lock lock{cache, cache.can.releases_in_order ? waiting::forbidden : for_work};
     shed_excess_now_and_then(cache, lock);
     // Before it refuses a request, the driver's pool takes the whole card, and waits for it.
     const bool is_record = wanted.size() > std::max(cache.store.peak_bytes(), driver_chunk);

@@ -12,6 +12,13 @@ namespace detail {
 
 /// Threads that keep taking the room from each other would lose their speed. So once they have used up their
 /// exact recounts, no mark is lowered, and brief peaks can pass unseen until a count passes its mark again.
+bool live_gauge::take_headroom(std::size_t bytes) noexcept {
+  for (std::size_t left = headroom_.load(std::memory_order_relaxed); left >= bytes;) {
+    if (headroom_.compare_exchange_weak(left, left - bytes, std::memory_order_relaxed)) return true;
+  }
+  return false;
+}
+
 void live_gauge::recount() noexcept {
   if (counting_.exchange(true, std::memory_order_acquire)) return;
   if (const unsigned riser = riser_.exchange(nobody); riser != nobody) {

@@ -1,8 +1,9 @@
 // Keeping the live bytes within the limit while the heaps have more than that.
 //
 // As a rule they have not, so a hit need not count. They do once the limit is lowered, or once a request has
-// taken the margin in place of memory that has not finished. The pool is then *metered*: every allocation is
-// a miss, and is checked against the live bytes.
+// taken the margin in place of memory that has not finished. The pool is then *metered*: every allocation
+// takes its size from the *headroom*. Frees do not add to that. Whoever finds too little counts the live
+// bytes, in a miss, and renews it.
 #pragma once
 
 #include "core/commons.hpp"
@@ -54,16 +55,20 @@ class live_meter {
     live_meter& meter_;
   };
 
-  [[nodiscard]] bool admits(std::size_t size) const noexcept CUPOOL_LOCKED {
-    const segment_store& store = cache_.store;
-    return !cache_.gauge.is_metered() ||
-           cache_.gauge.total() + store.charged + searching_ + size <= store.limit();
+  [[nodiscard]] bool admits(std::size_t size) noexcept CUPOOL_LOCKED {
+    live_gauge& gauge = cache_.gauge;
+    if (!gauge.is_metered() || gauge.take_headroom(size)) return true;
+    stop_hits();
+    const std::size_t left =
+        saturating_minus(cache_.store.limit(), gauge.total() + cache_.store.charged + searching_);
+    gauge.set_headroom(std::min(size <= left ? left - size : left, most_headroom));
+    return size <= left;
   }
 
+  /// Also for a limit that is about to change.
   void start() noexcept CUPOOL_LOCKED {
-    if (cache_.gauge.is_metered()) return;
     cache_.gauge.set_metered(true);
-    for (stream_heap& item : cache_.heaps.all()) const hit_lock lets_its_hit_end{item};
+    stop_hits();
   }
 
   void stop_if_within_limit() noexcept CUPOOL_LOCKED {
@@ -76,6 +81,12 @@ class live_meter {
   time_credit credit CUPOOL_POOL_GUARDED{first_credit, first_credit};
 
  private:
+  /// Afterwards, the gauge has every block that has been taken, and no hit takes another.
+  void stop_hits() noexcept CUPOOL_LOCKED {
+    cache_.gauge.set_headroom(0);
+    for (stream_heap& item : cache_.heaps.all()) const hit_lock lets_its_hit_end{item};
+  }
+
   cache_core& cache_;
   std::size_t searching_ CUPOOL_POOL_GUARDED = 0;
 };

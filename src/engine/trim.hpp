@@ -45,7 +45,7 @@ inline bool trim_source(engine& cache, std::size_t keep,
   }
   const bool waits = for_releases == waiting::allowed;
   if (waits) await_returns(cache);
-  if (waits || cache.can.releases_in_order) cache.source->trim_to(keep);
+  waits ? cache.source->trim_to(keep) : cache.source->try_trim_to(keep);
   if (waits) cache.reclaimers.await(reclaimer::occasion::released_pages);
   const std::optional<memory_source::reservation> left = cache.source->usage();
   return left && left->bytes <= keep;
@@ -86,8 +86,8 @@ inline void trim(engine& cache, std::size_t keep) CUPOOL_UNLOCKED {
 
 /// Returns fenced segments to the source behind their fences. Epochs then count as completed that are so only
 /// for the source, so the pool must never allocate again.
-inline void give_back_behind_fences(cache_core& cache) CUPOOL_UNLOCKED {
-  pool_lock lock{cache};
+inline void give_back_behind_fences(cache_core& cache, waiting for_releases) CUPOOL_UNLOCKED {
+  pool_lock lock{cache, for_releases};
   // The pool has ended, so nobody else changes its heaps while the mutex is released.
   for (stream_heap& item : cache.heaps.all()) {
     CUevent newest = item.is_loose ? nullptr : item.fences.newest_event();
@@ -115,9 +115,9 @@ inline leftovers find_leftovers(engine& cache) CUPOOL_UNLOCKED {
 
 inline bool wind_down(engine& cache, waiting for_users) CUPOOL_UNLOCKED {
   memory_source& source = *cache.source;
-  shrink(cache);
+  shrink(cache, for_users);
   source.begin_to_end();
-  give_back_behind_fences(cache);
+  give_back_behind_fences(cache, for_users);
   if (for_users == waiting::allowed && find_pending_work(cache, wanted_memory::idle_segments).any()) {
     wait_for_device(cache);
     shrink(cache);

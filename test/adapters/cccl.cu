@@ -58,6 +58,24 @@ TEST_CASE_METHOD(reduction, "with_temp_storage runs a two-phase call on the pool
   check_pool_was_used();
 }
 
+TEST_CASE_METHOD(reduction, "CUB's scratch space counts in a scope, and meets its limit") {
+  const scoped_resource query{resource, "query"};
+  const auto add = [&](void* temp, std::size_t& bytes) {
+    return cub::DeviceReduce::Sum(temp, bytes, ones.data(), sum.data(), length, own.get());
+  };
+  SECTION("in two phases") { with_temp_storage(own.get(), query, add); }
+#if CCCL_VERSION >= 3001000
+  SECTION("from the environment") {
+    const cuda::std::execution::env environment{cuda::stream_ref{own.get()}, query};
+    REQUIRE_CUDA(cub::DeviceReduce::Sum(ones.data(), sum.data(), length, environment));
+  }
+#endif
+  CHECK(read(sum.data(), 1)[0] == length);
+  CHECK((query.peak_live_bytes() > 0 && query.live_bytes() == 0));
+  query.set_limit(0);
+  CHECK_THROWS_AS(with_temp_storage(own.get(), query, add), out_of_memory);
+}
+
 #if CCCL_VERSION >= 3001000
 TEST_CASE_METHOD(reduction, "CUB allocates from a resource in its execution environment") {
   namespace execution = cuda::std::execution;
@@ -115,6 +133,16 @@ RESOURCE_TEST("any_resource owns a resource, and its copies free each other's bl
   CHECK(resource.pool().statistics().live_bytes == 1024);
   second.deallocate(own.get(), block, 1024, 256);
   CHECK(resource.pool().statistics().live_bytes == 0);
+}
+
+RESOURCE_TEST("any_resource and cuda::buffer keep a scope") {
+  const stream own;
+  scoped_resource query{fresh_resource<TestType>(), "query", 8192};
+  cuda::mr::any_resource<cuda::mr::device_accessible> erased{query};
+  const auto buffer = cuda::make_buffer<int>(own.get(), query, 1024, 7);
+  const unique_buffer<int> other{own.get(), erased, 1024};
+  CHECK(query.live_bytes() == 8192);
+  CHECK_THROWS_AS(erased.allocate(own.get(), 1, 256), out_of_memory);
 }
 
 RESOURCE_TEST("cuda::buffer and make_buffer allocate from the pool, with its accessibility") {

@@ -255,6 +255,72 @@ TEST_CASE_METHOD(simulated, "a standard container never gets memory that the GPU
   machine.expect_unused(nullptr, std::pmr::vector<int>(256, &upstream).data(), 1024);
 }
 
+static_assert(detail::is_resource_with<scoped_resource<pinned_memory_resource>, cuda::mr::host_accessible,
+                                       cuda::mr::device_accessible>);
+static_assert(!cuda::has_property<scoped_resource<>, cuda::mr::host_accessible>);
+
+TEMPLATE_TEST_CASE("a scope can be made over a pool, a resource or a scope, and its copies are one scope", "",
+                   device_memory_resource, pinned_memory_resource, managed_memory_resource) {
+  const simulated f;
+  const TestType resource;
+  const scoped_resource over_pool{resource.pool(), "pool"};
+  const scoped_resource tenant{resource, "tenant", 2048};
+  const scoped_resource query{tenant, "query"};
+  static_assert(std::is_same_v<decltype(over_pool), const scoped_resource<TestType>> &&
+                std::is_same_v<decltype(query), const scoped_resource<TestType>>);
+  TestType copy;
+  copy = query;
+  CHECK((copy == query && query != tenant && over_pool != resource && query.pool() == resource.pool()));
+  void* const block = copy.try_allocate(f.stream, 2048);
+  CHECK((query.live_bytes() == 2048 && tenant.live_bytes() == 2048 && over_pool.live_bytes() == 0));
+  CHECK(query.try_allocate(f.stream, 1) == nullptr);
+  resource.deallocate(f.stream, block, 2048);
+}
+
+TEST_CASE_METHOD(simulated, "buffers and containers count in their scope, and outlive its handles") {
+  const scoped_resource tenant{pinned, "tenant", 4096};
+  const auto query = [&] { return scoped_resource{tenant, "query"}; };
+  {
+    unique_buffer<int> first{stream, query(), 128};
+    unique_buffer<int> buffer{std::move(first)};
+    buffer.resize(256);
+    std::vector<int, host_allocator<int>> vector(256, query());
+    pmr_resource upstream{query()};
+    const std::pmr::vector<int> other(256, &upstream);
+    CHECK(tenant.live_bytes() == 3072);
+    CHECK_THROWS_AS(buffer.resize(1024), out_of_memory);
+    CHECK_THROWS_AS(vector.resize(1024), out_of_memory);
+    CHECK((buffer.size() == 256 && tenant.live_bytes() == 3072));
+  }
+  CHECK(tenant.live_bytes() == 0);
+}
+
+TEST_CASE_METHOD(simulated, "device_allocator gives raw pointers in the order of a stream, and never waits") {
+  const scoped_resource query{device, "query"};
+  const device_allocator<char> own{query, stream};
+  using traits = std::allocator_traits<device_allocator<char>>::rebind_traits<page>;
+  static_assert(std::is_same_v<traits::pointer, page*>);
+  traits::allocator_type pages{own};
+  CHECK((pages == own && pages != device_allocator<int>{stream, device}));
+  machine.keep_busy(stream, 1000);
+  machine.keep_busy(other, 1000);
+
+  page* const first = traits::allocate(pages, 3);
+  page* const second = pages.allocate(3, other);
+  CHECK((starts_a_page(first) && starts_a_page(second) && query.live_bytes() == 6 * sizeof(page)));
+  machine.write(stream, first, sizeof(page), 1);
+  machine.write(other, second, sizeof(page), 1);
+  traits::deallocate(pages, first, 3);
+  pages.deallocate(second, 3, other);
+  for (cudaStream_t on : {stream, stream, other, other}) {
+    page* const next = pages.allocate(3, on);
+    machine.expect_unused(on, next, sizeof(page));
+    pages.deallocate(next, 3, on);
+  }
+  CHECK((machine.is_busy(stream) && machine.is_busy(other) && query.live_bytes() == 0));
+  CHECK_THROWS_AS(pages.allocate(SIZE_MAX / 2), std::bad_alloc);
+}
+
 TEST_CASE_METHOD(simulated, "pmr resources are equal when they share a pool, and never give null") {
   pmr_resource first{pinned};
   pmr_resource second{pinned};

@@ -1,4 +1,4 @@
-// Each MISUSE must fail to compile with the message that CMakeLists.txt expects.
+// Each MISUSE must get the message from the compiler that CMakeLists.txt expects.
 
 #include <cupool/host_allocator.hpp>
 
@@ -9,5 +9,9 @@ void misuse([[maybe_unused]] const cupool::device_memory_resource& device) {
   cupool::host_allocator<int> allocator{device};
 #elif MISUSE == 3
   cupool::pmr_resource upstream{device};
+#elif MISUSE == 4
+  device.deallocate(device.allocate(cudaStreamPerThread, 1), 1);
+#elif MISUSE == 5
+  device.pool().deallocate(device.allocate(cudaStreamPerThread, 1), 1);
 #endif
 }

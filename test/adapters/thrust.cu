@@ -68,6 +68,23 @@ VECTOR_TEST("a vector takes its storage from the pool and gives it back") {
   CHECK(f.live_bytes(f.allocator) == 0);
 }
 
+VECTOR_TEST("a vector and an algorithm's scratch space count in a scope, and meet its limit") {
+  const vectors<TestType> f;
+  const scoped_resource query{f.allocator.resource(), "query"};
+  TestType vector(size, 1, typename TestType::allocator_type{query, f.own.get()});
+  CHECK(query.live_bytes() == size * sizeof(int));
+  const auto scan = [&] {
+    thrust::inclusive_scan(exec_policy_nosync(f.own.get(), query), raw(vector), raw(vector) + size,
+                           raw(vector));
+  };
+  scan();
+  CHECK(read(raw(vector), size).back() == size);
+  CHECK(query.peak_live_bytes() > query.live_bytes());
+  query.set_limit(query.live_bytes());
+  CHECK_THROWS_AS(scan(), std::bad_alloc);
+  CHECK_THROWS_AS(vector.resize(2 * size), std::bad_alloc);
+}
+
 VECTOR_TEST("a new vector is not overwritten by the last owner of its storage") {
   const vectors<TestType> f;
   {

@@ -4,6 +4,7 @@
 #include <core/probe.hpp>
 #include <core/simulated.hpp>
 #include <functional>
+#include <src/driver/plain_calls.hpp>
 #include <thread>
 
 using namespace cupool;
@@ -75,6 +76,8 @@ TEST_CASE("streams that keep freeing do not keep a full pool from a dead stream'
   std::vector<void*> small(1024);
   for (void*& block : small) block = pool.allocate(cpu, 256);
   const std::size_t rest = 1024 * MiB - pool.statistics().live_bytes - pool.statistics().cached_bytes;
+  // The card has no room for a margin.
+  const std::uintptr_t ballast = detail::allocate_on_device(detail::read_device_memory().free - 992 * MiB);
   CUstream dead = machine.create_stream();
   for (int i = 0; i < 200; ++i) use_briefly(machine, pool, dead, MiB);
   machine.destroy_stream(dead);
@@ -89,6 +92,7 @@ TEST_CASE("streams that keep freeing do not keep a full pool from a dead stream'
   CHECK(machine.calls("cuCtxSynchronize") == 1);
   CHECK(small.size() > 512);  // It did not just wait for them to run out.
   for (void* block : small) pool.free(cpu, block);
+  detail::try_free_on_device(ballast);
 }
 
 TEST_CASE("a stream that keeps freeing one block does not keep its whole segment from a full pool") {

@@ -136,3 +136,37 @@ TEST_CASE("a pool with a limit takes another's idle memory for the pages that it
   limited.free(cpu, limited.allocate(cpu, card.room / 100 * 48));
   CHECK((limited.drains() && card.idle.drains()));
 }
+
+TEST_CASE("on a full card, try_allocate takes another pool's finished memory, and waits for none") {
+  nearly_full_card card;
+  const subject other = cached_pool_on(GENERATE(backing::driver_pool, backing::pages, backing::plain));
+  CUstream stream = card.gpu.stream(), unrelated = card.gpu.stream();
+  void* const pending = card.idle.allocate(card.stream, card.most);
+  card.gpu.block(card.stream);
+  card.idle.free(card.stream, pending);
+  CHECK(other.try_allocate(stream, card.most) == nullptr);
+  CHECK(card.gpu.is_busy(card.stream));
+  card.gpu.unblock();
+  card.gpu.synchronize(card.stream);
+
+  card.gpu.block(unrelated);
+  void* const block = other.try_allocate(stream, card.most);
+  CHECK((block != nullptr) != card.idle.is_plain());
+  CHECK(card.gpu.is_busy(unrelated));
+  card.gpu.unblock();
+  other.free(stream, block);
+  CHECK((other.drains() && card.idle.drains()));
+}
+
+TEST_CASE("try_allocate leaves alone an ended pool whose plain allocations would wait for the device") {
+  nearly_full_card card;
+  card.fill(subject{{kind::device, false, backing::plain}});
+  card.gpu.synchronize(card.stream);
+  CUstream unrelated = card.gpu.stream();
+  card.gpu.block(unrelated);
+  CHECK(card.idle.try_allocate(card.stream, card.most) == nullptr);
+  CHECK(card.gpu.is_busy(unrelated));
+  card.gpu.unblock();
+  card.idle.free(card.stream, card.idle.allocate(card.stream, card.most));
+  CHECK(card.idle.drains());
+}

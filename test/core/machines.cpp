@@ -27,7 +27,8 @@ TEST_CASE("the environment sets the limit and the threshold of default pools, an
   const checked_machine machine;
   const auto [text, bytes] =
       GENERATE(std::pair{"3145728", 3 * MiB}, std::pair{"3MiB", 3 * MiB}, std::pair{"1.5 g", 1536 * MiB},
-               std::pair{" 5MB ", std::size_t{5'000'000}});
+               std::pair{" 5MB ", std::size_t{5'000'000}}, std::pair{"1.25%", 1024 * MiB},
+               std::pair{" 2.5 % ", 2048 * MiB});
   const scoped_setting limit{"CUPOOL_MAX_POOL_SIZE", text}, threshold{"CUPOOL_RELEASE_THRESHOLD", "2M"};
   CHECK(default_device_pool().attribute(attributes::max_pool_size) == bytes);
   CHECK(default_managed_pool().attribute(attributes::release_threshold) == 2 * MiB);
@@ -38,13 +39,41 @@ TEST_CASE("the environment sets the limit and the threshold of default pools, an
 TEST_CASE("a bad size in the environment is named, and a good one works afterwards") {
   const checked_machine machine;
   const char* const name = GENERATE("CUPOOL_MAX_POOL_SIZE", "CUPOOL_RELEASE_THRESHOLD");
-  for (const std::string text :
-       {"lots", "-1", "-1G", "1.5", "4GiBs", "1G 2", "0.1B", "1,5G", "99999999T", "18446744073709551616"}) {
+  for (const std::string text : {"lots", "-1", "-1G", "1.5", "4GiBs", "1G 2", "0.1B", "1,5G", "99999999T",
+                                 "18446744073709551616", "0%", "101%", "-5%", "%", "80%%", "nan%"}) {
     const scoped_setting bad{name, text.c_str()};
     CHECK_THROWS_SAYING(device_memory_resource{}, std::invalid_argument, name + (" is \"" + text) + "\"");
   }
   const scoped_setting good{name, "max"};
   CHECK(default_device_pool().attribute(attributes::release_threshold) == SIZE_MAX);
+}
+
+TEST_CASE("a percentage in the environment is of each device's own memory") {
+  simulator::machine_description description = with_gpus(2);
+  description.gpus[1].memory = 1000 * MiB;
+  const checked_machine machine{description};
+  const scoped_setting limit{"CUPOOL_MAX_POOL_SIZE", "80%"};
+  CHECK(default_device_pool(device_ref{1}).max_pool_size() == 800 * MiB);
+  CHECK(default_device_pool().max_pool_size() == 65536 * MiB);
+}
+
+TEST_CASE("a raised limit keeps a pool's peers and settings, and a failure changes nothing") {
+  checked_machine machine{with_gpus(3)};
+  const subject pool = cached_device_pool(capped_at(16 * MiB));
+  pool.pool().enable_access_from(1);
+  pool.pool().set_attribute(attributes::release_threshold, 512 * MiB);
+  machine.fail(GENERATE("cuMemPoolCreate", "cuMemPoolSetAccess"), CUDA_ERROR_UNKNOWN);
+  CHECK_THROWS_AS(pool.pool().set_max_pool_size(0), cuda_error);
+  CHECK(pool.pool().max_pool_size() == 16 * MiB);
+  void* const early = pool.allocate(cpu, MiB);
+  pool.pool().set_max_pool_size(0);
+  void* const late = pool.allocate(cpu, 128 * MiB);
+  CHECK((machine.can_reach(1, late) && !machine.can_reach(2, late)));
+  CHECK(pool.pool().attribute(attributes::release_threshold) == 512 * MiB);
+  pool.pool().enable_access_from(2);
+  CHECK((machine.can_reach(2, early) && machine.can_reach(2, late)));
+  for (void* block : {early, late}) pool.free(cpu, block);
+  CHECK(pool.drains());
 }
 
 TEST_CASE("a default pool is set for one device") {

@@ -183,6 +183,6 @@ TEST_CASE("a snapshot shows each block's state and stream, and reports the outst
   const std::string free = pool.has_pages() ? "2.0 MiB" : "20.0 KiB";
   CHECK_THAT(snapshot.summary(), ContainsSubstring("4.0 KiB live, 8.0 KiB pending, " + free + " free"));
   CHECK_THAT(snapshot.leak_report(),
-             ContainsSubstring(detail::readable_address(live) + ": 4.0 KiB, stream 0x"));
+             ContainsSubstring("1 block of 4.0 KiB, at " + detail::readable_address(live) + ", stream 0x"));
   pool.free(stream, live);
 }

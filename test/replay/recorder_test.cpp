@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <csignal>
 #include <cupool/detail/base/text.hpp>
@@ -110,11 +111,29 @@ TEST_CASE_METHOD(recording, "a trace has RMM's columns, and a row for each alloc
 
   const std::string start = std::to_string(::gettid()) + R"(,\d\d:\d\d:\d\d\.\d{6},)";
   const std::string address = cupool::detail::readable_address(block);
-  const std::string expected = "Thread,Time,Action,Pointer,Size,Stream\n" +                     //
-                               start + "allocate," + address + ",1000,0x1\n" +                  //
-                               start + "allocate failure,0x0,134217728,0xffffffffffffffff\n" +  //
-                               start + "free," + address + ",1000,0x2\n";
+  const std::string expected = "Thread,Time,Action,Pointer,Size,Stream,Scope\n" +                //
+                               start + "allocate," + address + ",1000,0x1,\n" +                  //
+                               start + "allocate failure,0x0,134217728,0xffffffffffffffff,\n" +  //
+                               start + "free," + address + ",1000,0x2,\n";
   CHECK_THAT(contents(file), Matches(expected));
+}
+
+TEST_CASE_METHOD(recording, "a trace gives each block its scope, whose name stays text") {
+  const machine gpu;
+  const std::string name = GENERATE("query 17", "=1+1", "a,\"b\"\r\nc;d", "<script>/\\", "\u65e5\u672c");
+  const cupool::scoped_resource tenant{device_memory_pool{}, "tenant"};
+  cupool::start_trace(file);
+  for (int i = 0; i < 2; ++i) use(cupool::scoped_resource{tenant, name}, 1000);
+  use(cupool::scoped_resource{tenant.pool(), name}, 1000);
+  CHECK_THROWS_AS(use(cupool::scoped_resource{tenant, "refused", 0}, 1000), cupool::out_of_memory);
+  cupool::stop_trace();
+
+  CHECK_THAT(contents(file), Matches(R"(Thread.*\n(.*,allocate,.*,"/[^;\r\n]*"\n.*,free,.*,\n){3})"));
+  const auto trace = read_trace(file);
+  REQUIRE(trace.events.size() == 6);
+  const auto& inner = trace.scopes.at(trace.scope_of(trace.events[2]));
+  CHECK((inner.name == name && trace.scopes.at(inner.parent).name == "tenant"));
+  CHECK(trace.scope_of(trace.events[4]) != trace.scope_of(trace.events[2]));
 }
 
 TEST_CASE("every event of many threads is recorded, in an order that can be replayed") {

@@ -112,18 +112,16 @@ TEST_CASE("blanks that pad a table are no part of a name") {
   CHECK(figures_of(trace) == std::vector{"[a] 16 2 0 2 16"s, "[a][b] 8 1 0 1 8"s});
 }
 
-TEST_CASE("a malformed Scope is refused with its line and cause") {
+TEST_CASE("a Scope that is not a path is one name, as in a column that a user has added") {
+  const std::string name =
+      GENERATE("query", "warm up", "/", "/a//b", "/a/", R"(/a\)", R"(/a/\n)", R"(/a\x4)", R"(/a\x4g)");
+  const std::string quote = GENERATE("", "\"");
+  const trace trace = read_scoped("Action,Pointer,Size,Scope\nallocate,0x1,8," + quote + name + quote + "\n");
+  CHECK(figures_of(trace) == std::vector{"[" + name + "] 8 1 0 1 8"});
+}
+
+TEST_CASE("a Scope that takes in other fields is refused with its line and cause") {
   const auto [field, cause] = GENERATE(table<std::string, std::string>({
-      {"query", "Scope is \"query\": expected nothing, or a path"},
-      {"\"\033[2J\"", "Scope is \"?[2J\""},
-      {"\"/\"", "name 1 is empty"},
-      {"\"/a//b\"", "name 2 is empty"},
-      {"\"/a/\"", "name 2 is empty"},
-      {R"("/a\")", "name 1 has a \\ that does not begin"},
-      {R"("/a/\n")", "name 2 has a \\ that does not begin"},
-      {R"("/a\x4")", "name 1 has a \\ that does not begin"},
-      {R"("/a\x4g")", "name 1 has a \\ that does not begin"},
-      {R"("/a"b")", "text follows its closing quote"},
       {"\"/a", "Scope has no closing quote on its line"},
       {"/a,b", "the header has 7 fields, and this row has 8"},
   }));

@@ -149,10 +149,10 @@ class Scopes(Case):
         )
         self.assertIn("And 1,951 more scopes", page.text)
 
-    def test_a_malformed_scope_gets_a_message_with_its_line(self):
+    def test_a_scope_that_is_no_path_is_shown_as_text(self):
         result = run("--simulate", "-", text=SERVER + '1,,allocate,0x9,8,0x0,"\x1b[2J"\n')
-        self.assertEqual((result.returncode, result.stdout), (1, ""))
-        self.assertIn('standard input:9: Scope is "?[2J"', result.stderr)
+        self.assertEqual(result.returncode, 0)
+        self.assertIn(r"/\x1b[2J", result.stdout)
 
     def test_a_scope_for_each_query_costs_little_memory(self):
         count = 200_000

@@ -7,6 +7,7 @@
 #include <core/rig.hpp>
 #include <cuda/buffer>
 #include <cuda/devices>
+#include <cupool/scoped_resource.hpp>
 #include <cupool/unique_buffer.hpp>
 #include <rmm/device_buffer.hpp>
 #include <rmm/mr/failure_callback_resource_adaptor.hpp>
@@ -67,6 +68,25 @@ TEST_CASE_METHOD(capped, "RMM's failure callback spills until a request fits") {
   CHECK_THROWS_AS((buffer{stream, spilling, 48 * MiB}), rmm::out_of_memory);
   CHECK(held.empty());
   CHECK(gpu.faults().empty());
+}
+
+TEST_CASE_METHOD(capped, "RMM's adaptors spill at a scope's limit") {
+  const scoped_resource query{pool, "query", 8 * MiB};
+  using buffer = unique_buffer<char>;
+  std::vector<buffer> held;
+  rmm::mr::failure_callback_resource_adaptor<> spilling{rmm_resource{query}, spill_one<buffer>, &held};
+  for (int i = 0; i < 2; ++i) held.emplace_back(stream, spilling, 4 * MiB);
+  const buffer another{stream, spilling, 4 * MiB};
+  CHECK((held.size() == 1 && query.live_bytes() == 8 * MiB));
+  CHECK_THROWS_MATCHES(
+      (buffer{stream, spilling, 5 * MiB}), rmm::out_of_memory,
+      Catch::Matchers::MessageMatches(Catch::Matchers::ContainsSubstring("scope \"query\"")));
+}
+
+TEST_CASE_METHOD(capped, "RMM's buffers count in a scope", "[runtime]") {
+  scoped_resource query{pool, "query"};
+  const rmm::device_buffer buffer{MiB, stream, query};
+  CHECK(query.live_bytes() == MiB);
 }
 
 TEST_CASE_METHOD(capped, "the adapter's synchronous free follows the default stream") {

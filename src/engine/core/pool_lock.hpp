@@ -92,8 +92,9 @@ class CUPOOL_SCOPED_LOCK pool_lock {
     if (via == nullptr) return;
     use_stream_of(*via);
     via->note_return();
-    if (cache.store.has_limit_moved()) cache.returns.add(*via, item.size);
-    if (traffic_needs_fence(cache, *via, item.size)) fence(*via);
+    const bool is_logged = cache.store.has_limit_moved() && cache.store.limit() != SIZE_MAX;
+    if (is_logged) cache.returns.add(*via, {item.base, item.size});
+    if (traffic_needs_fence(cache, *via, item.size) || is_logged) fence(*via);
   }
 
   /// Null if none can be had. May release the mutex, but does not flush.

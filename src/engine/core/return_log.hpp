@@ -18,21 +18,27 @@ class return_log {
   /// How many entries it has ever had.
   [[nodiscard]] std::uint64_t count() const noexcept { return count_; }
 
-  void add(stream_heap& via, std::size_t size) noexcept CUPOOL_LOCKED try {
+  void add(stream_heap& via, extent span) noexcept CUPOOL_LOCKED try {
     if (entries_.size() >= next_tidying_) forget_finished();
-    entries_.push_back({&via, via.epoch(), size, ++count_});
-    bytes_ += size;
+    entries_.push_back({&via, via.epoch(), span, ++count_});
+    bytes_ += span.size;
+    // The source joins one stream's neighbours too.
+    extent& added = entries_.back().span;
+    for (auto one = recent(); one != entries_.end() - 1; ++one) {
+      if (one->via != &via || one->has_finished() ||
+          !(touches(one->span, added) || touches(added, one->span)))
+        continue;
+      added = {std::min(added.base, one->span.base), added.size + std::exchange(one->span.size, 0)};
+    }
   } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the source may then grow by that much.
   }
 
   /// If the heap's stream has just returned `size` bytes in one piece, the source will give it those.
   bool take_back(const stream_heap& via, std::size_t size) noexcept {
-    const auto last =
-        entries_.rbegin() + static_cast<std::ptrdiff_t>(std::min(entries_.size(), entries_searched));
-    const auto found = std::find_if(entries_.rbegin(), last,
-                                    [&](const entry& one) { return one.via == &via && one.size >= size; });
-    if (found == last) return false;
-    found->size -= size;
+    const auto found = std::find_if(
+        recent(), entries_.end(), [&](const entry& one) { return one.via == &via && one.span.size >= size; });
+    if (found == entries_.end()) return false;
+    found->span = {found->span.base + size, found->span.size - size};
     bytes_ -= size;
     return true;
   }
@@ -46,7 +52,7 @@ class return_log {
       if (!one.has_finished() && one.via != stalled && poll_fences(*one.via) != CUDA_SUCCESS) return 0;
       if (one.has_finished() || one.epoch > one.via->fences.fenced()) continue;
       stalled = one.via;
-      pending += one.size;
+      pending += one.span.size;
     }
     forget_finished();
     return pending;
@@ -59,19 +65,26 @@ class return_log {
   struct entry {
     stream_heap* via;
     std::uint64_t epoch;
-    std::size_t size;
+    extent span;
     std::uint64_t number;
 
     [[nodiscard]] bool has_finished() const noexcept CUPOOL_LOCKED {
-      return size == 0 || epoch <= via->finished_epoch();
+      return span.size == 0 || epoch <= via->finished_epoch();
     }
   };
+
+  [[nodiscard]] std::deque<entry>::iterator recent() noexcept {
+    return entries_.end() - static_cast<std::ptrdiff_t>(std::min(entries_.size(), entries_searched));
+  }
+
+  /// The source pads its allocations.
+  static bool touches(extent lower, extent upper) noexcept { return upper.base - lower.end() <= granule; }
 
   void forget_finished() noexcept CUPOOL_LOCKED {
     auto kept = entries_.begin();
     for (const entry& one : entries_) {
       if (one.has_finished()) {
-        bytes_ -= one.size;
+        bytes_ -= one.span.size;
       } else {
         *kept++ = one;
       }

@@ -25,8 +25,10 @@ inline bool is_cramped(const attempt& current) CUPOOL_LOCKED {
 /// The usual miss. Null if the pool or the machine is full.
 inline void* find_or_grow(attempt& current, supplier& supplies) CUPOOL_LOCKED {
   cache_core& cache = current.cache;
-  // Without runs, a loose heap can give the source nothing back before a context fence.
-  if (!cache.cuts_runs && is_worth_a_context_fence(cache, nullptr)) fence_contexts_in(current);
+  // Without runs, a loose heap can give the source nothing back before a context fence. Nor can it get within
+  // a lowered limit.
+  if ((!cache.cuts_runs || cache.gauge.is_metered()) && is_worth_a_context_fence(cache, nullptr))
+    fence_contexts_in(current);
   const bool had_holds = cache.heaps.books().held_bytes != 0;
   const ledger::selection donors = collect_some(current.lock);
   if (bypasses_cache(current)) {

@@ -25,6 +25,6 @@ struct library {
 inline bool share_a_pool(const library& first, const library& second) {
   void* const block = first.allocate(1024);
   const bool seen = second.live_bytes() == 1024;
-  (seen ? second : first).deallocate_sync(block, 1024);
+  (seen ? second : first).deallocate(block, 1024);
   return seen && first.live_bytes() == 0;
 }

@@ -56,6 +56,25 @@ TEST_CASE("a library of an unlike build refuses a resource, and leaves its pool 
   resource.deallocate(stream, block, size);
 }
 
+TEST_CASE("a scope counts in whatever like library it reaches, and an unlike one refuses it") {
+  checked_rig gpu;
+  const library& plugin =
+      load(GENERATE("hidden_library", "sealed_library", "client_library", "open_library"));
+  const scoped_resource query{device_memory_pool{}, "query", 2 * size};
+  const device_memory_resource* const resource = &query;
+  CUstream stream = gpu.stream();
+  for (int i = 0; i < 100; ++i) {
+    void* const block = plugin.allocate_through(resource, stream, size);
+    CHECK(query.live_bytes() == size);
+    plugin.deallocate_through(resource, stream, block);
+  }
+  CHECK(plugin.try_a_buffer(resource, stream, 2 * size) == 2 * size);
+  CHECK_THROWS_AS(plugin.try_a_buffer(resource, stream, 3 * size), out_of_memory);
+  CHECK_THROWS_AS(load("old_abi_library").allocate_through(resource, stream, size), std::invalid_argument);
+  CHECK_THROWS_AS(load("old_abi_library").try_a_buffer(resource, stream, size), std::invalid_argument);
+  CHECK((query.live_bytes() == 0 && query.name() == "query"));
+}
+
 TEST_CASE("a plug-in shares the program's default pool") {
   checked_rig gpu;
   const library& plugin =

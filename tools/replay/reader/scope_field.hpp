@@ -1,4 +1,5 @@
-// Reads the Scope column: "/tenant a/query 17".
+// Reads the Scope column: "/tenant a/query 17". Any other text is one name, since users may have added a
+// column of that title to a trace.
 #pragma once
 
 #include <cstddef>
@@ -20,12 +21,14 @@ class scope_field {
     text_ = trim(field);
     quoted_ = starts_with(text_, "\"");
     if (quoted_) {
-      if (closing_quote(text_, 0) != text_.size() - 1) refuse("text follows its closing quote");
-      text_ = text_.substr(1, text_.size() - 2);
+      text_ = text_.substr(1, text_.size() - (text_.size() > 1 && text_.back() == '"' ? 2 : 1));
     } else if (!padded && !text_.empty()) {
       text_ = field.substr(static_cast<std::size_t>(text_.data() - field.data()));
     }
-    if (!text_.empty()) read_names();
+    if (text_.empty() || read_path()) return;
+    bytes_.clear();
+    for (std::size_t at = 0; at < text_.size();) at += read_letter(text_[at]);
+    ends_.assign(1, bytes_.size());
   }
 
   /// 0 outside any scope.
@@ -41,47 +44,41 @@ class scope_field {
   [[nodiscard]] bool quoted() const { return quoted_; }
 
  private:
-  void read_names() {
-    if (text_.front() != '/') refuse("expected nothing, or a path such as \"/tenant a/query 17\"");
-    for (std::size_t at = 1; at < text_.size(); ++at) {
+  bool read_path() {
+    if (text_.front() != '/') return false;
+    for (std::size_t at = 1; at < text_.size();) {
       const char c = text_[at];
-      if (c == '/') {
-        end_name();
-      } else if (c == '\\') {
-        at += read_escape(text_.substr(at + 1));
-      } else {
-        bytes_ += c;
-        if (c == '"' && quoted_) ++at;
-      }
+      const std::size_t taken = c == '/'    ? end_name()
+                                : c == '\\' ? read_escape(text_.substr(at + 1))
+                                            : read_letter(c);
+      if (taken == 0) return false;
+      at += taken;
     }
-    end_name();
+    return end_name() != 0;
   }
 
-  /// `rest` follows a backslash. Returns how much of it the escape takes.
+  // These return how much of the text they take, or 0 if it is not a path.
+
+  std::size_t read_letter(char c) {
+    bytes_ += c;
+    return c == '"' && quoted_ ? 2 : 1;
+  }
+
+  /// `rest` follows a backslash.
   std::size_t read_escape(std::string_view rest) {
-    if (starts_with(rest, "\\") || starts_with(rest, "/")) {
-      bytes_ += rest.front();
-      return 1;
-    }
+    if (starts_with(rest, "\\") || starts_with(rest, "/")) return 1 + read_letter(rest.front());
     constexpr std::size_t length = 3;  // xNN
-    if (rest.size() >= length && is_word(rest.substr(0, 1), "x")) {
-      if (const auto byte = whole_number(rest.substr(1, 2), 16)) {
-        bytes_ += static_cast<char>(*byte);
-        return length;
-      }
-    }
-    refuse("name " + std::to_string(depth() + 1) + R"( has a \ that does not begin \\, \/ or \xNN)");
+    if (rest.size() < length || !is_word(rest.substr(0, 1), "x")) return 0;
+    const auto byte = whole_number(rest.substr(1, 2), 16);
+    if (!byte) return 0;
+    bytes_ += static_cast<char>(*byte);
+    return 1 + length;
   }
 
-  void end_name() {
-    if (bytes_.size() == (ends_.empty() ? 0 : ends_.back())) {
-      refuse("name " + std::to_string(depth() + 1) + " is empty");
-    }
+  std::size_t end_name() {
+    if (bytes_.size() == (ends_.empty() ? 0 : ends_.back())) return 0;
     ends_.push_back(bytes_.size());
-  }
-
-  [[noreturn]] void refuse(const std::string& cause) const {
-    throw bad_input("Scope is " + cite(text_) + ": " + cause);
+    return 1;
   }
 
   std::string_view text_;

@@ -37,11 +37,15 @@ class live_gauge {
     if (item.tag != block_tag::none) note_tagged_free(item.tag, item.live_size());
   }
 
-  /// While a pool is metered, no allocation is a hit. A hit asks under its heap's lock.
+  /// While a pool is metered, each allocation must take its size from the headroom. A hit does so under its
+  /// heap's lock.
   [[nodiscard]] CUPOOL_INLINE bool is_metered() const noexcept {
     return is_metered_.load(std::memory_order_relaxed);
   }
   void set_metered(bool metered) noexcept { is_metered_.store(metered, std::memory_order_relaxed); }
+
+  [[nodiscard]] CUPOOL_SLOW_PATH bool take_headroom(std::size_t bytes) noexcept;
+  void set_headroom(std::size_t bytes) noexcept { headroom_.store(bytes, std::memory_order_relaxed); }
 
   /// As of the last free. The live bytes can have passed it since.
   [[nodiscard]] std::size_t peak() const noexcept { return static_cast<std::size_t>(peak_.load()); }
@@ -78,6 +82,7 @@ class live_gauge {
   std::atomic<std::int64_t> peak_{0};
   unsigned last_riser_ = nobody;
   std::chrono::steady_clock::time_point paid_until_;
+  alignas(64) std::atomic<std::size_t> headroom_{0};
 };
 
 }  // namespace detail

@@ -40,8 +40,9 @@ class stream_caches {
         stream != nullptr ? directory.find(heap_directory::key_of(stream, id)) : directory.synchronous(seat);
     if (CUPOOL_UNLIKELY(from == nullptr)) return nullptr;
     const hit_lock lock{*from};
-    if (CUPOOL_UNLIKELY(from->stream_id != id || gauge.is_metered())) return nullptr;
+    if (CUPOOL_UNLIKELY(from->stream_id != id)) return nullptr;
     const std::size_t size = round_up(bytes, granule);
+    if (CUPOOL_UNLIKELY(gauge.is_metered()) && !gauge.take_headroom(size)) return nullptr;
     const block* const found = take(from->blocks(), size, alignment);
     if (CUPOOL_UNLIKELY(found == nullptr)) return nullptr;
     gauge.add(seat, size);

@@ -1,0 +1,48 @@
+// What a resource holds, and how that is copied.
+#pragma once
+
+#include <cupool/detail/adapters/scope_ref.hpp>
+#include <cupool/detail/hit/null_stream.hpp>
+#include <cupool/detail/hit/pool_ref.hpp>
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+/// It has no moves, so that no resource is ever empty. A resource has it as a member: nvcc refuses a base
+/// class's own copy constructor in Thrust's `__host__ __device__` functions.
+template <class Pool>
+struct resource_parts {
+  Pool pool;
+  null_stream null_meaning;
+  scope_ref scope;
+
+  resource_parts(const Pool& from, null_stream meaning, scope_ref in) noexcept
+      : pool{from}, null_meaning{meaning}, scope{std::move(in)} {}
+  resource_parts(pool_ref&& from, null_stream meaning) noexcept
+      : pool{std::move(from)}, null_meaning{meaning} {}
+
+  CUPOOL_INLINE resource_parts(const resource_parts& other) noexcept
+      : pool{other.pool}, null_meaning{other.null_meaning}, scope{other.own_scope()} {}
+  resource_parts& operator=(const resource_parts& other) noexcept {
+    if (this == &other) return *this;
+    forget_unlike_scope();
+    pool = other.pool;
+    null_meaning = other.null_meaning;
+    scope = other.own_scope();
+    return *this;
+  }
+  CUPOOL_INLINE ~resource_parts() { forget_unlike_scope(); }
+
+  /// Empty for a resource of an unlike build.
+  [[nodiscard]] CUPOOL_INLINE scope_ref own_scope() const noexcept {
+    return scope && ref_of(pool).is_ours() ? scope : scope_ref{};
+  }
+
+ private:
+  CUPOOL_INLINE void forget_unlike_scope() noexcept {
+    if (scope && !ref_of(pool).is_ours()) scope.forget();
+  }
+};
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE
