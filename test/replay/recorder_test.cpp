@@ -7,6 +7,7 @@
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <csignal>
 #include <cupool/detail/base/text.hpp>
+#include <cupool/scoped_resource.hpp>
 #include <map>
 #include <simulator/machine.hpp>
 
@@ -131,9 +132,9 @@ TEST_CASE_METHOD(recording, "a trace gives each block its scope, whose name stay
   CHECK_THAT(contents(file), Matches(R"(Thread.*\n(.*,allocate,.*,"/[^;\r\n]*"\n.*,free,.*,\n){3})"));
   const auto trace = read_trace(file);
   REQUIRE(trace.events.size() == 6);
-  const auto& inner = trace.scopes.at(trace.scope_of(trace.events[2]));
+  const auto& inner = trace.scopes.at(trace.scope_of(2));
   CHECK((inner.name == name && trace.scopes.at(inner.parent).name == "tenant"));
-  CHECK(trace.scope_of(trace.events[4]) != trace.scope_of(trace.events[2]));
+  CHECK(trace.scope_of(4) != trace.scope_of(2));
 }
 
 TEST_CASE("every event of many threads is recorded, in an order that can be replayed") {

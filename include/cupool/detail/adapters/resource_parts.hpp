@@ -8,8 +8,7 @@
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
-/// It has no moves, so that no resource is ever empty. A resource has it as a member: nvcc refuses a base
-/// class's own copy constructor in Thrust's `__host__ __device__` functions.
+/// It has no moves, so that no resource is ever empty.
 template <class Pool>
 struct resource_parts {
   Pool pool;
@@ -21,9 +20,10 @@ struct resource_parts {
   resource_parts(pool_ref&& from, null_stream meaning) noexcept
       : pool{std::move(from)}, null_meaning{meaning} {}
 
-  CUPOOL_INLINE resource_parts(const resource_parts& other) noexcept
+  CUPOOL_DETAIL_ANY_CALLER CUPOOL_INLINE resource_parts(const resource_parts& other) noexcept
       : pool{other.pool}, null_meaning{other.null_meaning}, scope{other.own_scope()} {}
-  resource_parts& operator=(const resource_parts& other) noexcept {
+
+  CUPOOL_DETAIL_ANY_CALLER resource_parts& operator=(const resource_parts& other) noexcept {
     if (this == &other) return *this;
     forget_unlike_scope();
     pool = other.pool;
@@ -31,7 +31,8 @@ struct resource_parts {
     scope = other.own_scope();
     return *this;
   }
-  CUPOOL_INLINE ~resource_parts() { forget_unlike_scope(); }
+
+  CUPOOL_DETAIL_ANY_CALLER CUPOOL_INLINE ~resource_parts() { forget_unlike_scope(); }
 
   /// Empty for a resource of an unlike build.
   [[nodiscard]] CUPOOL_INLINE scope_ref own_scope() const noexcept {

@@ -21,15 +21,15 @@ class scope_ref {
   /// A new scope. `parent` may be empty.
   CUPOOL_API scope_ref(const scope_ref& parent, std::string_view name, std::size_t limit);
 
-  CUPOOL_INLINE scope_ref(const scope_ref& other) noexcept : tag_{other.tag_} {
+  CUPOOL_DETAIL_ANY_CALLER CUPOOL_INLINE scope_ref(const scope_ref& other) noexcept : tag_{other.tag_} {
     if (*this) add_handle();
   }
   scope_ref(scope_ref&& other) noexcept : tag_{std::exchange(other.tag_, block_tag::none)} {}
-  scope_ref& operator=(scope_ref other) noexcept {
+  CUPOOL_DETAIL_ANY_CALLER scope_ref& operator=(scope_ref other) noexcept {
     std::swap(tag_, other.tag_);
     return *this;
   }
-  CUPOOL_INLINE ~scope_ref() {
+  CUPOOL_DETAIL_ANY_CALLER CUPOOL_INLINE ~scope_ref() {
     if (*this) drop_handle();
   }
 

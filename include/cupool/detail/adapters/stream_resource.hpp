@@ -7,14 +7,6 @@
 #include <cupool/resources.hpp>
 #include <optional>
 
-// Thrust copies and destroys allocators in __host__ __device__ functions, though only ever on the host.
-// CUPOOL_DETAIL_CALLS_HOST, before such a function, tells nvcc that its calls to host code are meant.
-#ifdef __NVCC__
-#define CUPOOL_DETAIL_CALLS_HOST _Pragma("nv_exec_check_disable")
-#else
-#define CUPOOL_DETAIL_CALLS_HOST
-#endif
-
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
@@ -25,19 +17,16 @@ class stream_resource {
  public:
   stream_resource(const Resource& resource, cudaStream_t stream) : resource_{resource}, stream_{stream} {}
 
-  CUPOOL_DETAIL_CALLS_HOST
-  __host__ __device__ stream_resource(const stream_resource& other) noexcept
+  CUPOOL_DETAIL_ANY_CALLER stream_resource(const stream_resource& other) noexcept
       : resource_{other.resource_}, stream_{other.stream_} {}
 
-  CUPOOL_DETAIL_CALLS_HOST
-  __host__ __device__ stream_resource& operator=(const stream_resource& other) noexcept {
+  CUPOOL_DETAIL_ANY_CALLER stream_resource& operator=(const stream_resource& other) noexcept {
     resource_ = other.resource_;
     stream_ = other.stream_;
     return *this;
   }
 
-  CUPOOL_DETAIL_CALLS_HOST
-  __host__ __device__ ~stream_resource() {}
+  CUPOOL_DETAIL_ANY_CALLER ~stream_resource() {}
 
   void* allocate(std::size_t bytes, std::size_t alignment) const {
     return resource_.allocate(cuda::stream_ref{stream_}, bytes, alignment);

@@ -21,3 +21,11 @@
 
 /// CUPOOL_API, for a method by which a hit leaves its inline code.
 #define CUPOOL_SLOW_PATH CUPOOL_API CUPOOL_NOINLINE
+
+/// For a handle's copy or destructor. Thrust and cuCollections call those in `__host__ __device__` functions,
+/// though only ever on the host.
+#ifdef __NVCC__
+#define CUPOOL_DETAIL_ANY_CALLER _Pragma("nv_exec_check_disable") __host__ __device__
+#else
+#define CUPOOL_DETAIL_ANY_CALLER
+#endif

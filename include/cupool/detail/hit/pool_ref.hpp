@@ -20,24 +20,24 @@ class pool_ref {
   pool_ref(pool_front& pool, handle_share& share) noexcept : pool_{&pool}, share_{&share} {}
 
   /// An unlike build's pool cannot be kept alive, so the copy of its handle points to a stand-in.
-  CUPOOL_INLINE pool_ref(const pool_ref& other) noexcept {
+  CUPOOL_DETAIL_ANY_CALLER CUPOOL_INLINE pool_ref(const pool_ref& other) noexcept {
     if (!other) return;
     if (CUPOOL_LIKELY(other.is_ours())) {
       pool_ = other.pool_;
       share_ = &front().handles.copy(*other.share_);
     } else {
-      pool_ = &unlike_pool;
+      pool_ = stand_in();
     }
   }
   pool_ref(pool_ref&& other) noexcept : pool_{std::exchange(other.pool_, nullptr)}, share_{other.share_} {}
 
-  pool_ref& operator=(pool_ref other) noexcept {
+  CUPOOL_DETAIL_ANY_CALLER pool_ref& operator=(pool_ref other) noexcept {
     std::swap(pool_, other.pool_);
     std::swap(share_, other.share_);
     return *this;
   }
 
-  CUPOOL_INLINE ~pool_ref() {
+  CUPOOL_DETAIL_ANY_CALLER CUPOOL_INLINE ~pool_ref() {
     if (pool_ == nullptr || CUPOOL_UNLIKELY(!is_ours())) return;
     std::size_t count = share_->count.load(std::memory_order_relaxed);
     while (CUPOOL_LIKELY(count > 1)) {
@@ -68,6 +68,9 @@ class pool_ref {
   bool operator==(const pool_ref& other) const noexcept { return pool_ == other.pool_; }
 
  private:
+  CUPOOL_INLINE static pool_mark* stand_in() noexcept {
+    return &unlike_pool;
+  }  // Device code could not name it.
   [[nodiscard]] CUPOOL_INLINE pool_front& front() const noexcept { return *static_cast<pool_front*>(pool_); }
 
   pool_mark* pool_ = nullptr;
