@@ -114,7 +114,7 @@ class basic_resource {
 
   /// Its blocks count in a new scope from now on, inside the one that it had.
   void enter_scope(std::string_view name, std::size_t limit) {
-    parts_.scope = open_scope(ref(), parts_.scope, name, limit);
+    parts_.scope = open_scope(ref(), std::move(parts_.scope), name, limit);
   }
 
  private:

@@ -12,12 +12,6 @@ namespace detail {
 
 /// Threads that keep taking the room from each other would lose their speed. So once they have used up their
 /// exact recounts, no mark is lowered, and brief peaks can pass unseen until a count passes its mark again.
-bool live_gauge::take_headroom(std::size_t bytes) noexcept {
-  for (std::size_t left = headroom_.load(std::memory_order_relaxed); left >= bytes;) {
-    if (headroom_.compare_exchange_weak(left, left - bytes, std::memory_order_relaxed)) return true;
-  }
-  return false;
-}
 
 void live_gauge::recount() noexcept {
   if (counting_.exchange(true, std::memory_order_acquire)) return;
@@ -40,6 +34,17 @@ void live_gauge::recount() noexcept {
     }
   }
   counting_.store(false, std::memory_order_release);
+}
+
+bool live_gauge::take_headroom(std::size_t bytes, std::size_t* own) noexcept {
+  if (own != nullptr && *own >= bytes) return *own -= bytes, true;
+  for (std::size_t left = headroom_.load(std::memory_order_relaxed); left >= bytes;) {
+    const std::size_t more = own != nullptr ? (left - bytes) / parts_of_headroom : 0;
+    if (!headroom_.compare_exchange_weak(left, left - bytes - more, std::memory_order_relaxed)) continue;
+    if (own != nullptr) *own += more;
+    return true;
+  }
+  return false;
 }
 
 bool live_gauge::may_disturb_others() noexcept {

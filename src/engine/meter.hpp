@@ -84,7 +84,10 @@ class live_meter {
   /// Afterwards, the gauge has every block that has been taken, and no hit takes another.
   void stop_hits() noexcept CUPOOL_LOCKED {
     cache_.gauge.set_headroom(0);
-    for (stream_heap& item : cache_.heaps.all()) const hit_lock lets_its_hit_end{item};
+    for (stream_heap& item : cache_.heaps.all()) {
+      const hit_lock lock{item};
+      item.headroom = 0;
+    }
   }
 
   cache_core& cache_;

@@ -202,7 +202,11 @@ inline constexpr int tries_in_a_free = 2;
 
 /// What hits may allocate between two misses of a metered pool, which are its chances to get back within its
 /// limit.
-inline constexpr std::size_t most_headroom = 32 * mebibyte;
+inline constexpr std::size_t most_headroom = 128 * mebibyte;
+
+/// A heap takes one of this many parts of the headroom at a time, so that threads rarely write to a common
+/// cache line.
+inline constexpr std::size_t parts_of_headroom = 16;
 
 }  // namespace detail
 CUPOOL_END_NAMESPACE

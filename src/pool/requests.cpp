@@ -99,11 +99,10 @@ void* try_allocate_in_pool(const pool_ref& pool, block_tag tag, CUstream stream,
   return hit_or_serve(pool, tag, stream, bytes, alignment, waiting::forbidden);
 }
 
-scope_ref open_scope(const pool_ref& pool, const scope_ref& parent, std::string_view name,
-                     std::size_t limit) {
+scope_ref open_scope(const pool_ref& pool, scope_ref&& parent, std::string_view name, std::size_t limit) {
   if (!pool.is_ours()) refuse_unlike_pool();
   require_driver_usable();
-  return {parent, name, limit};
+  return {std::move(parent), name, limit};
 }
 
 bool resize_in_pool(const pool_ref& handle, block_tag tag, CUstream stream, void*& pointer,

@@ -5,12 +5,13 @@
 #include <atomic>
 #include <cupool/detail/base/block_tag.hpp>
 #include <cupool/detail/base/sizes.hpp>
-#include <cupool/detail/base/spin_lock.hpp>
+
 #include <mutex>
 #include <optional>
 #include <string>
 
 #include "label.hpp"
+#include "patient_lock.hpp"
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
@@ -25,7 +26,7 @@ class alignas(64) scope {
     std::size_t limit;
   };
 
-  /// Before anyone else knows of it. It then has one handle, and keeps one of its parent's.
+  /// Before anyone else knows of it. It then has one handle, and has taken over one of its parent's.
   void open(block_tag tag, scope* parent, std::string_view name, std::size_t limit) {
     name_ = name.empty() ? "unnamed" : name;
     label_.clear();
@@ -38,7 +39,6 @@ class alignas(64) scope {
     handles_.store(1, relaxed);
     peak_.store(0, relaxed);
     limit_.store(limit, relaxed);
-    if (parent != nullptr) parent->add_handle();
   }
 
   [[nodiscard]] block_tag tag() const noexcept { return tag_; }
@@ -117,14 +117,15 @@ class alignas(64) scope {
   std::atomic<std::size_t> live_{0}, peak_{0};
   std::size_t claimed_ = 0;
   bool has_handles_ = false;
-  spin_lock own_lock_;
+  patient_lock own_lock_;
   block_tag tag_ = block_tag::none;
   std::atomic<std::size_t> limit_{SIZE_MAX};
   scope* parent_ = nullptr;
-  spin_lock* tree_lock_ = &own_lock_;
+  patient_lock* tree_lock_ = &own_lock_;
 
   alignas(64) std::atomic<std::size_t> handles_{0};
-  std::string name_, label_;
+  alignas(64) std::string name_;
+  std::string label_;
 };
 
 }  // namespace detail

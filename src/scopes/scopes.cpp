@@ -16,8 +16,10 @@ std::string_view label_of(block_tag tag) noexcept {
   return tag != block_tag::none ? scope_table::find(tag).label() : std::string_view{};
 }
 
-scope_ref::scope_ref(const scope_ref& parent, std::string_view name, std::size_t limit)
-    : tag_{scope_table::open(parent ? &scope_table::find(parent.tag_) : nullptr, name, limit).tag()} {}
+scope_ref::scope_ref(scope_ref&& parent, std::string_view name, std::size_t limit)
+    : tag_{scope_table::open(parent ? &scope_table::find(parent.tag_) : nullptr, name, limit).tag()} {
+  parent.forget();
+}
 
 void scope_ref::add_handle() const noexcept { scope_table::find(tag_).add_handle(); }
 

@@ -318,7 +318,7 @@ TEST_CASE_METHOD(simulated, "device_allocator gives raw pointers in the order of
     pages.deallocate(next, 3, on);
   }
   CHECK((machine.is_busy(stream) && machine.is_busy(other) && query.live_bytes() == 0));
-  CHECK_THROWS_AS(pages.allocate(SIZE_MAX / 2), std::bad_alloc);
+  CHECK_THROWS_AS(pages.allocate(SIZE_MAX / 2), std::invalid_argument);
 }
 
 TEST_CASE_METHOD(simulated, "pmr resources are equal when they share a pool, and never give null") {

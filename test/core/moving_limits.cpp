@@ -62,6 +62,20 @@ TEST_CASE("a lowered limit holds at once, also for cached blocks, and waits for 
   CHECK(pool.drains());
 }
 
+TEST_CASE("a limit that is lowered twice holds for a stream that has had hits in between") {
+  checked_rig gpu;
+  const subject pool = cached_device_pool();
+  CUstream stream = gpu.stream();
+  std::vector<void*> blocks(512);
+  for (void*& block : blocks) block = pool.allocate(stream, 64 * KiB);
+  for (std::size_t i = 0; i < blocks.size(); i += 2) pool.free(stream, std::exchange(blocks[i], nullptr));
+  pool.pool().set_max_pool_size(24 * MiB);
+  for (int i = 0; i < 3; ++i) pool.free(stream, pool.allocate(stream, KiB));
+  pool.pool().set_max_pool_size(16 * MiB);
+  CHECK_THROWS_AS(pool.allocate(stream, KiB), out_of_memory);
+  for (void* block : blocks) pool.free(stream, block);
+}
+
 TEST_CASE("a pool gives up what it has beyond a lowered limit with no trim, once that has finished") {
   checked_rig gpu;
   const subject pool = cached_device_pool();

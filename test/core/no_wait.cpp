@@ -141,6 +141,20 @@ TEST_CASE("try_allocate gives null where allocate would wait or throw, and calls
   CHECK(pool.drains());
 }
 
+TEST_CASE("try_allocate frees no plain allocation to make room") {
+  checked_rig gpu;
+  const subject pool = cached_pool_on(backing::plain, capped_at(64 * MiB));
+  CUstream unrelated = gpu.stream();
+  void* const first = pool.allocate(cpu, 32 * MiB);
+  pool.free(cpu, pool.allocate(cpu, 32 * MiB));
+  pool.free(cpu, first);
+  gpu.block(unrelated);
+  CHECK(pool.try_allocate(cpu, 48 * MiB) == nullptr);
+  CHECK(gpu.is_busy(unrelated));
+  gpu.unblock();
+  pool.free(cpu, pool.allocate(cpu, 48 * MiB));
+}
+
 TEST_CASE("try_trim_to releases what has finished, and leaves the rest") {
   checked_rig gpu;
   FOR_EVERY_POOL();

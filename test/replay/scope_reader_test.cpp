@@ -188,7 +188,7 @@ TEST_CASE("a last Scope with no line ending is judged by the scopes above") {
       {allocation_in("/a/q"), false, "Scope \"/a/q\" looks cut short"},
       {allocation_in("\"/say \""), false, "Scope \"/say \" looks cut short"},
       {allocation_in("\"/a/q1"), false, "is not a whole row"},
-      {allocation_in("/a/"), false, "is not a whole row"},
+      {allocation_in("/a/"), true, "Scope \"/a/\" may be cut short"},
       {"1,,allocate,0x9,8,0x0", false, "is not a whole row"},
   }));
   INFO(row);

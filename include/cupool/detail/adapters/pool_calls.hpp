@@ -44,7 +44,7 @@ CUPOOL_API location place_of_pool(const pool_ref& pool);
 CUPOOL_API void record_use_in_pool(const pool_ref& pool, const void* pointer, CUstream stream);
 CUPOOL_API void record_stream_in_pool(const pool_ref& pool, const void* pointer, CUstream stream);
 
-CUPOOL_API scope_ref open_scope(const pool_ref& pool, const scope_ref& parent, std::string_view name,
+CUPOOL_API scope_ref open_scope(const pool_ref& pool, scope_ref&& parent, std::string_view name,
                                 std::size_t limit);
 
 // In the calls below, a null stream means a synchronous call, and `tag` is a scope's or none.

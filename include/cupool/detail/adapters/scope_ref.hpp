@@ -18,8 +18,8 @@ class scope_ref {
   };
 
   scope_ref() noexcept = default;
-  /// A new scope. `parent` may be empty.
-  CUPOOL_API scope_ref(const scope_ref& parent, std::string_view name, std::size_t limit);
+  /// A new scope, which takes over `parent` unless this throws. That may be empty.
+  CUPOOL_API scope_ref(scope_ref&& parent, std::string_view name, std::size_t limit);
 
   CUPOOL_DETAIL_ANY_CALLER CUPOOL_INLINE scope_ref(const scope_ref& other) noexcept : tag_{other.tag_} {
     if (*this) add_handle();
@@ -33,7 +33,7 @@ class scope_ref {
     if (*this) drop_handle();
   }
 
-  /// For one of an unlike build, whose tags mean nothing here.
+  /// Lets go without a count, as one of an unlike build must: its tags mean nothing here.
   void forget() noexcept { tag_ = block_tag::none; }
 
   explicit operator bool() const noexcept { return tag_ != block_tag::none; }

@@ -15,6 +15,10 @@ class CUPOOL_LOCKABLE spin_lock {
     if (CUPOOL_UNLIKELY(taken_.exchange(true, std::memory_order_acquire))) contend();
   }
 
+  [[nodiscard]] CUPOOL_INLINE bool try_lock() noexcept CUPOOL_UNANALYSED {
+    return !taken_.exchange(true, std::memory_order_acquire);
+  }
+
   CUPOOL_INLINE void unlock() noexcept CUPOOL_RELEASES() CUPOOL_UNANALYSED {
     taken_.store(false, std::memory_order_release);
   }

@@ -44,7 +44,8 @@ class live_gauge {
   }
   void set_metered(bool metered) noexcept { is_metered_.store(metered, std::memory_order_relaxed); }
 
-  [[nodiscard]] CUPOOL_SLOW_PATH bool take_headroom(std::size_t bytes) noexcept;
+  /// `own`, if there is one, is the part that a heap has in advance.
+  [[nodiscard]] CUPOOL_SLOW_PATH bool take_headroom(std::size_t bytes, std::size_t* own = nullptr) noexcept;
   void set_headroom(std::size_t bytes) noexcept { headroom_.store(bytes, std::memory_order_relaxed); }
 
   /// As of the last free. The live bytes can have passed it since.

@@ -36,6 +36,7 @@ class locked_heap : public heap_header, protected heap {
   CUPOOL_INLINE heap& blocks() noexcept CUPOOL_REQUIRES(lock) { return *this; }
 
   std::atomic<locked_heap*> next_in_bucket{nullptr};
+  std::size_t headroom CUPOOL_GUARDED_BY(lock) = 0;  ///< See `live_gauge`.
 };
 
 /// How a hit locks a heap. It takes no other lock meanwhile, apart from the depot's.

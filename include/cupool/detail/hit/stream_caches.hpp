@@ -42,7 +42,7 @@ class stream_caches {
     const hit_lock lock{*from};
     if (CUPOOL_UNLIKELY(from->stream_id != id)) return nullptr;
     const std::size_t size = round_up(bytes, granule);
-    if (CUPOOL_UNLIKELY(gauge.is_metered()) && !gauge.take_headroom(size)) return nullptr;
+    if (CUPOOL_UNLIKELY(gauge.is_metered()) && !gauge.take_headroom(size, &from->headroom)) return nullptr;
     const block* const found = take(from->blocks(), size, alignment);
     if (CUPOOL_UNLIKELY(found == nullptr)) return nullptr;
     gauge.add(seat, size);
