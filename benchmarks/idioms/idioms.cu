@@ -66,11 +66,9 @@ void renew_beyond_limit(const benchmark::State& state) {
   scattered.clear();
   renew_default_pool<backing::automatic>(state);
   scattered.resize(4096);
-  for (auto& buffer : scattered) buffer = {cudaStreamLegacy, 16 * bytes};
-  for (std::size_t i = 0; i < scattered.size(); ++i) {
-    if (i % 8 != 0) scattered[i].reset();
-  }
-  default_device_pool().set_max_pool_size(std::size_t{128} << 20);
+  for (auto& buffer : scattered) buffer = {cudaStreamLegacy, 128 * bytes};
+  for (std::size_t i = 0; i < scattered.size(); i += 2) scattered[i].reset();
+  default_device_pool().set_max_pool_size(std::size_t{1536} << 20);
 }
 
 void add_scopes() {

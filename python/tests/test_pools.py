@@ -152,7 +152,7 @@ def test_try_allocate_and_try_trim_to_wait_for_nothing(kind):
         with pool.try_allocate(64 * MIB, busy):
             gpu.keep_busy(busy)
             assert pool.try_allocate(1, other) is None
-        assert pool.try_allocate(65 * MIB) is None
+        assert (pool.try_allocate(64 * MIB, other), pool.try_allocate(64 * MIB)) == (None, None)
         assert (pool.try_trim_to(), gpu.is_busy(busy)) == (64 * MIB, True)
         assert pool.try_allocate(0).size == 0
         gpu.synchronize(busy)

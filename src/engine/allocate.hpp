@@ -79,12 +79,12 @@ class exhaustion {
     return search_with(lock);
   }
 
-  /// Only releasing plain allocations, and a limit that has moved, can make a search itself wait.
+  /// Only releasing plain allocations can make a search itself wait.
   void* search() CUPOOL_UNLOCKED {
     if (void* found = search_at_once()) return found;
+    if (cache_.can.releases_in_order || wanted_.may_wait == waiting::forbidden) return nullptr;
     pool_lock lock{cache_};
-    const bool may_help = !cache_.can.releases_in_order || cache_.store.has_limit_moved();
-    return may_help && wanted_.may_wait == waiting::allowed ? search_with(lock) : nullptr;
+    return search_with(lock);
   }
 
   /// The margin stands in for memory that only a wait would bring back. A graph would keep it, and a loose
@@ -180,8 +180,7 @@ inline void* allocate_or_null(engine& cache, CUstream stream, std::size_t bytes,
     wanted.stream = identify(stream);
   cache.reclaimers.run(reclaimer::occasion::miss);
   {
-    // A wait for other streams' returns comes only after a search. Plain allocations go back here, or never.
-    pool_lock lock{cache, cache.can.releases_in_order ? waiting::forbidden : for_work};
+    pool_lock lock{cache, for_work};
     shed_excess_now_and_then(cache, lock);
     // Before it refuses a request, the driver's pool takes the whole card, and waits for it.
     const bool is_record = wanted.size() > std::max(cache.store.peak_bytes(), driver_chunk);

@@ -42,7 +42,7 @@ inline void trim_source_to_limit(cache_core& cache, std::size_t margin) CUPOOL_U
 inline void shed_excess(engine& cache) CUPOOL_UNLOCKED {
   pool_lock lock{cache, waiting::forbidden};
   const segment_store& store = cache.store;
-  if (!store.has_limit_moved() && !cache.gauge.is_metered()) return;
+  if (!store.guards_limit_alone() && !cache.gauge.is_metered()) return;
   const auto excess = [&]() CUPOOL_LOCKED {
     return saturating_minus(store.counted_bytes(), segment_store::with_margin(store.limit()));
   };
@@ -53,7 +53,7 @@ inline void shed_excess(engine& cache) CUPOOL_UNLOCKED {
     cache.supplies->release(lock, excess(), waiting::forbidden);
     cache.meter.stop_if_within_limit();
   }
-  if (!store.has_limit_moved() || !cache.can.releases_in_order) return;
+  if (!store.guards_limit_alone() || !cache.can.releases_in_order) return;
   for (stream_heap& item : cache.heaps.all()) {
     if (!item.has_pending_return() && !item.fences.has_unreported()) continue;
     poll_fences(item);
@@ -65,7 +65,7 @@ inline void shed_excess(engine& cache) CUPOOL_UNLOCKED {
 /// The same at a miss, if the pool has the time.
 inline void shed_excess_now_and_then(engine& cache, pool_lock& lock) CUPOOL_LOCKED {
   cache.meter.stop_if_within_limit();
-  if ((!cache.store.has_limit_moved() && !cache.gauge.is_metered()) ||
+  if ((!cache.store.guards_limit_alone() && !cache.gauge.is_metered()) ||
       cache.meter.credit.balance() < sweep_cost)
     return;
   cache.meter.credit.spend(sweep_cost);

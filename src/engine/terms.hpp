@@ -20,6 +20,7 @@ struct cache_settings {
   bool caching = true;
   /// At first, the limit on all segments together.
   std::size_t limit = SIZE_MAX;
+  bool source_has_limit = true;
   /// At first, the limit on the segments that stay when they are idle.
   std::size_t threshold = SIZE_MAX;
   /// What the source keeps ready from the start.

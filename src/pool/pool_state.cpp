@@ -15,6 +15,7 @@ inline cache_settings cache_settings_for(const pool_settings& pool, bool keeps_a
   cache_settings result;
   result.caching = pool.caching;
   if (properties.max_pool_size != 0) result.limit = properties.max_pool_size;
+  result.source_has_limit = pool.kind != memory_kind::managed;
   // Plain allocations go back only at a trim or exhaustion.
   if (!keeps_all) result.threshold = properties.release_threshold;
   result.initial_size = properties.initial_pool_size;

@@ -29,6 +29,13 @@ class meanwhile {
   static inline void (*pause_)() = nullptr;
 };
 
+/// From the start, so that the driver knows the limit too, or only later.
+subject limited_to(std::size_t limit) {
+  subject made{{kind::device, true}, capped_at(GENERATE(true, false) ? limit : 0)};
+  made.pool().set_max_pool_size(limit);
+  return made;
+}
+
 void use_briefly(simulator::machine& machine, const subject& pool, CUstream stream, std::size_t bytes) {
   void* const p = pool.allocate(stream, bytes);
   machine.keep_busy(stream, 1);
@@ -47,7 +54,7 @@ void check_allocation(simulator::machine& machine, const subject& pool, std::siz
 
 TEST_CASE("an active stream does not keep a full pool from a dead stream's memory") {
   checked_machine machine;
-  const subject pool{{kind::device, true}, capped_at(1024 * MiB)};
+  const subject pool = limited_to(1024 * MiB);
   CUstream dead = machine.create_stream();
   CUstream active = machine.create_stream();
   void* const small = pool.allocate(active, 256);
@@ -63,7 +70,7 @@ TEST_CASE("an active stream does not keep a full pool from a dead stream's memor
 
 TEST_CASE("a stream that keeps freeing one large block does not keep its memory from a full pool") {
   checked_machine machine;
-  const subject pool{{kind::device, true}, capped_at(1024 * MiB)};
+  const subject pool = limited_to(1024 * MiB);
   CUstream active = machine.create_stream();
   use_briefly(machine, pool, active, 1000 * MiB);
   const meanwhile other{[&] { use_briefly(machine, pool, active, 2 * MiB); }};
@@ -72,7 +79,7 @@ TEST_CASE("a stream that keeps freeing one large block does not keep its memory 
 
 TEST_CASE("streams that keep freeing do not keep a full pool from a dead stream's memory") {
   checked_machine machine;
-  const subject pool{{kind::device, true}, capped_at(1024 * MiB)};
+  const subject pool = limited_to(1024 * MiB);
   std::vector<void*> small(1024);
   for (void*& block : small) block = pool.allocate(cpu, 256);
   const std::size_t rest = 1024 * MiB - pool.statistics().live_bytes - pool.statistics().cached_bytes;
@@ -97,7 +104,7 @@ TEST_CASE("streams that keep freeing do not keep a full pool from a dead stream'
 
 TEST_CASE("a stream that keeps freeing one block does not keep its whole segment from a full pool") {
   checked_machine machine;
-  const subject pool{{kind::device, true}, capped_at(64 * MiB)};
+  const subject pool = limited_to(64 * MiB);
   CUstream active = machine.create_stream();
   use_briefly(machine, pool, active, MiB);
   int steps = 0;
@@ -108,7 +115,7 @@ TEST_CASE("a stream that keeps freeing one block does not keep its whole segment
 
 TEST_CASE("a pool with a limit does not put finished memory behind the work of the stream that returns it") {
   checked_machine machine;
-  const subject pool{{kind::device, true}, capped_at(1024 * MiB)};
+  const subject pool = limited_to(1024 * MiB);
   CUstream stream = machine.create_stream();
   for (int i = 0; i < 2; ++i) use_briefly(machine, pool, stream, 10 * MiB);
   machine.synchronize(stream);
@@ -128,7 +135,7 @@ TEST_CASE("a pool with a limit does not put finished memory behind the work of t
 
 TEST_CASE("a full pool waits for the segment that another thread is getting") {
   checked_machine machine;
-  const subject pool{{kind::device, true}, capped_at(64 * MiB)};
+  const subject pool = limited_to(64 * MiB);
   std::optional<detail::segment_store::transit> in_transit;
   inside(pool, [&](auto& cache) CUPOOL_LOCKED { in_transit.emplace(cache.store, 60 * MiB); });
   int pauses = 0;
@@ -194,7 +201,7 @@ TEST_CASE(
 
 TEST_CASE("a full pool waits for a fence that another thread has yet to record, and not for the device") {
   checked_machine machine;
-  const subject pool{{kind::device, true}, capped_at(64 * MiB)};
+  const subject pool = limited_to(64 * MiB);
   CUstream stream = machine.create_stream();
   void* const p = pool.allocate(cpu, 64 * MiB);
   machine.keep_busy(stream, 100);
@@ -266,7 +273,7 @@ TEST_CASE("a full pool waits for a free that reached its stream after another th
 
 TEST_CASE("a busy stream that grows does not make a limited pool's idle memory wait for it") {
   checked_machine machine;
-  const subject pool{{kind::device, true}, capped_at(96 * MiB)};
+  const subject pool = limited_to(96 * MiB);
   CUstream idle = machine.create_stream();
   CUstream busy = machine.create_stream();
   use_briefly(machine, pool, idle, 64 * MiB);

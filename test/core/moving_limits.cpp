@@ -98,14 +98,16 @@ TEST_CASE("a pool gives up what it has beyond a lowered limit with no trim, once
   }));
 }
 
-TEST_CASE("a limit that was set later holds for memory that is on its way back to the driver") {
+TEST_CASE("a limit that the driver does not know holds for memory that is on its way back to it") {
   checked_rig gpu;
-  constexpr std::size_t limit = 256 * MiB;
-  const subject pool{{kind::device, GENERATE(true, false), backing::driver_pool}};
+  constexpr std::size_t limit = 128 * MiB;
+  const kind memory = GENERATE(kind::device, kind::managed);
+  const subject pool{if_supported({memory, GENERATE(true, false), backing::driver_pool}),
+                     capped_at(memory == kind::managed ? limit : 0)};
   pool.pool().set_max_pool_size(limit);
   for (std::size_t i = 0; i < 6; ++i) {
     CUstream stream = gpu.stream();
-    for (const std::size_t bytes : {(200 + i) * MiB, MiB}) {
+    for (const std::size_t bytes : {(100 + i) * MiB, MiB}) {
       void* const block = pool.allocate(stream, bytes);
       write_late(gpu, stream, block, MiB);
       pool.free(stream, block);
@@ -233,4 +235,29 @@ TEST_CASE("the handler learns the request's stream, and can spill on it with no 
   gpu.expect(stream, spilled, 32 * MiB, 1);
   pool.free(stream, hot);
   host.free(stream, spilled);
+}
+
+TEST_CASE("streams get hits in a pool whose scattered blocks keep it beyond a lowered limit") {
+  checked_rig gpu;
+  const subject pool = cached_device_pool();
+  CUstream first = gpu.stream();
+  std::vector<void*> blocks(4096);
+  for (void*& block : blocks) block = pool.allocate(first, 512 * KiB);
+  for (std::size_t i = 0; i < blocks.size(); i += 2) pool.free(first, std::exchange(blocks[i], nullptr));
+  pool.pool().set_max_pool_size(1536 * MiB);
+  std::vector<CUstream> streams(8);
+  for (CUstream& stream : streams) stream = gpu.stream();
+  int misses = 0;
+  for (int round = 0; round < 1000; ++round) {
+    for (CUstream stream : streams) {
+      void* const hit = pool.access().try_hit(stream, 4 * KiB);
+      misses += hit == nullptr ? 1 : 0;
+      void* const block = hit != nullptr ? hit : pool.allocate(stream, 4 * KiB);
+      if (pool.access().try_deallocate(stream, block)) continue;
+      ++misses;
+      pool.free(stream, block);
+    }
+  }
+  CHECK(misses < 1600);
+  for (void* block : blocks) pool.free(first, block);
 }

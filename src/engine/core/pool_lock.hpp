@@ -92,7 +92,7 @@ class CUPOOL_SCOPED_LOCK pool_lock {
     if (via == nullptr) return;
     use_stream_of(*via);
     via->note_return();
-    const bool is_logged = cache.store.has_limit_moved() && cache.store.limit() != SIZE_MAX;
+    const bool is_logged = cache.store.guards_limit_alone() && cache.store.limit() != SIZE_MAX;
     if (is_logged) cache.returns.add(*via, {item.base, item.size});
     if (traffic_needs_fence(cache, *via, item.size) || is_logged) fence(*via);
   }

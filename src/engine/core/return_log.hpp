@@ -1,7 +1,7 @@
 // The segments that went back to the source on a stream, and whose work may not have ended.
 //
 // The driver's pool grows rather than give them to another stream, up to the limit that it was made with.
-// Under any other limit, the engine must leave room for them itself.
+// Under any other limit, and in a managed pool, the engine must leave room for them itself.
 #pragma once
 
 #include <algorithm>
@@ -15,12 +15,10 @@ namespace detail {
 class return_log {
  public:
   [[nodiscard]] std::size_t bytes() const noexcept { return bytes_; }
-  /// How many entries it has ever had.
-  [[nodiscard]] std::uint64_t count() const noexcept { return count_; }
 
   void add(stream_heap& via, extent span) noexcept CUPOOL_LOCKED try {
     if (entries_.size() >= next_tidying_) forget_finished();
-    entries_.push_back({&via, via.epoch(), span, ++count_});
+    entries_.push_back({&via, via.epoch(), span});
     bytes_ += span.size;
     // The source joins one stream's neighbours too.
     extent& added = entries_.back().span;
@@ -43,19 +41,13 @@ class return_log {
     return true;
   }
 
-  /// Polls their fences, and gives the bytes that a wait could still free among the first `count` entries.
-  std::size_t pending_among(std::uint64_t count) noexcept CUPOOL_LOCKED {
-    std::size_t pending = 0;
-    const stream_heap* stalled = nullptr;
+  /// Drops those whose fences have completed.
+  void poll() noexcept CUPOOL_LOCKED {
+    const stream_heap* polled = nullptr;
     for (const entry& one : entries_) {
-      if (one.number > count) break;
-      if (!one.has_finished() && one.via != stalled && poll_fences(*one.via) != CUDA_SUCCESS) return 0;
-      if (one.has_finished() || one.epoch > one.via->fences.fenced()) continue;
-      stalled = one.via;
-      pending += one.span.size;
+      if (!one.has_finished() && std::exchange(polled, one.via) != one.via) poll_fences(*one.via);
     }
     forget_finished();
-    return pending;
   }
 
  private:
@@ -66,7 +58,6 @@ class return_log {
     stream_heap* via;
     std::uint64_t epoch;
     extent span;
-    std::uint64_t number;
 
     [[nodiscard]] bool has_finished() const noexcept CUPOOL_LOCKED {
       return span.size == 0 || epoch <= via->finished_epoch();
@@ -96,7 +87,6 @@ class return_log {
   std::deque<entry> entries_;
   std::size_t bytes_ = 0;
   std::size_t next_tidying_ = 0;
-  std::uint64_t count_ = 0;
 };
 
 }  // namespace detail

@@ -54,11 +54,11 @@ class segment_store {
 
   /// The pool's `max_pool_size`.
   [[nodiscard]] std::size_t limit() const noexcept { return limit_; }
-  /// If so, the source does not enforce it.
-  [[nodiscard]] bool has_limit_moved() const noexcept { return has_limit_moved_; }
+  /// Whether the source does not enforce it: it has moved, or the source never did.
+  [[nodiscard]] bool guards_limit_alone() const noexcept { return guards_limit_alone_; }
 
   void set_limit(std::size_t bytes) noexcept {
-    has_limit_moved_ = has_limit_moved_ || bytes != limit_;
+    guards_limit_alone_ = guards_limit_alone_ || bytes != limit_;
     highest_limit_ = std::max(highest_limit_, limit_ = bytes);
     capacity = std::min(limit_, most_growth_);
   }
@@ -248,7 +248,7 @@ class segment_store {
   const cache_settings& settings_;
   const std::atomic<std::size_t>* const shared_;
   std::size_t limit_ = settings_.limit, highest_limit_ = limit_, most_growth_ = SIZE_MAX;
-  bool has_limit_moved_ = false;
+  bool guards_limit_alone_ = limit_ != SIZE_MAX && !settings_.source_has_limit;
   segment_observer* observer_ = nullptr;
   map segments_;
   map returning_;

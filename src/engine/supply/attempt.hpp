@@ -77,8 +77,7 @@ class attempt {
     fresh.size = round_up(bytes, granule);
     fresh.kind = kind;
     fresh.one_off = outlook == reuse::unlikely;
-    if (fresh.size > cache.store.room() || !await_returns(fresh.size) || fresh.size > cache.store.room())
-      return nullptr;
+    if (fresh.size > cache.store.room() || !fits_beside_returns(fresh.size)) return nullptr;
     CUstream stream = eager_heap() != nullptr ? heap_->stream : nullptr;
     const std::uintptr_t base = fresh.base = acquire(bytes, stream);
 
@@ -108,21 +107,14 @@ class attempt {
     return cache.heaps.synchronous();
   }
 
-  /// Waits until the source can have `size` bytes more beside what `return_log` has. False if it may not
-  /// wait. Later returns do not count, so that busy streams cannot keep it waiting for good.
-  bool await_returns(std::size_t size) CUPOOL_LOCKED {
+  /// Whether the source can have `size` bytes more beside what `return_log` has.
+  bool fits_beside_returns(std::size_t size) CUPOOL_LOCKED {
     return_log& returns = cache.returns;
     if (returns.bytes() == 0 || returns.take_back(*heap_, size)) return true;
-    const auto fits = [&](std::size_t pending) CUPOOL_LOCKED {
-      return pending <= saturating_minus(segment_store::with_margin(cache.store.capacity),
-                                         cache.store.counted_bytes() + size);
-    };
-    if (fits(returns.bytes())) return true;
-    for (const std::uint64_t earlier = returns.count(); !fits(returns.pending_among(earlier));) {
-      if (lock.may_wait == waiting::forbidden) return false;
-      unlocked([] { require_driver_usable(), pause_for_gpu(); });
-    }
-    return true;
+    const std::size_t room = saturating_minus(segment_store::with_margin(cache.store.capacity),
+                                              cache.store.counted_bytes() + size);
+    if (returns.bytes() > room) returns.poll();
+    return returns.bytes() <= room;
   }
 
   /// With the mutex released: a gibibyte of pinned memory takes a quarter of a second.
