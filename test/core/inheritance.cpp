@@ -120,7 +120,8 @@ TEST_CASE("a new stream with an old handle follows nothing that the old one did"
   all.gpu.destroy(all.second);
   CUstream heir = all.gpu.stream();
   void* const other = all.written(heir, 4, lot / 2);
-  CHECK(!overlap(other, freed, lot));
+  for (const std::size_t offset : {std::size_t{0}, lot / 2})
+    CHECK(!overlap(other, static_cast<const char*>(freed) + offset, lot / 2));
   all.check_and_free(heir, other, 4, lot / 2);
   all.pool.free(cpu, part);
   all.finish();
