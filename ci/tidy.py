@@ -158,6 +158,8 @@ def main() -> int:
             flags = [*flags, "-xcuda", "--cuda-host-only", f"--cuda-path={cuda}", "-nocudalib"]
             flags += ["--offload-arch=sm_90", "-Wno-unknown-cuda-version"]
             flags.append(f"-isystem{cuda}/include/cccl")  # nvcc adds this one by itself.
+        if source.name == "cuco.cu":  # cuCollections asks for nvcc.
+            flags += ["-D__CUDACC_VER_MAJOR__=13", "-D__CUDACC_VER_MINOR__=0", "-D__CUDACC_EXTENDED_LAMBDA__"]
         return [*flags, *WARNINGS] if source.is_relative_to(BENCHMARKS) else flags
 
     def count_failures(batch: list[Path]) -> int:

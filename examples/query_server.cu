@@ -12,7 +12,6 @@
 #include <future>
 #include <string>
 #include <thread>
-#include <vector>
 
 #include <cupool/cupool.hpp>
 #include <cupool/thrust.hpp>
@@ -42,12 +41,13 @@ class result_store {
     example::check(
         cudaMemcpyAsync(copy.data(), cold.data(), cold.size_bytes(), cudaMemcpyDefault, cold.stream().get()));
     on_device_.pop_front();
-    ++spilled;
     return true;
   }
 
+  std::size_t spilled() const { return on_host_.size(); }
+
   bool are_all_sorted(const example::stream& stream) {
-    while (spill_oldest()) --spilled;
+    while (spill_oldest()) continue;
     stream.synchronize();
     for (const column& result : on_host_) {
       for (std::size_t row = 0; row < result.size(); ++row) {
@@ -90,6 +90,7 @@ struct worker {
       }
       ++number;
     }
+    spilled += static_cast<int>(results.spilled());
     return results.are_all_sorted(stream);
   }
 };
@@ -112,9 +113,9 @@ int main() {
       return false;
     });
 
-    std::vector<std::future<bool>> running;
+    std::array<std::future<bool>, workers> running;
     for (std::size_t i = 0; i < team.size(); ++i)
-      running.push_back(std::async(std::launch::async, &worker::serve, &team[i], std::cref(tenants[i % 2])));
+      running[i] = std::async(std::launch::async, &worker::serve, &team[i], std::cref(tenants[i % 2]));
     bool correct = true;
     for (std::future<bool>& one : running) correct = one.get() && correct;
 

@@ -5,6 +5,7 @@
 #include <core/simulated.hpp>
 #include <functional>
 #include <src/driver/plain_calls.hpp>
+#include <src/driver/virtual_memory.hpp>
 #include <thread>
 
 using namespace cupool;

@@ -1,8 +1,8 @@
 // Limits that change while a pool runs, and what a handler learns of a request.
 #include <atomic>
 #include <core/steps.hpp>
-#include <src/driver/plain_calls.hpp>
 #include <src/driver/stream.hpp>
+#include <src/driver/virtual_memory.hpp>
 #include <thread>
 
 using namespace cupool;

@@ -256,7 +256,8 @@ TEST_CASE("any name gives a label of one line, which tells scopes apart") {
   const std::string name = std::string(199, 'x') + "\u00e9" + std::string(100'000, 'y');
   const scoped_subject query{scoped_subject{pool, name}, name};
   const std::string cut = std::string(199, 'x') + "...";
-  CHECK((query.scope.name() == name && label_in_snapshot(query) == cut + "/" + cut));
+  const std::string label = cut + "/" + cut;
+  CHECK((query.scope.name() == name && label_in_snapshot(query) == label));
   query.scope.set_limit(0);
   const out_of_memory error = refusal_of(query, cpu, 1);
   CHECK(error.scope() == name);
