@@ -231,12 +231,12 @@ def test_the_limit_of_a_pool_in_use_can_move():
         _native.set_max_pool_size(SIZE)
         allocate(SIZE)
         with pytest.raises(cupool.OutOfMemoryError):
-            allocate(512)
+            _native.allocate(0, 512, 0)
         _native.set_max_pool_size(50.0)
         free(allocate(512))
         _native.set_max_pool_size(SIZE)
         with pytest.raises(cupool.OutOfMemoryError):
-            allocate(512)
+            _native.allocate(0, 512, 0)
 
 
 def test_a_trace_holds_what_happened_between_its_start_and_stop(tmp_path):

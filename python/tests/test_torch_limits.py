@@ -147,3 +147,18 @@ def test_an_absurd_request_raises_out_of_memory_and_the_program_goes_on():
         with runs_out_of_memory():
             empty(size)
     assert value_of(block(1, 3)) == 3
+
+
+def test_a_later_install_moves_the_limit_and_the_pool_shrinks_to_it():
+    cupool.torch.install(max_pool_size=256 * MIB)
+    kept = block(64, 7)
+    with runs_out_of_memory():
+        block(1024)
+    cupool.torch.install(max_pool_size="50%")
+    assert len([block(512) for _ in range(8)]) == 8
+    cupool.torch.install(max_pool_size=512 * MIB)
+    with runs_out_of_memory():
+        block(512)
+    for _ in range(100):
+        assert value_of(block(64, 1)) == 1
+    assert (cupool.statistics().reserved_bytes <= 640 * MIB, value_of(kept)) == (True, 7)
