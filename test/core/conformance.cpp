@@ -62,7 +62,10 @@ TEMPLATE_TEST_CASE("both generations of method names and the erased reference re
   free_through(r, stream, p[2]);
   r.deallocate_async(p[5], 100, 256, stream);
   gpu.synchronize(stream);
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
   r.deallocate(p[3], 100, 256);
+#pragma GCC diagnostic pop
   r.deallocate_sync(p[4], 100, 512);
   CHECK(r.pool().statistics().live_bytes == 0);
 
