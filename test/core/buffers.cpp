@@ -138,6 +138,23 @@ TEST_CASE("on pages, a buffer that doubles reserves little more than its last si
   check_new_owner(gpu, pool, gpu.stream(), 32 * MiB);
 }
 
+TEST_CASE("on pages, a block that moves keeps both ends, which share their pages with its neighbours") {
+  checked_rig gpu;
+  const subject pool = cached_pool_on(backing::pages);
+  CUstream stream = gpu.stream();
+  constexpr std::size_t beside = 33 * MiB, before = 200 * MiB;
+  pool.free(stream, pool.allocate(stream, before + 2 * beside));
+  void* const below = pool.allocate(stream, beside);
+  void* block = pool.allocate(stream, before);
+  void* const above = pool.allocate(stream, beside);
+  gpu.write(stream, block, before, 5);
+  const void* const old = block;
+  REQUIRE(pool.resize(stream, block, before, 2 * before));
+  CHECK(block != old);
+  gpu.expect(stream, block, before, 5);
+  for (void* live : {below, block, above}) pool.free(stream, live);
+}
+
 TEST_CASE("on pages, a buffer grows to nearly all of a limit, and a refusal leaves it whole") {
   checked_rig gpu;
   const subject pool = cached_pool_on(backing::pages, capped_at(256 * MiB));

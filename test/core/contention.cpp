@@ -30,6 +30,19 @@ class meanwhile {
   static inline void (*pause_)() = nullptr;
 };
 
+/// Leaves a pool only `room` to grow.
+class full_card {
+ public:
+  explicit full_card(std::size_t room)
+      : ballast_{detail::allocate_on_device(detail::read_device_memory().free - room)} {}
+  full_card(const full_card&) = delete;
+  full_card& operator=(const full_card&) = delete;
+  ~full_card() { detail::try_free_on_device(ballast_); }
+
+ private:
+  std::uintptr_t ballast_;
+};
+
 /// From the start, so that the driver knows the limit too, or only later.
 subject limited_to(std::size_t limit) {
   subject made{{kind::device, true}, capped_at(GENERATE(true, false) ? limit : 0)};
@@ -84,8 +97,7 @@ TEST_CASE("streams that keep freeing do not keep a full pool from a dead stream'
   std::vector<void*> small(1024);
   for (void*& block : small) block = pool.allocate(cpu, 256);
   const std::size_t rest = 1024 * MiB - pool.statistics().live_bytes - pool.statistics().cached_bytes;
-  // The card has no room for a margin.
-  const std::uintptr_t ballast = detail::allocate_on_device(detail::read_device_memory().free - 992 * MiB);
+  const full_card no_margin{992 * MiB};
   CUstream dead = machine.create_stream();
   for (int i = 0; i < 200; ++i) use_briefly(machine, pool, dead, MiB);
   machine.destroy_stream(dead);
@@ -100,7 +112,6 @@ TEST_CASE("streams that keep freeing do not keep a full pool from a dead stream'
   CHECK(machine.calls("cuCtxSynchronize") == 1);
   CHECK(small.size() > 512);  // It did not just wait for them to run out.
   for (void* block : small) pool.free(cpu, block);
-  detail::try_free_on_device(ballast);
 }
 
 TEST_CASE("a stream that keeps freeing one block does not keep its whole segment from a full pool") {
@@ -108,6 +119,7 @@ TEST_CASE("a stream that keeps freeing one block does not keep its whole segment
   const subject pool = limited_to(64 * MiB);
   CUstream active = machine.create_stream();
   use_briefly(machine, pool, active, MiB);
+  const full_card no_margin{32 * MiB};
   int steps = 0;
   const meanwhile other{[&] { ++steps, use_briefly(machine, pool, active, 256); }};
   check_allocation(machine, pool, 64 * MiB - 512 * KiB);
