@@ -112,6 +112,11 @@ class basic_resource {
       : parts_{pool, meaning, std::move(scope)} {}
   basic_resource(pool_ref&& pool, null_stream meaning) noexcept : parts_{std::move(pool), meaning} {}
 
+  /// It copies no handle, whose count all of a tenant's threads share.
+  [[nodiscard]] scope_ref::figures read_scope() const noexcept {
+    return parts_.has_own_scope() ? parts_.scope.read() : scope_ref::figures{};
+  }
+
   /// Its blocks count in a new scope from now on, inside the one that it had.
   void enter_scope(std::string_view name, std::size_t limit) {
     parts_.scope = open_scope(ref(), std::move(parts_.scope), name, limit);

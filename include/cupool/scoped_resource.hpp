@@ -22,13 +22,13 @@ class scoped_resource : public Resource {
   }
 
   /// Valid while the scope has a copy.
-  [[nodiscard]] std::string_view name() const noexcept { return scope_of(*this).read().name; }
+  [[nodiscard]] std::string_view name() const noexcept { return this->read_scope().name; }
 
   // With the scopes inside it. Each block counts as a multiple of 256 bytes.
-  [[nodiscard]] std::size_t live_bytes() const noexcept { return scope_of(*this).read().live; }
-  [[nodiscard]] std::size_t peak_live_bytes() const noexcept { return scope_of(*this).read().peak; }
+  [[nodiscard]] std::size_t live_bytes() const noexcept { return this->read_scope().live; }
+  [[nodiscard]] std::size_t peak_live_bytes() const noexcept { return this->read_scope().peak; }
 
-  [[nodiscard]] std::size_t limit() const noexcept { return scope_of(*this).read().limit; }
+  [[nodiscard]] std::size_t limit() const noexcept { return this->read_scope().limit; }
   /// Below the live bytes, it refuses every request until enough have been freed.
   void set_limit(std::size_t bytes) const noexcept { scope_of(*this).set_limit(bytes); }
 };

@@ -37,7 +37,7 @@ class plain_memory {
   ///
   /// It takes over the memory of `parts`, for which it must be able to join. A copy cannot span two
   /// registrations, and ending one waits for the device. So theirs stay, unused, until the next release.
-  std::uintptr_t allocate(std::size_t bytes, const std::vector<extent>& parts = {}) CUPOOL_UNLOCKED {
+  std::uintptr_t allocate(std::size_t bytes, const std::vector<extent>& parts) CUPOOL_UNLOCKED {
     const std::vector<extent> reused = mappings_of(parts);
     table made{{0, {}}};
     table::node_type entry = made.extract(made.begin());

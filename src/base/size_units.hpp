@@ -17,14 +17,26 @@ namespace detail {
 
 inline constexpr const char* size_examples = "1048576, 512MiB or 1.5GiB";
 
-/// A number above 0 and up to 100, and a percent sign. Empty for anything else.
-inline std::optional<double> parse_percentage(std::string_view text) {
+struct quantity {
+  double value = 0;
+  std::string unit;
+};
+
+/// Empty unless it is a number and one word.
+inline std::optional<quantity> parse_quantity(std::string_view text) {
   std::istringstream in{std::string{text}};
   in.imbue(std::locale::classic());
-  double value = 0;
-  std::string unit, rest;
-  if (!(in >> value >> unit) || in >> rest || unit != "%" || value <= 0 || value > 100) return std::nullopt;
-  return value;
+  quantity read;
+  std::string rest;
+  if (!(in >> read.value >> read.unit) || in >> rest) return std::nullopt;
+  return read;
+}
+
+/// A number above 0 and up to 100, and a percent sign. Empty for anything else.
+inline std::optional<double> parse_percentage(std::string_view text) {
+  const std::optional<quantity> read = parse_quantity(text);
+  if (!read || read->unit != "%" || read->value <= 0 || read->value > 100) return std::nullopt;
+  return read->value;
 }
 
 /// Whole bytes, or a number and a unit in either case. K or KiB, up to T or TiB, are powers of 1024, and KB
@@ -35,11 +47,9 @@ inline std::optional<std::uint64_t> parse_size(std::string_view text) {
   if (const auto [stop, error] = std::from_chars(begin, end, whole); stop == end && error == std::errc{})
     return whole;
 
-  std::istringstream in{std::string{text}};
-  in.imbue(std::locale::classic());
-  double value = -1;
-  std::string unit, rest;
-  if (!(in >> value >> unit) || in >> rest) return std::nullopt;
+  std::optional<quantity> read = parse_quantity(text);
+  if (!read) return std::nullopt;
+  auto& [value, unit] = *read;
   std::transform(unit.begin(), unit.end(), unit.begin(), [](unsigned char c) { return std::tolower(c); });
   double bytes = unit == "b" ? value : -1, binary = 1, decimal = 1;
   for (const std::string letter : {"k", "m", "g", "t"}) {

@@ -30,7 +30,7 @@ inline void warm_up(engine& cache) CUPOOL_UNLOCKED {
 class exhaustion {
  public:
   exhaustion(engine& cache, const request& wanted) noexcept
-      : cache_{cache}, wanted_{wanted}, may_wait_{is_eager() ? wanted.may_wait : waiting::forbidden} {}
+      : cache_{cache}, wanted_{wanted}, may_wait_{wanted.is_eager() ? wanted.may_wait : waiting::forbidden} {}
 
   void* run() CUPOOL_UNLOCKED {
     const profiler_range range{"reclaim"};
@@ -53,12 +53,10 @@ class exhaustion {
     void* const found = search();
     return found != nullptr
                ? found
-               : take_from_neighbours(is_eager() ? trim_depth::everything : trim_depth::finished);
+               : take_from_neighbours(wanted_.is_eager() ? trim_depth::everything : trim_depth::finished);
   }
 
  private:
-  [[nodiscard]] bool is_eager() const noexcept { return !wanted_.stream || wanted_.stream->eager(); }
-
   void* search_with(pool_lock& lock) CUPOOL_LOCKED {
     const live_meter::admission admitted{cache_.meter, wanted_.size()};
     if (!admitted) return nullptr;
@@ -92,7 +90,7 @@ class exhaustion {
   [[nodiscard]] bool may_take_margin() const CUPOOL_UNLOCKED {
     {
       const pool_guard guard{cache_};
-      if (cache_.store.limit() == SIZE_MAX || !cache_.settings.caching || !is_eager() ||
+      if (cache_.store.limit() == SIZE_MAX || !cache_.settings.caching || !wanted_.is_eager() ||
           cache_.heaps.has_loose_frees())
         return false;
       if (!cache_.can.releases_in_order && cache_.supplies->keeps_memory()) return true;

@@ -12,7 +12,6 @@ namespace detail {
 
 /// Threads that keep taking the room from each other would lose their speed. So once they have used up their
 /// exact recounts, no mark is lowered, and brief peaks can pass unseen until a count passes its mark again.
-
 void live_gauge::recount() noexcept {
   if (counting_.exchange(true, std::memory_order_acquire)) return;
   if (const unsigned riser = riser_.exchange(nobody); riser != nobody) {

@@ -68,7 +68,6 @@ inline bool grow_block(engine& cache, block* item, const request& added, void*& 
                         added.bytes);
     result = try_once(pressure::exhaustion);
   }
-
   return result == block_growth::done;
 }
 

@@ -43,10 +43,13 @@ inline bool trim_source(engine& cache, std::size_t keep,
     cache.supplies->forget_peak();
     cache.store.reset_peak();
   }
-  const bool waits = for_releases == waiting::allowed;
-  if (waits) await_returns(cache);
-  waits ? cache.source->trim_to(keep) : cache.source->try_trim_to(keep);
-  if (waits) cache.reclaimers.await(reclaimer::occasion::released_pages);
+  if (for_releases == waiting::allowed) {
+    await_returns(cache);
+    cache.source->trim_to(keep);
+    cache.reclaimers.await(reclaimer::occasion::released_pages);
+  } else {
+    cache.source->try_trim_to(keep);
+  }
   const std::optional<memory_source::reservation> left = cache.source->usage();
   return left && left->bytes <= keep;
 }

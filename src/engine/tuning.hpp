@@ -200,6 +200,8 @@ inline constexpr int pauses_for_pages = 1000;
 /// A free tries each step this often, so that one passing failure does not cost a wait for the device later.
 inline constexpr int tries_in_a_free = 2;
 
+// A metered pool.
+
 /// What hits may allocate between two misses of a metered pool, which are its chances to get back within its
 /// limit.
 inline constexpr std::size_t most_headroom = 128 * mebibyte;

@@ -16,6 +16,15 @@
 CUPOOL_BEGIN_NAMESPACE
 namespace ipc::detail {
 
+/// A broken context makes cleaning up both impossible and needless.
+template <class Calls>
+void clean_up_in(service_context& service, Calls calls) noexcept try {
+  const driver_scope scope{service};
+  calls();
+} catch (const std::exception&) {
+  return;
+}
+
 /// As nvidia-smi and CUDA_VISIBLE_DEVICES spell it.
 inline std::string gpu_name(const uuid& id) {
   std::string name = "GPU";
@@ -88,7 +97,7 @@ class pool_import {
     if (!driver_usable()) return;
     const std::lock_guard lock{imports().mutex};
     if (--entry_->users != 0) return;
-    in_context([&] {
+    clean_up_in(entry_->service, [&] {
       // The next pool at this address would inherit the peers.
       for (const int peer : entry_->granted) {
         if (entry_->record.memory == memory_kind::device)
@@ -147,15 +156,6 @@ class pool_import {
       throw;
     }
     return entry;
-  }
-
-  /// For cleaning up, which a broken context makes both impossible and needless.
-  template <class Calls>
-  void in_context(Calls calls) const noexcept try {
-    const driver_scope scope{entry_->service};
-    calls();
-  } catch (const std::exception&) {
-    return;
   }
 
   import_table::pool_entry* entry_;
@@ -218,7 +218,7 @@ class segment_import {
 
   void drop() noexcept {
     if (--entry_->users != 0) return;
-    if (entry_->base != 0) pool_->in_context([&] { free_imported(entry_->base); });
+    if (entry_->base != 0) clean_up_in(pool_->entry_->service, [&] { free_imported(entry_->base); });
     pool_->entry_->segments.erase(id_);
   }
 

@@ -44,7 +44,8 @@ class page_imports {
   /// The request can overtake the message that opens the grant.
   void end_grant(std::uint64_t id) {
     if (id > newest_grant_) ended_early_.insert(id);
-    in_context([&] {
+    if (!service_) return;
+    clean_up_in(*service_, [&] {
       forget_released();
       if (const auto found = addresses_.find(id); found != addresses_.end())
         end_grants_in({found->second, 1});
@@ -53,7 +54,8 @@ class page_imports {
 
   /// For when no more buffers will come. It leaves the pages of those that are not released.
   void end_all_grants() noexcept {
-    in_context([&] {
+    if (!service_) return;
+    clean_up_in(*service_, [&] {
       granted_.clear();
       addresses_.clear();
       forget_released();
@@ -116,16 +118,6 @@ class page_imports {
     const auto found = uses_.find(slot);
     expect(found != uses_.end(), "its sender has taken it back");
     return found->second;
-  }
-
-  /// For cleaning up, which a broken context makes both impossible and needless.
-  template <class Calls>
-  void in_context(Calls calls) noexcept try {
-    if (!service_) return;
-    const driver_scope scope{*service_};
-    calls();
-  } catch (const std::exception&) {
-    return;
   }
 
   void forget_released() noexcept {

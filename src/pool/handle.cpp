@@ -6,7 +6,6 @@
 #include <iterator>
 
 #include "../backing/pool_source.hpp"
-
 #include "dedicated.hpp"
 #include "pool_state.hpp"
 #include "rules.hpp"

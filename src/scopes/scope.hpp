@@ -5,7 +5,6 @@
 #include <atomic>
 #include <cupool/detail/base/block_tag.hpp>
 #include <cupool/detail/base/sizes.hpp>
-
 #include <mutex>
 #include <optional>
 #include <string>

@@ -30,7 +30,6 @@ void scope_ref::drop_handle() const noexcept {
 }
 
 scope_ref::figures scope_ref::read() const noexcept {
-  if (!*this) return {};
   const scope& held = scope_table::find(tag_);
   const std::size_t live = held.live();
   return {held.name(), live, std::max(live, held.peak()), held.limit()};

@@ -16,6 +16,8 @@ struct request {
   std::optional<stream_identity> stream;
   waiting may_wait = waiting::allowed;
 
+  /// It is in no capture.
+  [[nodiscard]] bool is_eager() const noexcept { return !stream || stream->eager(); }
   [[nodiscard]] std::size_t size() const noexcept { return round_up(bytes, granule); }
   [[nodiscard]] std::size_t padded() const noexcept { return padded_size(size(), alignment); }
 };

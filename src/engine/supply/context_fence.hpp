@@ -167,8 +167,7 @@ inline bool is_worth_a_context_fence(cache_core& cache, const stream_heap* askin
 /// For a miss. Says whether it released the mutex.
 inline bool fence_contexts_in(attempt& current) CUPOOL_LOCKED {
   const request& wanted = current.wanted;
-  if (wanted.may_wait == waiting::forbidden || (wanted.stream && !wanted.stream->eager()) ||
-      !fence_contexts(current.lock))
+  if (wanted.may_wait == waiting::forbidden || !wanted.is_eager() || !fence_contexts(current.lock))
     return false;
   current.find_heap_again();
   return true;

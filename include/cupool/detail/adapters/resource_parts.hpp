@@ -34,14 +34,15 @@ struct resource_parts {
 
   CUPOOL_DETAIL_ANY_CALLER CUPOOL_INLINE ~resource_parts() { forget_unlike_scope(); }
 
-  /// Empty for a resource of an unlike build.
+  /// False for a resource of an unlike build.
+  [[nodiscard]] CUPOOL_INLINE bool has_own_scope() const noexcept { return scope && ref_of(pool).is_ours(); }
   [[nodiscard]] CUPOOL_INLINE scope_ref own_scope() const noexcept {
-    return scope && ref_of(pool).is_ours() ? scope : scope_ref{};
+    return has_own_scope() ? scope : scope_ref{};
   }
 
  private:
   CUPOOL_INLINE void forget_unlike_scope() noexcept {
-    if (scope && !ref_of(pool).is_ours()) scope.forget();
+    if (!has_own_scope()) scope.forget();
   }
 };
 

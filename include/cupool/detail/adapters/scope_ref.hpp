@@ -39,6 +39,7 @@ class scope_ref {
   explicit operator bool() const noexcept { return tag_ != block_tag::none; }
   [[nodiscard]] block_tag tag() const noexcept { return tag_; }
 
+  /// It is not empty.
   [[nodiscard]] CUPOOL_API figures read() const noexcept;
   CUPOOL_API void set_limit(std::size_t bytes) const noexcept;
 

@@ -68,9 +68,9 @@ class pool_ref {
   bool operator==(const pool_ref& other) const noexcept { return pool_ == other.pool_; }
 
  private:
-  CUPOOL_INLINE static pool_mark* stand_in() noexcept {
-    return &unlike_pool;
-  }  // Device code could not name it.
+  /// The copy is compiled for the device too, where it could not name a host variable.
+  CUPOOL_INLINE static pool_mark* stand_in() noexcept { return &unlike_pool; }
+
   [[nodiscard]] CUPOOL_INLINE pool_front& front() const noexcept { return *static_cast<pool_front*>(pool_); }
 
   pool_mark* pool_ = nullptr;
