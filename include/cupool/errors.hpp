@@ -36,6 +36,11 @@ struct full_scope {
   std::size_t live, limit;
 };
 
+struct full_memory {
+  const char *action, *place, *advice;
+  std::size_t room;
+};
+
 }  // namespace detail
 
 /// A pool could not serve a request even after reclaiming everything idle, or a scope's limit had no room for
@@ -74,6 +79,15 @@ class CUPOOL_VISIBLE out_of_memory : public std::bad_alloc {
                   "%s. Free some of its blocks, or raise its limit.",
                   size_text(requested).data(), cut != 0 ? "..." : "", &full.label[cut],
                   size_text(full.live).data(), size_text(full.limit).data());
+  }
+
+  /// For a sleep or a wake. The figures below `requested_bytes` are zero.
+  out_of_memory(std::size_t requested, const detail::full_memory& full) noexcept
+      : requested_{requested}, live_{0}, stream_{nullptr} {
+    std::snprintf(message_.data(), message_.size(),
+                  "cupool: out of memory: to %s takes %s, but %s has room for %s. %s", full.action,
+                  detail::size_text(requested).data(), full.place, detail::size_text(full.room).data(),
+                  full.advice);
   }
 
   [[nodiscard]] const char* what() const noexcept override { return message_.data(); }

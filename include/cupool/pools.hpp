@@ -47,6 +47,20 @@ class memory_pool_base {
   /// lower limit goes back as far as `try_trim_to` can release it, now and at later calls.
   CUPOOL_API void set_max_pool_size(std::size_t bytes) const;
 
+  /// For a pool on pages: waits for the device, and releases all of the pool's memory there. Its addresses
+  /// stay reserved. Until `wake`, blocks can be freed, but neither used nor allocated.
+  ///
+  /// If the host has no room for the contents, it throws `out_of_memory`, and the pool stays awake.
+  CUPOOL_API void sleep(contents what = contents::keep) const;
+
+  /// Puts device memory behind the same addresses, and moves overflow there as far as it fits. No other
+  /// thread may use the pool's blocks meanwhile.
+  ///
+  /// If the device has no room, it throws `out_of_memory`, and the pool stays asleep.
+  CUPOOL_API void wake(backups afterwards = backups::release) const;
+
+  [[nodiscard]] CUPOOL_API bool is_asleep() const;
+
   template <int Id, class Value, bool Settable>
   [[nodiscard]] Value attribute(detail::pool_attribute<Id, Value, Settable>) const {
     return static_cast<Value>(read_attribute(static_cast<CUmemPool_attribute>(Id)));

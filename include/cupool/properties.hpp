@@ -33,6 +33,12 @@ enum class backing {
 
 enum class peer_access { read_write, read_only };
 
+/// What a sleep does with the data in a pool's blocks.
+enum class contents { keep, discard };
+
+/// What a wake does with the host memory that had the data. If that stays, it is pinned for the next round.
+enum class backups { release, keep };
+
 struct memory_pool_properties {
   /// Reserved when the pool is created.
   std::size_t initial_pool_size = 0;
@@ -46,6 +52,10 @@ struct memory_pool_properties {
   bool cache = true;
   /// One that is named here and cannot serve the pool is refused.
   cupool::backing backing = cupool::backing::automatic;
+  /// The most host memory that may stand in for device memory when a request would otherwise throw. It needs
+  /// `backing::pages`, and chooses that. With 0, `CUPOOL_OVERFLOW_SIZE` decides, and by default there is
+  /// none.
+  std::size_t overflow_size = 0;
 };
 
 struct numa_node {
@@ -83,6 +93,7 @@ struct pool_statistics {
   std::uint64_t driver_calls =
       0;  ///< Allocations and frees that reached the driver pool, and pages mapped or unmapped.
   std::size_t peak_live_bytes = 0;  ///< Reset by setting `attributes::used_mem_high` to 0.
+  std::size_t host_bytes = 0;       ///< Of the live bytes: overflowed, or kept during a sleep.
 };
 
 namespace detail {

@@ -28,6 +28,7 @@ struct block_info {
   /// Of a live block: the names of its scope's ancestors and of that scope, between slashes. Empty if it has
   /// none.
   std::string scope{};
+  std::size_t host_bytes = 0;  ///< Of a live block: overflowed, or kept during a sleep.
 };
 
 /// One allocation from the driver pool, or one stretch of mapped pages.
@@ -41,6 +42,7 @@ struct segment_info {
 
 struct pool_snapshot {
   std::vector<segment_info> segments;  ///< By address, as are their blocks.
+  bool is_asleep = false;
 
   /// The blocks that are allocated and not freed, largest first.
   [[nodiscard]] CUPOOL_API std::vector<block_info> outstanding() const;

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <memory>
+#include <optional>
 
 #include "../base/mutex.hpp"
 #include "../driver/virtual_memory.hpp"
@@ -12,15 +13,21 @@ namespace detail {
 
 /// Counts in `total` for as long as it lives.
 class page {
+  const std::shared_ptr<const void> loans_ = std::make_shared<char>();  // Comes first, since it can fail.
+
  public:
   const std::size_t size;
   const page_handle handle;
+  const bool is_on_host;
+  std::atomic<std::size_t>& total;
 
-  page(const CUmemAllocationProp& wanted, std::size_t bytes, std::atomic<std::size_t>& total) CUPOOL_UNLOCKED
+  page(const CUmemAllocationProp& wanted, std::size_t bytes,
+       std::atomic<std::size_t>& counter) CUPOOL_UNLOCKED
       : size{bytes},
         handle{create_page(wanted, bytes)},
-        total_{total} {
-    total_ += size;
+        is_on_host{wanted.location.type != CU_MEM_LOCATION_TYPE_DEVICE},
+        total{counter} {
+    total += size;
   }
   page(const page&) = delete;
   page& operator=(const page&) = delete;
@@ -29,7 +36,7 @@ class page {
   ~page() {
     const relaxed_capture relaxed;
     release_page(handle);
-    total_ -= size;
+    total -= size;
   }
 
   /// Something of its exporter's, which ends with it.
@@ -42,13 +49,31 @@ class page {
     note_.swap(kept);
   }
 
+  /// While a copy of this lives, another process may use the page. It does not keep the page.
+  [[nodiscard]] std::shared_ptr<const void> lend() const noexcept { return loans_; }
+  [[nodiscard]] bool is_lent() const noexcept { return loans_.use_count() > 1; }
+
  private:
-  std::atomic<std::size_t>& total_;
   mutable mutex mutex_;
   std::shared_ptr<void> note_ CUPOOL_GUARDED_BY(mutex_);
 };
 
 using shared_page = std::shared_ptr<page>;
+
+/// What stays of a page while it sleeps. The table and the graph groups know a page by this.
+struct page_slot {
+  explicit page_slot(shared_page first) noexcept
+      : size{first->size}, total{first->total}, memory{std::move(first)} {}
+
+  const std::size_t size;
+  std::atomic<std::size_t>& total;  ///< That its memory counts in.
+  // Only a `page_exchange` changes these.
+  shared_page memory;                 ///< It can be null during a sleep.
+  bool is_asleep = false;             ///< Its memory, if it has any, does not have its contents.
+  std::optional<std::size_t> backup;  ///< Where those are, unless they were discarded.
+};
+
+using shared_slot = std::shared_ptr<page_slot>;
 
 /// Where a page was seen mapped. It does not keep the page.
 struct placed_page {

@@ -20,7 +20,7 @@ class scratch_group {
   friend class graph_scratch;
 
   mutex mutex_;  ///< Held during the driver's calls. It also guards each graph's part.
-  std::map<std::uint64_t, std::weak_ptr<page>> pages_;  ///< By a serial number.
+  std::map<std::uint64_t, std::weak_ptr<page_slot>> pages_;  ///< By a serial number.
   std::uint64_t last_serial_ = 0;
 };
 
@@ -56,7 +56,7 @@ class graph_scratch {
         std::partition_point(uses.begin(), uses.end(), [&](const use& u) { return u.freed < when.born; });
     const auto reused = std::min(last - uses.begin(), static_cast<std::ptrdiff_t>(count));
     const auto start = last - uses.begin() - reused;
-    std::vector<shared_page> pages;
+    std::vector<shared_slot> pages;
     for (auto entry = last - reused; entry != last; ++entry) pages.push_back(entry->item);
     const std::uint64_t serial = add_unused_pages(pages, count, room);
     if (pages.size() != count) return page_map::replacement::refused;
@@ -68,7 +68,7 @@ class graph_scratch {
     const page_map::replacement outcome = map_.replace(span, pages);
     if (outcome == page_map::replacement::refused) return outcome;
     uses.erase(uses.begin() + start, uses.begin() + start + reused);
-    for (shared_page& one : pages) uses.push_back({std::move(one), when.freed});
+    for (shared_slot& one : pages) uses.push_back({std::move(one), when.freed});
     spans_.push_back(span);
     last_serial_ = serial;
     return outcome;
@@ -78,7 +78,7 @@ class graph_scratch {
 
  private:
   struct use {
-    shared_page item;
+    shared_slot item;
     std::uint64_t freed;
   };
 
@@ -88,12 +88,12 @@ class graph_scratch {
   }
 
   /// Those that this graph has not used yet, oldest first, and then new ones. Returns the last one's number.
-  std::uint64_t add_unused_pages(std::vector<shared_page>& to, std::size_t count, std::size_t room) const {
+  std::uint64_t add_unused_pages(std::vector<shared_slot>& to, std::size_t count, std::size_t room) const {
     auto& all = group->pages_;
     std::uint64_t serial = last_serial_;
     for (auto entry = all.upper_bound(serial); entry != all.end() && to.size() < count;) {
       serial = entry->first;
-      shared_page found = entry->second.lock();
+      shared_slot found = entry->second.lock();
       entry = found ? std::next(entry) : all.erase(entry);
       if (found) to.push_back(std::move(found));
     }

@@ -3,10 +3,12 @@
 #include <dlfcn.h>
 
 #include <chrono>
+#include <cstring>
 #include <fstream>
 #include <thread>
 
 #include "../base/host_pages.hpp"
+#include "../base/host_room.hpp"
 #include "../base/surroundings.hpp"
 #include "load.hpp"
 
@@ -31,6 +33,11 @@ inline void open_system_driver() {
   };
   api.prefer_node = &prefer_node_in_kernel;
   api.populate = &touch_in_parallel;
+  api.host_room = [] { return read_host_room(); };
+  api.cores = [] { return std::max(std::thread::hardware_concurrency(), 1U); };
+  api.copy_on_host = [](std::uintptr_t to, std::uintptr_t from, std::size_t bytes) {
+    std::memcpy(reinterpret_cast<void*>(to), reinterpret_cast<const void*>(from), bytes);
+  };
   api.bind();
 }
 

@@ -25,6 +25,10 @@ inline unique_stream make_stream() CUPOOL_UNLOCKED {
 
 inline void synchronize(CUstream stream) CUPOOL_UNLOCKED { driver().stream_synchronize.or_throw(stream); }
 
+inline bool try_synchronize(CUstream stream) noexcept CUPOOL_UNLOCKED {
+  return driver().stream_synchronize(stream) == CUDA_SUCCESS;
+}
+
 inline void copy_on(CUstream stream, std::uintptr_t to, std::uintptr_t from,
                     std::size_t bytes) CUPOOL_UNLOCKED {
   if (bytes != 0) driver().copy.or_throw(to, from, bytes, stream);

@@ -106,6 +106,12 @@ struct driver_api : stream_queries {
   bool (*prefer_node)(void* base, std::size_t bytes, int node) = nullptr;
   /// Gives a new mapping its pages, on several threads if it is large, and meanwhile runs `pin(context)`.
   void (*populate)(void* base, std::size_t bytes, void (*pin)(void*), void* context) = nullptr;
+  /// The host memory that the process can still have.
+  std::size_t (*host_room)() = nullptr;
+  /// How many threads can run at once.
+  unsigned (*cores)() = nullptr;
+  /// A copy by the CPU.
+  void (*copy_on_host)(std::uintptr_t to, std::uintptr_t from, std::size_t bytes) = nullptr;
 
   /// Fills in every entry point through `resolve`.
   void bind() {

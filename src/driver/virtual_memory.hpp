@@ -73,6 +73,8 @@ inline void map_page(extent where, page_handle page) CUPOOL_UNLOCKED {
   driver().page_map.or_throw(where.base, where.size, 0, page, 0);
 }
 
+inline void unmap_page(extent where) CUPOOL_UNLOCKED { driver().page_unmap.or_throw(where.base, where.size); }
+
 inline bool try_unmap_page(extent where) noexcept CUPOOL_UNLOCKED {
   return driver().page_unmap(where.base, where.size) == CUDA_SUCCESS;
 }

@@ -5,6 +5,7 @@
 #include "free/borrow.hpp"
 #include "free/deallocate.hpp"
 #include "make_room.hpp"
+#include "overflow.hpp"
 #include "resize.hpp"
 #include "supply/groups.hpp"
 #include "trim.hpp"
@@ -34,6 +35,18 @@ void* block_cache::allocate_on_miss(CUstream stream, std::size_t bytes, std::siz
 void* block_cache::try_allocate_on_miss(CUstream stream, std::size_t bytes, std::size_t alignment) {
   return allocate_or_null(*state_, stream, bytes, alignment, waiting::forbidden);
 }
+
+void* block_cache::allocate_overflow(CUstream stream, std::size_t bytes, std::size_t alignment,
+                                     overflow_mapper& mapper) {
+  return detail::allocate_overflow(*state_, stream, bytes, alignment, mapper);
+}
+
+bool block_cache::has_overflow() const {
+  const pool_guard guard{*state_};
+  return state_->store.host_bytes() != 0;
+}
+
+void block_cache::end_overflow(overflow_mapper& mapper) { detail::end_overflow(*state_, mapper); }
 
 void block_cache::deallocate_on_miss(CUstream stream, bool known_eager, void* pointer,
                                      std::size_t bytes) noexcept {
@@ -117,6 +130,8 @@ void block_cache::end_export(const loan& earlier) noexcept {
 }
 
 void block_cache::add_reclaimer(std::weak_ptr<reclaimer> added) { state_->reclaimers.add(std::move(added)); }
+
+void block_cache::await_reclaimers(reclaimer::occasion why) { state_->reclaimers.await(why); }
 
 bool block_cache::spans(const void* pointer) const {
   const pool_guard guard{*state_};

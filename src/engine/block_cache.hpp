@@ -32,6 +32,13 @@ class block_cache {
   void* allocate_on_miss(CUstream stream, std::size_t bytes, std::size_t alignment);
   /// Null where that would wait or throw `out_of_memory`.
   void* try_allocate_on_miss(CUstream stream, std::size_t bytes, std::size_t alignment);
+  /// For a request that has thrown: a block of all the device memory that can be had, and host memory for the
+  /// rest. It can wait for the device. Null if `mapper` has no room.
+  void* allocate_overflow(CUstream stream, std::size_t bytes, std::size_t alignment, overflow_mapper& mapper);
+  /// Whether any segment has host memory.
+  [[nodiscard]] bool has_overflow() const;
+  /// Replaces it with device memory, as far as there is room. Follows a wait for the device.
+  void end_overflow(overflow_mapper& mapper);
   /// `bytes` serves only to describe an invalid free.
   void deallocate_on_miss(CUstream stream, bool known_eager, void* pointer, std::size_t bytes) noexcept;
 
@@ -68,6 +75,8 @@ class block_cache {
   void begin_export(const loan& running) noexcept;
   void end_export(const loan& earlier) noexcept;
   void add_reclaimer(std::weak_ptr<reclaimer> added);
+  /// Asks them, and waits about a second at most.
+  void await_reclaimers(reclaimer::occasion why);
 
   /// Whether `pointer` lies in a segment.
   [[nodiscard]] bool spans(const void* pointer) const;

@@ -8,6 +8,20 @@
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
+inline std::size_t live_bytes_on_host(cache_core& cache) noexcept CUPOOL_LOCKED {
+  std::size_t bytes = 0;
+  if (cache.store.host_bytes() == 0) return bytes;
+  for (const auto& entry : cache.store.all()) {
+    const segment& item = entry.second;
+    if (item.host_bytes == 0) continue;
+    const heap_lock lock{owner_of(item)};
+    item.for_each_block([&](const block& piece) {
+      if (piece.state == block::status::live) bytes += item.host_bytes_in({piece.address, piece.live_size()});
+    });
+  }
+  return bytes;
+}
+
 /// Makes no driver call, so the reserved bytes are only those of the segments.
 inline pool_statistics count_blocks(cache_core& cache) CUPOOL_UNLOCKED {
   pool_statistics result;
@@ -18,7 +32,8 @@ inline pool_statistics count_blocks(cache_core& cache) CUPOOL_UNLOCKED {
     result.allocations += item.blocks().allocations();
   }
   result.reserved_bytes = cache.store.bytes() + cache.store.shared_bytes();
-  result.cached_bytes = result.reserved_bytes - result.live_bytes;
+  result.host_bytes = live_bytes_on_host(cache);
+  result.cached_bytes = result.reserved_bytes + result.host_bytes - result.live_bytes;
   result.driver_calls = cache.store.source_calls;
   for (const page_map* map : {cache.can.remapper, cache.can.scratch})
     result.driver_calls += map != nullptr ? map->calls() : 0;
@@ -88,8 +103,9 @@ inline segment_info describe(const segment& item) CUPOOL_LOCKED {
     if (state == block_state::free && !info.blocks.empty() && info.blocks.back().state == state) {
       info.blocks.back().size += size;
     } else {
-      info.blocks.push_back(
-          {reinterpret_cast<void*>(address), size, state, info.stream, std::string{label_of(tag)}});
+      info.blocks.push_back({reinterpret_cast<void*>(address), size, state, info.stream,
+                             std::string{label_of(tag)},
+                             state == block_state::live ? item.host_bytes_in({address, size}) : 0});
     }
   };
   const heap_lock lock{owner};

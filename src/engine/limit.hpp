@@ -20,7 +20,9 @@ inline limit_reading read_limit(cache_core& cache) CUPOOL_UNLOCKED {
 /// Whether the limit has room for `bytes` beside what is live.
 inline bool could_ever_fit(cache_core& cache, std::size_t bytes) CUPOOL_UNLOCKED {
   const auto [capacity, charged] = read_limit(cache);
-  return capacity == SIZE_MAX || count_blocks(cache).live_bytes + charged + bytes <= capacity;
+  if (capacity == SIZE_MAX) return true;
+  const pool_statistics now = count_blocks(cache);
+  return saturating_minus(now.live_bytes, now.host_bytes) + charged + bytes <= capacity;
 }
 
 /// The same beside all that the pool has. If a request fails even so, the machine is full.

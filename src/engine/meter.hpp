@@ -59,8 +59,8 @@ class live_meter {
     live_gauge& gauge = cache_.gauge;
     if (!gauge.is_metered() || gauge.take_headroom(size)) return true;
     stop_hits();
-    const std::size_t left =
-        saturating_minus(cache_.store.limit(), gauge.total() + cache_.store.charged + searching_);
+    const std::size_t live = saturating_minus(gauge.total(), cache_.store.host_bytes());
+    const std::size_t left = saturating_minus(cache_.store.limit(), live + cache_.store.charged + searching_);
     gauge.set_headroom(std::min(size <= left ? left - size : left, most_headroom));
     return size <= left;
   }

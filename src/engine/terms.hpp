@@ -77,12 +77,32 @@ struct neighbours {
   ~neighbours() = default;
 };
 
+/// Maps the segments of requests that have found no room, with host memory on top. No lock is held during
+/// these calls.
+struct overflow_mapper {
+  struct mapped {
+    std::uintptr_t base = 0;  ///< Zero if there is no room.
+    std::size_t host_bytes = 0;
+  };
+
+  /// At most `room` of the `bytes` may be device memory. The pool's source releases the result.
+  virtual mapped map(std::size_t bytes, std::size_t room) = 0;
+  /// Makes some of the host memory from `address` up device memory, but no more than `room`, and says how
+  /// much. No work uses it. If this throws, it has moved none.
+  virtual std::size_t move_to_device(std::uintptr_t address, std::size_t room) = 0;
+
+ protected:
+  ~overflow_mapper() = default;
+};
+
 /// Follows which addresses lie in a pool's segments. Pages that move are removed, and then added elsewhere.
 /// It is called under the pool's mutex, so it must neither block nor call the pool.
 struct segment_observer {
   virtual void added(extent span, bool for_small_blocks) noexcept = 0;
   virtual void removed(extent span) noexcept = 0;
   virtual void repurposed(extent span, bool for_small_blocks) noexcept = 0;
+  /// More of those addresses have no device memory behind them, or fewer.
+  virtual void count_off_device(std::ptrdiff_t change) noexcept = 0;
 
  protected:
   ~segment_observer() = default;

@@ -113,7 +113,7 @@ inline leftovers find_leftovers(engine& cache) CUPOOL_UNLOCKED {
     if (item.role != heap_role::commons && has_free_run_block(item, 1)) return leftovers::may_still_go_back;
   }
   if (!cache.graphs.empty() || cache.supplies->keeps_memory()) return leftovers::may_still_go_back;
-  return cache.store.bytes() != 0 ? leftovers::never_freed : leftovers::none;
+  return cache.store.all().empty() ? leftovers::none : leftovers::never_freed;
 }
 
 inline bool wind_down(engine& cache, waiting for_users) CUPOOL_UNLOCKED {

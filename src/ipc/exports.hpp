@@ -94,6 +94,7 @@ class lent_block {
       : lent_block{pool, {reinterpret_cast<std::uintptr_t>(pointer), bytes}, {}} {
     loan_ = pool.lend(pointer, bytes);
     if (pool.pages() != nullptr) pages_ = pool.pages()->pages_under(span_);
+    mark_pages();
     if (!pages_.empty() || loan_.segment_size <= max_block_size) return;
     refuse("share memory from an allocation of " + std::to_string(loan_.segment_size) + " bytes",
            "importing one can crash the other process inside the driver; use backing::pages, or blocks of at "
@@ -111,6 +112,7 @@ class lent_block {
     std::swap(pool_, other.pool_);
     std::swap(span_, other.span_);
     std::swap(pages_, other.pages_);
+    std::swap(marks_, other.marks_);
     return *this;
   }
   ~lent_block() {
@@ -128,6 +130,7 @@ class lent_block {
   /// A second loan of the same bytes, even if their owner has freed them.
   lent_block again() const {
     lent_block twin{*pool_, span_, pages_};
+    twin.mark_pages();
     if (has_loan()) pool_->lend_again(loan_);
     twin.loan_ = loan_;
     return twin;
@@ -160,10 +163,19 @@ class lent_block {
   }
 
  private:
+  /// Keeps them from sleeping.
+  void mark_pages() {
+    marks_.reserve(pages_.size());
+    for (const placed_page& place : pages_) {
+      if (const shared_page memory = place.memory.lock()) marks_.push_back(memory->lend());
+    }
+  }
+
   loan loan_{};
   std::optional<pool_access> pool_;
   extent span_;
   std::vector<placed_page> pages_;
+  std::vector<std::shared_ptr<const void>> marks_;
 };
 
 }  // namespace ipc::detail

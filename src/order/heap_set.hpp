@@ -71,6 +71,12 @@ class heap_set {
     return item;
   }
 
+  /// A synchronous heap that no hit finds, so that its memory serves only those who ask for it.
+  stream_heap& secluded() CUPOOL_LOCKED {
+    if (secluded_ == nullptr) secluded_ = &all_.emplace_back(depot_, books_, heap_role::synchronous);
+    return *secluded_;
+  }
+
   /// The heap of an eager stream, or null. A new stream with an old handle is not ordered after the old
   /// stream's work, so it needs a new heap.
   stream_heap* find(const stream_identity& stream) noexcept CUPOOL_LOCKED {
@@ -299,6 +305,7 @@ class heap_set {
   std::vector<stream_heap*> synchronous_ CUPOOL_POOL_GUARDED;
   stream_heap& commons_;
   stream_heap* limbo_ CUPOOL_POOL_GUARDED = nullptr;
+  stream_heap* secluded_ CUPOOL_POOL_GUARDED = nullptr;
   /// By their last call that was no hit, oldest first.
   list<stream_heap, &stream_heap::among_peers> streams_ CUPOOL_POOL_GUARDED;
   list<stream_heap, &stream_heap::among_peers> spare_ CUPOOL_POOL_GUARDED;

@@ -1,8 +1,11 @@
 // The methods of `pool_access` that need a source or the driver.
 
 #include "access.hpp"
+
 #include "../backing/pool_source.hpp"
 #include "../base/observer.hpp"
+#include "../host/host_side.hpp"
+#include "observed.hpp"
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
@@ -30,6 +33,36 @@ void pool_access::deallocate_loosely(CUstream stream, unsigned long long id, voi
   if (!driver_usable()) return;
   if (allocation_observer* observer = process().observer) observer->freed(this->id(), pointer, bytes, stream);
   state().cache.deallocate_loosely(id, pointer);
+}
+
+void* pool_access::allocate_on_device(CUstream stream, std::size_t bytes) const {
+  pool_state& pool = state();
+  if (!pool.can_overflow()) return allocate(stream, bytes);
+  pool.require_usable();
+  pool.require_awake();
+  // The request has not failed yet, so an observer hears only of a success.
+  void* const found = pool.cache.allocate_on_miss(stream, bytes, default_alignment);
+  return observed(pool.id, bytes, stream, block_tag::none, [&] { return found; });
+}
+
+void pool_access::sleep(const sleepers& who, contents what) const {
+  state().require_pages("sleep").sleep(who, what);
+}
+
+void pool_access::wake(const sleepers& who, backups afterwards) const {
+  state().require_pages("wake").wake(who, afterwards);
+}
+
+void pool_access::set_overflow_size(std::size_t bytes) const noexcept {
+  if (state().host) state().host->overflow.most_bytes = bytes;
+}
+
+std::size_t pool_access::overflow_size() const noexcept {
+  return state().host ? state().host->overflow.most_bytes.load() : 0;
+}
+
+void pool_access::on_overflow(void (*listener)()) const noexcept {
+  if (state().host) state().host->overflow.listener = listener;
 }
 
 bool pool_access::try_enable_access_from(int peer) const try {

@@ -13,6 +13,7 @@ CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
 class page_map;
+struct sleepers;
 
 /// A handle like any other: it keeps its pool alive, and is thread-safe. No method needs a lock of the
 /// caller's.
@@ -58,6 +59,9 @@ class pool_access : public memory_pool_base {
     return try_allocate_in_pool(ref_of(*this), block_tag::none, stream, bytes, default_alignment);
   }
 
+  /// Throws `out_of_memory` where `allocate` would overflow, for a caller that has more to try first.
+  [[nodiscard]] void* allocate_on_device(CUstream stream, std::size_t bytes) const;
+
   // Only the hits, which never block.
   [[nodiscard]] void* try_hit(CUstream stream, std::size_t bytes) const {
     return may_hit(bytes) ? state().hits.try_allocate(stream, bytes, default_alignment) : nullptr;
@@ -82,7 +86,19 @@ class pool_access : public memory_pool_base {
                           std::size_t bytes) const noexcept;
   void fence_loose_memory() const { state().cache.fence_loose_memory(); }
 
+  // For a pool on pages. The first two throw for any other, and leave its dedicated blocks as they are.
+  using memory_pool_base::sleep;
+  using memory_pool_base::wake;
+  void sleep(const sleepers& who, contents what) const;
+  void wake(const sleepers& who, backups afterwards) const;
+  /// What has overflowed stays.
+  void set_overflow_size(std::size_t bytes) const noexcept;
+  [[nodiscard]] std::size_t overflow_size() const noexcept;
+  /// `listener` runs whenever host pages are mapped. It must neither throw nor call the pool.
+  void on_overflow(void (*listener)()) const noexcept;
+
   // These are described in `pool_state`.
+  void require_awake() const { state().require_awake(); }
   [[nodiscard]] void* allocate_dedicated(std::size_t bytes) const {
     return state().allocate_dedicated(bytes);
   }
@@ -119,8 +135,8 @@ class pool_access : public memory_pool_base {
   void validate() const { state().cache.validate(); }
 
   // Unlike `statistics` and `snapshot`, these take nothing back first, so that looking changes nothing.
-  [[nodiscard]] pool_statistics peek_statistics() const { return state().cache.statistics(); }
-  [[nodiscard]] pool_snapshot peek_snapshot() const { return state().cache.snapshot(); }
+  [[nodiscard]] pool_statistics peek_statistics() const { return state().cache_statistics(); }
+  [[nodiscard]] pool_snapshot peek_snapshot() const { return state().cache_snapshot(); }
 
  private:
   pool_access(memory_kind kind, int device, const memory_pool_properties& properties, cupool::backing usual)

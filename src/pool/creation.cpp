@@ -56,6 +56,26 @@ inline std::unique_ptr<pool_source> make_source(memory_kind kind, location place
   return std::make_unique<owned_pool_source>(kind, place, device, properties);
 }
 
+/// Overflow needs pages. The property insists on them, while the variable only prefers them.
+inline void provide_for_overflow(memory_kind kind, location place, memory_pool_properties& properties,
+                                 backing& usual) {
+  if (properties.overflow_size == 0) {
+    if (kind != memory_kind::device) return;
+    properties.overflow_size =
+        size_from_environment("CUPOOL_OVERFLOW_SIZE", place.id, "create a pool").value_or(0);
+    const bool is_shareable = properties.allocation_handle_type != cudaMemHandleTypeNone;
+    if (properties.overflow_size != 0 && usual == backing::driver_pool && !is_shareable)
+      usual = backing::pages;
+    return;
+  }
+  const std::string action = creation_of(kind, place) + " with overflow_size";
+  if (properties.backing != backing::automatic && properties.backing != backing::pages)
+    refuse(action, std::string{"overflow needs the backing pages, not "} + name_of(properties.backing));
+  if (const char* const obstacle = what_rules_out_pages(kind, properties)) refuse(action, obstacle);
+  if (!has_host_pages(place.id)) unsupported(action, "the device cannot map pages of host memory");
+  properties.backing = backing::pages;
+}
+
 inline pool_ref start_pool(memory_kind kind, std::unique_ptr<pool_source> source,
                            const memory_pool_properties& properties) {
   trace_if_environment_asks();
@@ -67,13 +87,14 @@ inline pool_ref start_pool(memory_kind kind, std::unique_ptr<pool_source> source
   return first;
 }
 
-pool_ref make_pool(memory_kind kind, location place, const memory_pool_properties& properties,
-                   backing usual) {
+pool_ref make_pool(memory_kind kind, location place, const memory_pool_properties& wanted, backing usual) {
   load_driver();
   const bool on_device = place.type == location::kind::device;
   if (on_device) require_device(place.id, creation_of(kind, place));
   const int device = on_device ? place.id : current_device();
   if (on_device && kind == memory_kind::pinned) place = location::none();
+  memory_pool_properties properties = wanted;
+  provide_for_overflow(kind, place, properties, usual);
   const auto create = [&](waiting for_ended_pools) {
     sweep_ended_pools(for_ended_pools);
     return start_pool(kind, make_source(kind, place, device, properties, usual), properties);

@@ -35,20 +35,26 @@ inline backing backing_from_environment(backing otherwise) {
          "CUPOOL_BACKING is \"" + setting + "\", but must be pages, plain, driver_pool or automatic");
 }
 
+/// Empty if it is not set. "max" is `SIZE_MAX`.
+inline std::optional<std::size_t> size_from_environment(const char* name, int device, const char* action) {
+  const std::string setting = environment_setting(name);
+  if (setting.empty()) return std::nullopt;
+  if (setting == "max") return SIZE_MAX;
+  if (const std::optional<std::uint64_t> bytes = parse_size(setting)) return *bytes;
+  if (const std::optional<double> percent = parse_percentage(setting))
+    return percent_of_device_memory(*percent, device);
+  refuse(action, name + (" is \"" + setting) + "\", but must be max, a size such as " + size_examples +
+                     ", or a percentage above 0 and up to 100, such as 80%");
+}
+
 inline memory_pool_properties default_properties_from_environment(int device) {
-  const auto read = [&](const char* name, std::size_t otherwise) -> std::size_t {
-    const std::string setting = environment_setting(name);
-    if (setting.empty() || setting == "max") return otherwise;
-    if (const std::optional<std::uint64_t> bytes = parse_size(setting)) return *bytes;
-    if (const std::optional<double> percent = parse_percentage(setting))
-      return percent_of_device_memory(*percent, device);
-    refuse("create a default pool", name + (" is \"" + setting) + "\", but must be max, a size such as " +
-                                        size_examples +
-                                        ", or a percentage above 0 and up to 100, such as 80%");
+  const auto read = [&](const char* name) {
+    return size_from_environment(name, device, "create a default pool").value_or(SIZE_MAX);
   };
   memory_pool_properties properties;
-  properties.max_pool_size = read("CUPOOL_MAX_POOL_SIZE", properties.max_pool_size);
-  properties.release_threshold = read("CUPOOL_RELEASE_THRESHOLD", properties.release_threshold);
+  if (const std::size_t limit = read("CUPOOL_MAX_POOL_SIZE"); limit != SIZE_MAX)
+    properties.max_pool_size = limit;
+  properties.release_threshold = read("CUPOOL_RELEASE_THRESHOLD");
   return properties;
 }
 

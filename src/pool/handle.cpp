@@ -6,6 +6,7 @@
 #include <iterator>
 
 #include "../backing/pool_source.hpp"
+#include "../host/host_side.hpp"
 #include "dedicated.hpp"
 #include "pool_state.hpp"
 #include "rules.hpp"
@@ -65,6 +66,7 @@ void memory_pool_base::trim_to(std::size_t bytes) const {
   detail::require_driver_usable();
   pool.cache.trim_to(detail::saturating_minus(bytes, pool.dedicated_statistics().live_bytes),
                      detail::trim_depth::everything);
+  if (pool.host) pool.host->overflow.trim();
 }
 
 std::size_t memory_pool_base::try_trim_to(std::size_t bytes) const {
@@ -74,6 +76,22 @@ std::size_t memory_pool_base::try_trim_to(std::size_t bytes) const {
                      detail::trim_depth::at_once);
   return pool.cache.statistics().reserved_bytes + pool.dedicated_statistics().reserved_bytes;
 }
+
+void memory_pool_base::sleep(contents what) const {
+  detail::pool_state& pool = state_of(state_);
+  detail::host_side& host = pool.require_pages("sleep");
+  if (pool.dedicated_statistics().live_bytes != 0)
+    detail::refuse("sleep", "the blocks from cupool::malloc are not on pages: free them first");
+  host.sleep({}, what);
+}
+
+void memory_pool_base::wake(backups afterwards) const {
+  detail::pool_state& pool = state_of(state_);
+  pool.require_usable();
+  if (pool.host) pool.host->wake({}, afterwards);
+}
+
+bool memory_pool_base::is_asleep() const { return state_of(state_).is_asleep; }
 
 std::size_t memory_pool_base::max_pool_size() const {
   detail::require_driver_usable();
@@ -128,7 +146,7 @@ pool_statistics memory_pool_base::statistics() const {
   detail::pool_state& pool = state_of(state_);
   if (!detail::driver_usable()) return {};
   pool.cache.refresh();
-  pool_statistics now = pool.cache.statistics();
+  pool_statistics now = pool.cache_statistics();
   const pool_statistics more = pool.dedicated_statistics();
   for (const auto bytes :
        {&pool_statistics::live_bytes, &pool_statistics::cached_bytes, &pool_statistics::reserved_bytes,
@@ -143,7 +161,7 @@ pool_snapshot memory_pool_base::snapshot() const {
   detail::pool_state& pool = state_of(state_);
   if (!detail::driver_usable()) return {};
   pool.cache.refresh();
-  pool_snapshot result = pool.cache.snapshot();
+  pool_snapshot result = pool.cache_snapshot();
   pool.dedicated->inspect([&](const detail::dedicated_table& table) {
     for (const auto& [base, item] : table.all()) result.segments.push_back(detail::describe(item));
   });

@@ -65,7 +65,8 @@ class pool_neighbours final : public neighbours {
   }
   static std::size_t idle_bytes_of(const pool_state& pool) {
     const pool_statistics now = pool.cache.statistics();
-    return saturating_minus(now.reserved_bytes, now.live_bytes) + pool.dedicated_statistics().cached_bytes;
+    return saturating_minus(now.reserved_bytes + now.host_bytes, now.live_bytes) +
+           pool.dedicated_statistics().cached_bytes;
   }
 
   /// Those of its kind, on its device unless they are on the host. This one is among them.

@@ -2,6 +2,7 @@
 
 #include "pool_state.hpp"
 
+#include "../host/host_side.hpp"
 #include "dedicated.hpp"
 #include "environment.hpp"
 #include "neighbours.hpp"
@@ -33,14 +34,54 @@ pool_state::pool_state(memory_kind kind, std::unique_ptr<pool_source> source,
       cache{hits, std::move(source), cache_settings_for(settings, can_be_lost, properties), *others},
       dedicated{std::make_shared<dedicated_blocks>(kind, settings.caching, properties.release_threshold,
                                                    cache, cache.source().service)},
-      after_last_handle_{after_last_handle} {}
+      host{cache.source().can().remapper != nullptr ? std::make_unique<host_side>(cache, *others, is_asleep)
+                                                    : nullptr},
+      after_last_handle_{after_last_handle} {
+  if (host) host->overflow.most_bytes = properties.overflow_size;
+}
 
 pool_state::~pool_state() = default;
 
 pool_source& pool_state::source() const noexcept { return static_cast<pool_source&>(cache.source()); }
 
 void* pool_front::allocate_on_miss(CUstream stream, std::size_t bytes, std::size_t alignment) {
-  return static_cast<pool_state*>(this)->cache.allocate_on_miss(stream, bytes, alignment);
+  return static_cast<pool_state*>(this)->allocate_or_overflow(stream, bytes, alignment);
+}
+
+void* pool_state::allocate_or_overflow(CUstream stream, std::size_t bytes, std::size_t alignment) try {
+  return cache.allocate_on_miss(stream, bytes, alignment);
+} catch (const out_of_memory&) {
+  if (void* found = host ? host->allocate(stream, bytes, alignment) : nullptr) return found;
+  throw;
+}
+
+bool pool_state::can_overflow() const noexcept { return host && host->overflow.most_bytes != 0; }
+
+host_side& pool_state::require_pages(const char* action) const {
+  require_usable();
+  if (host) return *host;
+  if (settings.kind != memory_kind::device) refuse(action, "only a device pool can");
+  refuse(action, std::string{"only a pool on pages can, and this one's backing is "} +
+                     name_of(source().kind()) +
+                     (settings.caching ? ": create it with the backing pages" : ", since its cache is off"));
+}
+
+pool_statistics pool_state::cache_statistics() const {
+  pool_statistics now = cache.statistics();
+  if (!is_asleep) return now;
+  now.cached_bytes = 0;
+  if (host->keeps_contents()) now.host_bytes = now.live_bytes;
+  return now;
+}
+
+pool_snapshot pool_state::cache_snapshot() const {
+  pool_snapshot now = cache.snapshot();
+  now.is_asleep = is_asleep;
+  if (!now.is_asleep || !host->keeps_contents()) return now;
+  for (segment_info& segment : now.segments) {
+    for (block_info& item : segment.blocks) item.host_bytes = item.state == block_state::live ? item.size : 0;
+  }
+  return now;
 }
 
 void pool_front::deallocate_on_miss(CUstream stream, bool known_eager, void* pointer,
@@ -78,6 +119,7 @@ void pool_state::set_max_pool_size(std::size_t bytes) {
 void* pool_state::allocate_dedicated(std::size_t bytes) {
   if (bytes == 0) return nullptr;
   require_usable();
+  require_awake();
   return observed(id, bytes, nullptr, block_tag::none, [&] { return dedicated->allocate(bytes); });
 }
 

@@ -11,6 +11,7 @@ CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
 class dedicated_blocks;
+class host_side;
 class pool_neighbours;
 class pool_source;
 
@@ -28,6 +29,7 @@ class pool_state : public pool_front {
   const std::unique_ptr<pool_neighbours> others;
   block_cache cache;
   const std::shared_ptr<dedicated_blocks> dedicated;
+  const std::unique_ptr<host_side> host;  ///< Null unless the pool is on pages.
   /// The drop-in functions give its dedicated blocks, unless the program has made the pool itself.
   bool is_own_default = false;
 
@@ -44,6 +46,21 @@ class pool_state : public pool_front {
   [[nodiscard]] bool is_lost() const noexcept;
   /// Throws if it is lost, or if CUDA may no longer be called.
   void require_usable() const;
+
+  void require_awake() const {
+    if (is_asleep) refuse("allocate", "the pool is asleep: wake it first");
+  }
+
+  /// Throws unless the pool is on pages, and usable.
+  [[nodiscard]] host_side& require_pages(const char* action) const;
+
+  /// A miss, and overflow if that fails.
+  void* allocate_or_overflow(CUstream stream, std::size_t bytes, std::size_t alignment);
+  [[nodiscard]] bool can_overflow() const noexcept;
+
+  // The cache's, with what a sleep changes.
+  [[nodiscard]] pool_statistics cache_statistics() const;
+  [[nodiscard]] pool_snapshot cache_snapshot() const;
 
   [[nodiscard]] bool owns(const void* pointer) const;
   [[nodiscard]] bool is_accessible_from(int device) const;

@@ -59,6 +59,7 @@ CUPOOL_NOINLINE inline void* serve_request(pool_state& pool, block_tag tag, CUst
   }
   if (bytes == 0) return nullptr;
   pool.require_usable();
+  pool.require_awake();
   const bool sane = bytes <= largest_request && alignment <= largest_request;
   if (sane && !pool.is_usual(bytes, alignment)) {
     if (void* found = observed(pool.id, bytes, stream, tag,
@@ -69,7 +70,7 @@ CUPOOL_NOINLINE inline void* serve_request(pool_state& pool, block_tag tag, CUst
   if (claim.is_refused() && for_room == waiting::forbidden) return nullptr;
   claim.throw_if_refused(stream, bytes);
   void* const found = observed(pool.id, bytes, stream, tag, [&] {
-    return for_room == waiting::allowed ? pool.cache.allocate_on_miss(stream, bytes, alignment)
+    return for_room == waiting::allowed ? pool.allocate_or_overflow(stream, bytes, alignment)
                                         : pool.cache.try_allocate_on_miss(stream, bytes, alignment);
   });
   if (found != nullptr && tag != block_tag::none && pool.cache.set_tag(found, tag)) claim.use();
@@ -109,6 +110,7 @@ bool resize_in_pool(const pool_ref& handle, block_tag tag, CUstream stream, void
                     std::size_t old_bytes, std::size_t bytes) {
   pool_state& pool = state_of(handle);
   pool.require_usable();
+  pool.require_awake();
   if (!pool.cache.can_resize() || std::min(old_bytes, bytes) <= largest_small_block ||
       bytes > largest_request)
     return false;
@@ -127,6 +129,10 @@ bool resize_in_pool(const pool_ref& handle, block_tag tag, CUstream stream, void
   bool done = false;
   try {
     done = pool.cache.resize(stream, pointer, bytes);
+  } catch (const out_of_memory&) {
+    enter_again(old_bytes);
+    if (pool.can_overflow()) return false;  // Its copy can.
+    throw;
   } catch (...) {
     enter_again(old_bytes);
     throw;

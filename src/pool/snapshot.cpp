@@ -125,12 +125,13 @@ std::string pool_snapshot::leak_report() const {
 
 std::string pool_snapshot::summary() const {
   struct totals {
-    std::size_t segments = 0, live = 0, free = 0, pending = 0, largest_free = 0;
+    std::size_t segments = 0, live = 0, free = 0, pending = 0, largest_free = 0, on_host = 0;
 
     void add(const segment_info& segment) {
       ++segments;
       for (const block_info& block : segment.blocks) {
         if (block.state == block_state::live) live += block.size;
+        on_host += block.host_bytes;
         if (block.state == block_state::pending) pending += block.size;
         if (block.state != block_state::free) continue;
         free += block.size;
@@ -139,8 +140,10 @@ std::string pool_snapshot::summary() const {
     }
     [[nodiscard]] std::string line() const {
       using detail::readable_size;
-      return readable_size(live) + " live, " + readable_size(pending) + " pending, " + readable_size(free) +
-             " free (largest " + readable_size(largest_free) + ") in " + std::to_string(segments) +
+      return readable_size(live) +
+             (on_host != 0 ? " live (" + readable_size(on_host) + " on the host), " : " live, ") +
+             readable_size(pending) + " pending, " + readable_size(free) + " free (largest " +
+             readable_size(largest_free) + ") in " + std::to_string(segments) +
              (segments == 1 ? " segment\n" : " segments\n");
     }
   };
@@ -150,7 +153,7 @@ std::string pool_snapshot::summary() const {
     all.add(segment);
     owners[detail::owner_name(segment)].add(segment);
   }
-  std::string text = all.line();
+  std::string text = (is_asleep ? "asleep: " : "") + all.line();
   for (const auto& [name, owned] : owners) text += "  " + name + ": " + owned.line();
   constexpr std::size_t most_scopes = 10;
   auto scopes = detail::group_by_scope(*this);

@@ -6,7 +6,7 @@ import unittest
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-LAYERS = ["base", "scopes", "driver", "heap", "order", "backing", "engine", "pool"]
+LAYERS = ["base", "scopes", "driver", "heap", "order", "backing", "engine", "host", "pool"]
 ENGINE_PARTS = ["core", "supply", "pages", "free"]
 PYTHON_LAYERS = ["frameworks", "buffers", "torch", "bindings"]
 
@@ -40,10 +40,11 @@ def patterns_for(path):
     elif re.match(rf"include/cupool/detail/adapters/|{PUBLIC}", path):
         patterns = [".*"]
     elif layer := re.match(rf"src/({'|'.join(LAYERS)})/", path):
-        hidden = ["engine"] if layer[1] == "pool" else ["scopes"]
+        hidden = {"pool": ["engine"], "host": ["engine", "scopes"]}.get(layer[1], ["scopes"])
         below = [other for other in LAYERS[: LAYERS.index(layer[1])] if other not in hidden]
         patterns = [BASE, HEAP, HIT, VALUES, f"src/({'|'.join([*below, layer[1]])})/.*"]
         patterns += [FACADE, "include/.*"] if layer[1] == "pool" else []
+        patterns += [FACADE] if layer[1] == "host" else []
         patterns += [r".*/scope_ref\.hpp"] if layer[1] == "scopes" else []
         if part := re.match(rf"src/engine/({'|'.join(ENGINE_PARTS)})/", path):
             reached = "|".join(ENGINE_PARTS[: ENGINE_PARTS.index(part[1]) + 1])
@@ -51,7 +52,12 @@ def patterns_for(path):
             patterns = [*(f"(?!src/engine/){pattern}" for pattern in patterns), inside]
     elif layer := re.match(rf"python/native/({'|'.join(PYTHON_LAYERS)})/", path):
         reached = "|".join(PYTHON_LAYERS[: PYTHON_LAYERS.index(layer[1]) + 1])
-        patterns = [*CLIENT, PAGES, r"src/order/ancestry\.hpp", f"python/native/({reached})/.*"]
+        patterns = [
+            *CLIENT,
+            PAGES,
+            r"src/(order/ancestry|host/sleeper)\.hpp",
+            f"python/native/({reached})/.*",
+        ]
     elif path.startswith("src/ipc/"):
         patterns = [*CLIENT, PAGES]
     elif path.startswith("tools/replay/"):
@@ -75,7 +81,7 @@ def violations(path, text):
     if not re.match(r"src/driver/|.*/hit/stream_query\.hpp", path):
         table = r"\b(?:the_)?(?:driver|sharing)\(\)|\bentry_point\b|\bcu[A-Z]\w+\("
         found += [f"{path} uses {use}" for use in re.findall(table, code)]
-    if not re.match(r"src/(pool|engine)/|include/", path):
+    if not re.match(r"src/(pool|host|engine)/|include/", path):
         insides = r"\b(?:pool_state|pool_front|block_cache|ref_of|state_of)\b"
         found += [f"{path} uses {use}" for use in re.findall(insides, code)]
     if path.startswith("src/") and not re.fullmatch(NAMES_BACKINGS, path):
@@ -120,6 +126,8 @@ class Layers(unittest.TestCase):
             ("src/order/a.hpp", '#include "../engine/tuning.hpp"'),
             ("src/pool/a.hpp", '#include "../engine/engine.hpp"'),
             ("src/engine/a.hpp", '#include "../scopes/scope.hpp"'),
+            ("src/engine/a.hpp", '#include "../host/sleeper.hpp"'),
+            ("src/host/a.hpp", '#include "../engine/engine.hpp"'),
             ("src/pool/a.hpp", "if (source.kind() == backing::plain) return;"),
             ("src/engine/supply/a.hpp", "const paged_source* pages;"),
             ("src/engine/supply/a.hpp", '#include "../engine.hpp"'),

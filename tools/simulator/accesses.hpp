@@ -89,6 +89,19 @@ inline void perform(world& w, stream* on, const access& what) {
   if (what.copied_from) finish_copy(w, *on, what, done);
 }
 
+/// By the CPU, to or from memory that the driver may know nothing of. Only the values move, and no real byte.
+inline void copy_on_cpu(world& w, range to, range from) {
+  if (!w.is_ordered(from, clock{}, false) || !w.is_ordered(to, clock{}))
+    w.violate("a copy on the CPU raced with the GPU");
+  std::vector<std::pair<range, std::optional<std::uint32_t>>> values;
+  w.memory.inspect_parts(from, [&](range part, const history& past) {
+    values.emplace_back(range{to.begin + part.begin - from.begin, to.begin + part.end - from.begin},
+                        past.value);
+  });
+  w.memory.clear(to);
+  for (const auto& [where, value] : values) w.memory.assign(where, {work{}, {}, value});
+}
+
 inline void capture(world& w, stream& on, const access& what) {
   CUgraphNode added = add_node(on, what);
   const auto note = [&](std::vector<graph_use>& uses) {

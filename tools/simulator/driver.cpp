@@ -31,6 +31,8 @@ CUresult device_attribute(world& w, int* value, CUdevice_attribute attribute, CU
     case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
       return answer(value, described.virtual_memory);
+    case CU_DEVICE_ATTRIBUTE_HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
+      return answer(value, described.host_pages);
     case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED:
       return answer(value, described.memory_pools);
     case CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS:
@@ -279,6 +281,15 @@ void install_driver() {
     return true;
   };
   api.populate = [](void*, std::size_t, void (*pin)(void*), void* context) { pin(context); };
+  api.host_room = [] {
+    const std::lock_guard lock{the_world->mutex};
+    return the_world->host_room();
+  };
+  api.cores = [] { return the_world->description.cores; };
+  api.copy_on_host = [](std::uintptr_t to, std::uintptr_t from, std::size_t bytes) {
+    const std::lock_guard lock{the_world->mutex};
+    copy_on_cpu(*the_world, {to, to + bytes}, {from, from + bytes});
+  };
   api.bind();
   detail::the_driver().ready = true;
 }

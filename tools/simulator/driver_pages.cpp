@@ -34,14 +34,17 @@ CUresult free_range(world& w, CUdeviceptr base, std::size_t bytes) {
 
 CUresult create(world& w, CUmemGenericAllocationHandle* handle, std::size_t bytes,
                 const CUmemAllocationProp* wanted, unsigned long long /*flags*/) {
-  const int device = wanted->location.id;
-  if (!w.gpus.at(device).description.virtual_memory) return CUDA_ERROR_NOT_SUPPORTED;
+  const bool is_on_host = wanted->location.type == CU_MEM_LOCATION_TYPE_HOST_NUMA;
+  const int device = is_on_host ? 0 : wanted->location.id;
+  const gpu_description& gpu = w.gpus.at(device).description;
+  if (!gpu.virtual_memory || (is_on_host && !gpu.host_pages)) return CUDA_ERROR_NOT_SUPPORTED;
   if (!is_granular(bytes)) return w.violate("a page was created that is no multiple of the granularity");
-  if (!w.find_room(device, bytes)) return CUDA_ERROR_OUT_OF_MEMORY;
+  if (is_on_host ? bytes > w.host_room() : !w.find_room(device, bytes)) return CUDA_ERROR_OUT_OF_MEMORY;
   const std::uintptr_t begin = std::exchange(w.pages.next_physical, w.pages.next_physical + bytes);
   *handle = ++w.serial;
-  w.pages.handles[*handle] =
-      std::make_shared<page>(device, range{begin, begin + bytes}, w.pages.bytes[device]);
+  w.pages.handles[*handle] = std::make_shared<page>(device, range{begin, begin + bytes},
+                                                    is_on_host ? w.pages.host_bytes : w.pages.bytes[device]);
+  w.pages.handles[*handle]->is_on_host = is_on_host;
   w.pages.handles[*handle]->decompresses =
       (wanted->allocFlags.usage & CU_MEM_CREATE_USAGE_HW_DECOMPRESS) != 0;
   w.pages.handles[*handle]->shareable = wanted->requestedHandleTypes != 0;
@@ -113,7 +116,10 @@ CUresult set_access(world& w, CUdeviceptr base, std::size_t bytes, const CUmemAc
   if (!is_device(w, wanted->location.id)) return CUDA_ERROR_INVALID_DEVICE;
   if (!w.pages.is_whole_mappings(where))
     return w.violate("access was set on something else than whole mappings");
-  w.pages.for_each(where, [&](range, mapping& item) { item.access.set(wanted->location.id, wanted->flags); });
+  w.pages.for_each(where, [&](range, mapping& item) {
+    item.access.set(wanted->location.id, wanted->flags);
+    item.has_writer = item.has_writer || wanted->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+  });
   return ok;
 }
 

@@ -261,6 +261,12 @@ bool machine::can_decompress(const void* pointer) {
   return found != nullptr && (!found->pool || found->pool->properties.usage != 0);
 }
 
+bool machine::is_on_host_page(const void* pointer) {
+  const std::lock_guard lock{world_->mutex};
+  const mapping* const mapped = mapping_at(*world_, pointer);
+  return mapped != nullptr && mapped->target->is_on_host;
+}
+
 int machine::preferred_place(const void* pointer) {
   const std::lock_guard lock{world_->mutex};
   const allocation* const found = allocation_at(*world_, pointer);
@@ -351,6 +357,11 @@ void machine::fail_randomly(std::uint64_t seed, unsigned one_in, unsigned spacin
   world_->fail_spacing = spacing;
 }
 
+void machine::set_host_room(std::size_t bytes) {
+  const std::lock_guard lock{world_->mutex};
+  world_->description.host_room = bytes;
+}
+
 void machine::raise_sticky_error() {
   const std::lock_guard lock{world_->mutex};
   world_->sticky_error = true;
@@ -399,6 +410,7 @@ census machine::count() {
           w.pages.handles.size(),
           w.pages.mappings.size(),
           w.pages.bytes_on(0),
+          w.pages.host_bytes,
           w.copied_bytes};
 }
 

@@ -27,6 +27,7 @@ struct gpu_description {
   bool virtual_memory = true;
   bool registered_memory = true;
   bool decompression = false;
+  bool host_pages = true;  ///< Whether it can map pages of host memory.
 };
 
 struct machine_description {
@@ -38,6 +39,8 @@ struct machine_description {
   std::size_t address_space = std::size_t{1} << 46;  ///< For pages, in all.
   std::size_t largest_range = SIZE_MAX;              ///< Of that, in one reservation.
   bool host_decompression = true;                    ///< Whether a pool on no node may ask for it.
+  std::size_t host_room = std::size_t{1} << 40;      ///< For host pages, and for the backups of a sleep.
+  unsigned cores = 1;
   bool recycle_stream_handles = true;
   /// Off, only streams and the pools' sizes are simulated, which is quicker.
   bool check_order = true;
@@ -54,7 +57,7 @@ struct machine_description {
 /// It leaves out the pools that no GPU can reach, such as the order oracle's.
 struct census {
   std::size_t streams = 0, events = 0, pools = 0, allocations = 0, user_objects = 0;
-  std::size_t ranges = 0, pages = 0, mappings = 0, page_bytes = 0;
+  std::size_t ranges = 0, pages = 0, mappings = 0, page_bytes = 0, host_page_bytes = 0;
   std::size_t copied_bytes = 0;
 };
 
@@ -120,6 +123,7 @@ class machine {
   [[nodiscard]] bool can_reach(int device, const void* pointer);
   [[nodiscard]] bool can_write(int device, const void* pointer);
   [[nodiscard]] bool can_decompress(const void* pointer);
+  [[nodiscard]] bool is_on_host_page(const void* pointer);
   /// For plain allocations: the node of pinned memory, or the location's id for managed memory. -1 if none
   /// was asked for.
   [[nodiscard]] int preferred_place(const void* pointer);
@@ -145,6 +149,7 @@ class machine {
   /// About one call in `one_in` fails, and more of the rare ones, but never two within `spacing` calls. Zero
   /// stops it.
   void fail_randomly(std::uint64_t seed, unsigned one_in, unsigned spacing);
+  void set_host_room(std::size_t bytes);
   /// Every call that involves the GPU fails until the device is reset.
   void raise_sticky_error();
 

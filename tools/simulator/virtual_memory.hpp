@@ -27,18 +27,25 @@ struct page {
   std::size_t& total;
   bool decompresses = false;
   bool shareable = false;
+  bool is_on_host = false;  ///< Its `device` then means nothing.
 };
 
 struct mapping {
   std::shared_ptr<page> target;
   access_list access{};
-  clock uses{};  ///< The work that has named this address of the page.
+  clock uses{};             ///< The work that has named this address of the page.
+  bool has_writer = false;  ///< Any device was given full access.
+
+  [[nodiscard]] bool is_open() const {
+    return target->is_on_host ? has_writer : access.of(target->device) == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+  }
 };
 
 struct virtual_memory {
   static constexpr std::size_t granularity = std::size_t{2} << 20;
 
-  std::map<int, std::size_t> bytes;                 ///< By device.
+  std::map<int, std::size_t> bytes;  ///< By device.
+  std::size_t host_bytes = 0;
   std::map<std::uintptr_t, std::uintptr_t> ranges;  ///< From start to end.
   std::map<CUmemGenericAllocationHandle, std::shared_ptr<page>> handles;
   std::map<std::uintptr_t, mapping> mappings;
@@ -80,7 +87,7 @@ struct virtual_memory {
     std::vector<range> pieces;
     std::size_t found = 0;
     for_each(where, [&](range mapped, const mapping& item) {
-      if (item.access.of(item.target->device) != CU_MEM_ACCESS_FLAGS_PROT_READWRITE) return;
+      if (!item.is_open()) return;
       const std::uintptr_t shift = item.target->physical.begin - mapped.begin;
       const range piece{std::max(where.begin, mapped.begin) + shift, std::min(where.end, mapped.end) + shift};
       found += piece.size();

@@ -321,6 +321,10 @@ struct world {
     return any;
   }
 
+  [[nodiscard]] std::size_t host_room() const {
+    return description.host_room - std::min(description.host_room, pages.host_bytes);
+  }
+
   /// What all allocations leave of a GPU's memory.
   [[nodiscard]] std::size_t free_memory(int device) const {
     std::size_t used = pages.bytes_on(device) + (plain_bytes.count(device) != 0 ? plain_bytes.at(device) : 0);

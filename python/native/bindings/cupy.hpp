@@ -49,10 +49,11 @@ class cupy_allocator {
     const torch_stream on{handle_of(stream), device, /*lasts=*/stream.type().is(stream_type_)};
     auto made = std::make_unique<array_memory>(std::move(stream));
     if (bytes != 0) {
-      try_twice("OutOfMemoryError", [&] {
+      try_twice("OutOfMemoryError", [&](overflow to_host) {
         made->pool = &shared_pool(memory_kind::device, device);
         if (!used_.test(device)) note_first_use(*made->pool);
-        made->pointer = made->pool->allocate_loosely(on, bytes, without_gil);
+        if (own_tagging.tag != nullptr && allocate_tagged(*made, on, bytes)) return;
+        made->pointer = made->pool->allocate_loosely(on, bytes, to_host, without_gil);
       });
     }
     const nb::capsule owner{made.get(),
@@ -64,7 +65,7 @@ class cupy_allocator {
   nb::object allocate_pinned(std::size_t bytes) const {
     auto made = std::make_unique<pinned_memory>(*this, bytes);
     if (bytes != 0) {
-      try_twice("PinnedOutOfMemoryError", [&] {
+      try_twice("PinnedOutOfMemoryError", [&](overflow /*to_host*/) {
         made->pool = &shared_pool(memory_kind::pinned, current_device());
         made->pointer = made->pool->allocate_sync(bytes, without_gil);
       });
@@ -78,13 +79,32 @@ class cupy_allocator {
     array_memory(const array_memory&) = delete;
     array_memory& operator=(const array_memory&) = delete;
     ~array_memory() {
-      if (pointer != nullptr && !is_finalizing()) pool->deallocate_loosely(pointer, without_gil);
+      if (pointer == nullptr || is_finalizing()) return;
+      try {
+        is_tagged ? without_gil([&] { static_cast<void>(the_torch_engine().free(pointer, {})); })
+                  : pool->deallocate_loosely(pointer, without_gil);
+      } catch (const std::exception& failure) {
+        detail::report({pointer, 0, failure.what()});
+      }
     }
 
     nb::object stream_object;  ///< The cycle collector cannot see this, and so cannot end the stream first.
     framework_pool* pool = nullptr;
     void* pointer = nullptr;
+    bool is_tagged = false;
   };
+
+  /// False if the array must do without its tag: the pool is not on pages, or only overflow can serve it.
+  static bool allocate_tagged(array_memory& made, torch_stream on, std::size_t bytes) {
+    framework_pool& pool = *made.pool;
+    if (pool.pool().pages() == nullptr) return false;
+    return without_gil([&] {
+      torch_device& device = the_torch_engine().device(on.device);
+      made.pointer = device.allocate_tagged(own_tagging.tag, on.handle, bytes);
+      if (made.pointer == nullptr && pool.pool().overflow_size() == 0) device.throw_shortage({bytes, on}, 0);
+      return made.is_tagged = made.pointer != nullptr;
+    });
+  }
 
   /// Gives the thread a context if it has none, as cudaMalloc would. Borrowing one for each call is slow.
   [[nodiscard]] int current_device() const {
@@ -99,16 +119,16 @@ class cupy_allocator {
     return stream_at(nb::cast<std::uintptr_t>(nb::getattr(stream, ptr_name_)));
   }
 
-  /// Like CuPy's own pool, frees the arrays in reference cycles before it gives up.
+  /// Like CuPy's own pool, frees the arrays in reference cycles before it gives up, or overflows.
   template <class Attempt>
   void try_twice(const char* error, Attempt attempt) const {
     try {
-      return attempt();
+      return attempt(overflow::forbidden);
     } catch (const out_of_memory&) {
       nb::module_::import_("gc").attr("collect")();
     }
     try {
-      attempt();
+      attempt(overflow::allowed);
     } catch (const out_of_memory& failure) {
       PyErr_SetObject(source_.attr(error).ptr(), text_of(failure).ptr());
       throw nb::python_error{};

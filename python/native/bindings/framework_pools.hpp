@@ -10,11 +10,11 @@ namespace cupool::python {
 
 // These are never destroyed: the frameworks free until the process ends.
 inline pool_table& pools() {
-  static auto* const table = new pool_table;
+  static auto* const table = new pool_table{warn_of_overflow};
   return *table;
 }
 
-inline engine& the_torch_engine() {
+inline torch_engine& the_torch_engine() {
   static auto* const only = new torch_engine{pools()};
   return *only;
 }
@@ -32,6 +32,7 @@ inline framework_pool* find_pool(memory_kind kind, std::optional<int> device) {
 
 inline void bind_framework_pools(nb::module_& module) {
   module.def("set_max_pool_size", [](size_limit limit) { pools().set_max_pool_size(limit); }, unlocked{});
+  module.def("set_overflow_size", [](size_limit most) { pools().set_overflow_size(most); }, unlocked{});
   module.def("allocate", [](int device, std::size_t bytes, std::uintptr_t stream) {
     return address_of(
         shared_pool(memory_kind::device, device).allocate(stream_at(stream), bytes, without_gil));
@@ -42,15 +43,14 @@ inline void bind_framework_pools(nb::module_& module) {
   });
 
   module.def("allocate_dedicated", [](int device, std::size_t bytes) {
-    const pool_access& pool = shared_pool(memory_kind::device, device).pool();
+    framework_pool& pool = shared_pool(memory_kind::device, device);
     return address_of(without_gil([&] { return pool.allocate_dedicated(bytes); }));
   });
   module.def(
       "free_dedicated",
       [](int device, std::uintptr_t address) {
-        framework_pool* const pool = pools().find(memory_kind::device, device);
-        if (pool != nullptr && detail::driver_usable())
-          pool->pool().free_dedicated_later(pointer_to(address));
+        if (framework_pool* const pool = pools().find(memory_kind::device, device))
+          pool->free_dedicated(pointer_to(address));
       },
       unlocked{});
 

@@ -2,6 +2,7 @@
 // names.
 #include "blocks.hpp"
 #include "cupy.hpp"
+#include "regions.hpp"
 #include "sharing.hpp"
 #include "torch.hpp"
 
@@ -14,6 +15,7 @@ NB_MODULE(_native, module) {
   bind_blocks(module);
   bind_offers(module);
   bind_channels(module);
+  bind_regions(module);
   bind_cupy(module);
   bind_torch(module);
 }

@@ -5,6 +5,7 @@
 
 #include "../frameworks/pool_table.hpp"
 #include "interpreter.hpp"
+#include "overflow_warning.hpp"
 
 namespace cupool::python {
 
@@ -12,8 +13,8 @@ using bound_pool = ending_unlocked<pool_access>;
 
 /// In the order of `cupool.PoolStatistics`.
 inline auto as_tuple(const pool_statistics& now) {
-  return std::tuple{now.live_bytes,  now.cached_bytes, now.reserved_bytes, now.peak_reserved_bytes,
-                    now.allocations, now.driver_calls, now.peak_live_bytes};
+  return std::tuple{now.live_bytes,  now.cached_bytes, now.reserved_bytes,  now.peak_reserved_bytes,
+                    now.allocations, now.driver_calls, now.peak_live_bytes, now.host_bytes};
 }
 
 inline pool_access make_pool(memory_kind kind, location place, const memory_pool_properties& properties) {
@@ -48,17 +49,21 @@ inline void bind_pools(nb::module_& module) {
       unlocked{});
 
   nb::class_<bound_pool>(module, "Pool")
-      .def(
-          "__init__",
-          [](bound_pool* self, memory_kind kind, location::kind place, int place_id, std::size_t initial_size,
-             std::size_t threshold, bool shareable, size_limit max_size, bool cache, backing wanted) {
-            const auto handles = shareable ? cudaMemHandleTypePosixFileDescriptor : cudaMemHandleTypeNone;
-            new (self) bound_pool{without_gil([&] {
-              const int device = place == location::kind::device ? place_id : detail::default_device();
-              return make_pool(kind, {place, place_id},
-                               {initial_size, threshold, handles, bytes_of(max_size, device), cache, wanted});
-            })};
-          })
+      .def("__init__",
+           [](bound_pool* self, memory_kind kind, location::kind place, int place_id,
+              std::size_t initial_size, std::size_t threshold, bool shareable, size_limit max_size,
+              bool cache, backing wanted, size_limit overflow_size) {
+             const auto handles = shareable ? cudaMemHandleTypePosixFileDescriptor : cudaMemHandleTypeNone;
+             new (self) bound_pool{without_gil([&] {
+               const int device = place == location::kind::device ? place_id : detail::default_device();
+               const pool_access made =
+                   make_pool(kind, {place, place_id},
+                             {initial_size, threshold, handles, bytes_of(max_size, device), cache, wanted,
+                              bytes_of(overflow_size, device)});
+               made.on_overflow(warn_of_overflow);
+               return made;
+             })};
+           })
       .def("place", [](bound_pool& self) { return std::pair{self->place().type, self->place().id}; })
       .def("backing", [](bound_pool& self) { return self->backing(); })
       .def("handle", [](bound_pool& self) { return reinterpret_cast<std::uintptr_t>(self->get()); })
@@ -76,6 +81,18 @@ inline void bind_pools(nb::module_& module) {
       .def(
           "try_trim", [](bound_pool& self, std::size_t bytes) { return self->try_trim_to(bytes); },
           unlocked{})
+      .def(
+          "sleep",
+          [](bound_pool& self, bool keep) { self->sleep(keep ? contents::keep : contents::discard); },
+          unlocked{})
+      .def(
+          "wake",
+          [](bound_pool& self, bool keep_backups) {
+            self->wake(keep_backups ? backups::keep : backups::release);
+          },
+          unlocked{})
+      .def("is_asleep", [](bound_pool& self) { return self->is_asleep(); })
+      .def("overflow_size", [](bound_pool& self) { return self->overflow_size(); })
       .def(
           "max_pool_size", [](bound_pool& self) { return self->max_pool_size(); }, unlocked{})
       .def(

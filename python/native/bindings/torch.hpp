@@ -6,7 +6,7 @@
 namespace cupool::python {
 
 inline void bind_torch(nb::module_& module) {
-  module.def("torch_engine", [] { return address_of(&the_torch_engine()); });
+  module.def("torch_engine", [] { return address_of(static_cast<engine*>(&the_torch_engine())); });
 
   module.def("torch_fix_graph_memory", [] { the_torch_engine().fix_graph_memory(); });
   module.def("torch_notice_ended_captures", [] { the_torch_engine().notice_ended_captures(); }, unlocked{});

@@ -9,10 +9,19 @@
 
 namespace cupool::python {
 
-/// Keeps memory that a trim or a shortage should get back.
+/// Of the memory beside a pool's cache.
+struct sleeping_bytes {
+  std::size_t reserved = 0, live = 0;
+  std::size_t kept = 0;  ///< Of the live bytes.
+};
+
+/// Keeps memory beside the cache, which a trim or a shortage should get back.
 struct memory_keeper {
   /// Says whether it gave any. It may wait for the device, unless it knows of an open capture.
   virtual bool reclaim() = 0;
+  virtual sleeping_bytes asleep() = 0;
+  /// Lets in the devices that the cache has let in since.
+  virtual void follow_peers() = 0;
 
  protected:
   ~memory_keeper() = default;
@@ -52,11 +61,17 @@ class framework_pool {
     if (!detail::driver_usable()) return now;
     const inventory::totals all = books_.read_totals();
     const pool_statistics dedicated = pool_.dedicated_statistics();
+    memory_keeper* const backend = keeper;
+    const sleeping_bytes away = backend != nullptr ? backend->asleep() : sleeping_bytes{};
+    const std::size_t live_elsewhere =
+        away.live + (pool_.is_asleep() ? now.live_bytes - dedicated.live_bytes : now.host_bytes);
     now.live_bytes = all.live.current + dedicated.live_bytes;
-    now.cached_bytes = all.reserved.current - all.live.current + dedicated.cached_bytes;
-    now.reserved_bytes += all.in_arenas;
-    now.peak_reserved_bytes =
-        std::max({now.peak_reserved_bytes, now.reserved_bytes, static_cast<std::size_t>(all.reserved.peak)});
+    now.host_bytes += away.kept;
+    now.reserved_bytes += detail::saturating_minus(all.in_arenas, away.reserved);
+    now.cached_bytes =
+        std::min(all.reserved.current - all.live.current + dedicated.cached_bytes,
+                 detail::saturating_minus(now.reserved_bytes + live_elsewhere, now.live_bytes));
+    now.peak_reserved_bytes = std::max({now.peak_reserved_bytes, now.reserved_bytes, all.peak_on_device});
     now.allocations = all.allocations + dedicated.allocations;
     return now;
   }
@@ -75,13 +90,14 @@ class framework_pool {
 
   /// Under the rules of `loose_blocks`. Takes any size but zero.
   template <class Blocking = as_it_is>
-  void* allocate_loosely(torch_stream stream, std::size_t bytes, Blocking blocking = {}) {
+  void* allocate_loosely(torch_stream stream, std::size_t bytes, overflow to_host = overflow::allowed,
+                         Blocking blocking = {}) {
     detail::require_driver_usable();
     const pool_access::stream_on_device on{pool_, stream.handle};
     block_entry entry{0, bytes, stream.handle};
     entry.stream_lasts = stream.lasts;
     entry.stream_id = loose_blocks::id_of(on.get());
-    void* const pointer = loose_.allocate(entry, padded(bytes), blocking);
+    void* const pointer = loose_.allocate(entry, padded(bytes), to_host, blocking);
     enter(pointer, entry);
     return pointer;
   }
@@ -125,6 +141,21 @@ class framework_pool {
     } catch (const std::exception& error) {
       detail::report({pointer, bytes, error.what()});
     }
+  }
+
+  /// A whole allocation, or else a block that has overflowed. Any stream can use either at once.
+  void* allocate_dedicated(std::size_t bytes) try {
+    return pool_.allocate_dedicated(bytes);
+  } catch (const out_of_memory&) {
+    if (pool_.overflow_size() == 0) throw;
+    return allocate_sync(bytes, as_it_is{});
+  }
+
+  /// Its reuse follows the work of all streams.
+  void free_dedicated(void* pointer) {
+    if (!detail::driver_usable() || pool_.free_dedicated_later(pointer)) return;
+    if (const std::optional<inventory::freed_block> freed = books_.begin_free(address_of(pointer)))
+      loose_.free_for_nobody(pointer, freed->entry);
   }
 
   void trim_to(std::size_t bytes) {

@@ -48,6 +48,7 @@ class inventory final : public detail::segment_observer {
     counter live, reserved;
     std::size_t in_arenas;  ///< Of the reserved bytes.
     std::uint64_t allocations;
+    std::size_t peak_on_device;  ///< Without what has overflowed or sleeps.
   };
 
   std::atomic<listener*> audience{nullptr};
@@ -153,6 +154,11 @@ class inventory final : public detail::segment_observer {
     std::tie(figures_.reserved_bytes.all, figures_.acquisitions) = from_driver;
   }
 
+  void count_off_device(std::ptrdiff_t change) noexcept override {
+    const std::lock_guard lock{mutex_};
+    figures_.on_device.change(-change);
+  }
+
   void count(std::int64_t figures::* occurrences) {
     const std::lock_guard lock{mutex_};
     ++(figures_.*occurrences);
@@ -160,7 +166,8 @@ class inventory final : public detail::segment_observer {
 
   totals read_totals() {
     const std::lock_guard lock{mutex_};
-    return {figures_.live_bytes.all, figures_.reserved_bytes.all, in_arenas_, allocations_};
+    return {figures_.live_bytes.all, figures_.reserved_bytes.all, in_arenas_, allocations_,
+            static_cast<std::size_t>(figures_.on_device.peak)};
   }
 
   /// Runs `use(figures, segments, blocks)` while nothing else can change them.
@@ -243,6 +250,7 @@ class inventory final : public detail::segment_observer {
 
   void count_reserved(const segment_label& label, std::int64_t by) {
     figures_.reserved_bytes.change(label.small, by);
+    figures_.on_device.change(by);
     if (label.pool == no_private_pool) return;
     auto& pools = figures_.reserved_by_pool;
     auto found = std::find_if(pools.rbegin(), pools.rend(), [&](auto& of) { return of.first == label.pool; });

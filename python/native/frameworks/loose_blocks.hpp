@@ -14,6 +14,9 @@
 
 namespace cupool::python {
 
+/// Whether a request may get host memory. A caller that has more to try first says no.
+enum class overflow { forbidden, allowed };
+
 /// Thread-safe.
 class loose_blocks {
  public:
@@ -30,20 +33,25 @@ class loose_blocks {
 
   /// `entry` has the stream and its id, and gets what the free will need. A default stream must be current.
   template <class Blocking>
-  void* allocate(block_entry& entry, std::size_t bytes, Blocking blocking) {
+  void* allocate(block_entry& entry, std::size_t bytes, overflow to_host, Blocking blocking) {
     CUstream stream = stream_of(entry);
     const bool in_capture = entry.stream_id == no_id;
     if (in_capture) blocking([&] { notice_capture(stream); });
     entry.born = captures_.birth(in_capture);
     if (has_parked_) blocking([&] { unpark(in_capture ? &entry : nullptr); });
     if (anchors_.any()) {
+      pool_.require_awake();
       release_anchors(captures_.horizon(), blocking);
       const std::uintptr_t piece = in_capture ? 0 : anchors_.take_piece(owner_of(entry), bytes);
       entry.in_anchor = piece != 0;
       if (entry.in_anchor) return pointer_to(piece);
     }
     void* const hit = in_capture ? nullptr : pool_.try_hit(stream, entry.stream_id, bytes);
-    return hit != nullptr ? hit : blocking([&] { return pool_.allocate(stream, bytes); });
+    if (hit != nullptr) return hit;
+    return blocking([&] {
+      return to_host == overflow::allowed ? pool_.allocate(stream, bytes)
+                                          : pool_.allocate_on_device(stream, bytes);
+    });
   }
 
   /// Whether `free` would hand the block to the cache, which alone heeds holds.

@@ -21,6 +21,9 @@ inline std::size_t bytes_of(size_limit limit, int device) {
 /// Makes each pool at its first use, so that a process can still fork after `install`.
 class pool_table {
  public:
+  /// See `pool_access::on_overflow`.
+  explicit pool_table(void (*on_overflow)() = nullptr) noexcept : on_overflow_{on_overflow} {}
+
   /// Null if there is none yet.
   [[nodiscard]] framework_pool* find(memory_kind kind, int device) noexcept {
     return of(kind).pools.find(device);
@@ -42,6 +45,14 @@ class pool_table {
     for_each(memory_kind::device,
              [&](framework_pool& pool) { pool.pool().set_max_pool_size(bytes_of(limit, pool.device())); });
     device_.limit = limit;
+  }
+
+  /// The same. It overrides the environment.
+  void set_overflow_size(size_limit most) {
+    const auto lock = device_.pools.lock();
+    for_each(memory_kind::device,
+             [&](framework_pool& pool) { pool.pool().set_overflow_size(bytes_of(most, pool.device())); });
+    overflow_size_ = most;
   }
 
   /// For the pools that are still to be made, unless the environment names another.
@@ -99,6 +110,9 @@ class pool_table {
     const pool_access pool = pool_access::create(kind, device, properties, usual);
     if (pool.pages() != nullptr && wanted.is_shared && keep_ucx_from_exporting())
       pool.pages()->make_shareable();
+    if (kind == memory_kind::device && overflow_size_)
+      pool.set_overflow_size(bytes_of(*overflow_size_, device));
+    pool.on_overflow(on_overflow_);
     auto made = std::make_unique<framework_pool>(pool, captures_);
     made->books().audience = wanted.audience;
     // The frameworks call cudaDeviceEnablePeerAccess, which does not cover pools, and then launch kernels
@@ -108,11 +122,14 @@ class pool_table {
       for_each(kind, [&](const framework_pool& other) {
         made->pool().try_enable_access_from(other.device());
         other.pool().try_enable_access_from(device);
+        if (memory_keeper* const beside = other.keeper) beside->follow_peers();
       });
     }
     return made;
   }
 
+  void (*const on_overflow_)();
+  std::optional<size_limit> overflow_size_;
   capture_log captures_;
   family device_{backing::pages};
   family pinned_{backing::driver_pool};

@@ -112,6 +112,7 @@ class reporting : public Interface {
                                  &kept.reserved_bytes, &kept.scraps,       &kept.scrap_bytes};
       for (auto& [pool, reserved] : pools) all.push_back(&reserved);
       apply(kept.acquisitions);
+      apply(kept.on_device);
       for (counters* group : all) {
         for (counter* item : {&group->all, &group->small, &group->large}) apply(*item);
       }

@@ -5,6 +5,7 @@
 
 #include "../frameworks/free_ranges.hpp"
 #include "../frameworks/reports.hpp"
+#include "region.hpp"
 
 namespace cupool::python {
 
@@ -19,7 +20,8 @@ struct placement {
 /// `release_idle`, since graphs name them. Needs the lock of `private_pools`.
 class arena {
  public:
-  arena(framework_pool& pool, const segment_label& label) noexcept : pool_{pool}, label_{label} {}
+  arena(framework_pool& pool, region& within, const segment_label& label) noexcept
+      : pool_{pool}, region_{within}, label_{label} {}
   virtual ~arena() = default;
 
   /// In what it has, at `address` unless that is zero.
@@ -44,18 +46,19 @@ class arena {
   /// Counts `bytes` against the pool's limit if `acquire` then gives an address, which it returns.
   template <class Acquire>
   std::uintptr_t charged(std::size_t bytes, Acquire acquire) {
-    if (!pool_.pool().charge(bytes)) return 0;
+    if (!region_.charge(bytes, label_)) return 0;
     try {
       const std::uintptr_t base = acquire();
-      if (base == 0) pool_.pool().discharge(bytes);
+      if (base == 0) region_.discharge(bytes, label_);
       return base;
     } catch (...) {
-      pool_.pool().discharge(bytes);
+      region_.discharge(bytes, label_);
       throw;
     }
   }
 
   framework_pool& pool_;
+  region& region_;
   const segment_label label_;
   free_ranges free_;
 };
@@ -67,9 +70,9 @@ class arena {
 class fixed_arena final : public arena {
  public:
   /// Without `splits`, a block has all of its segment.
-  fixed_arena(framework_pool& pool, const segment_label& label, std::shared_ptr<segment_source> source,
-              bool splits) noexcept
-      : arena{pool, label}, source_{std::move(source)}, splits_{splits} {}
+  fixed_arena(framework_pool& pool, region& within, const segment_label& label,
+              std::shared_ptr<segment_source> source, bool splits) noexcept
+      : arena{pool, within, label}, source_{std::move(source)}, splits_{splits} {}
 
   [[nodiscard]] std::optional<placement> find(std::size_t size, std::uintptr_t address) const override {
     std::optional<placement> found = arena::find(size, address);
@@ -102,7 +105,7 @@ class fixed_arena final : public arena {
       free_.remove(span);
       segments_.erase(span.base);
       pool_.books().remove_arena_segment(span);  // NCCL deregisters it here.
-      pool_.pool().discharge(span.size);
+      region_.discharge(span.size, label_);
       const detail::context_scope scope{pool_.pool().service().context()};
       source_->release(pointer_to(span.base));
     }

@@ -14,14 +14,14 @@ class cached_tensors {
         usual_{find_usual_stream(contexts.of(pool.device()))},
         recorded_{pool, contexts} {}
 
-  receipt allocate(const request& wanted) {
+  receipt allocate(const request& wanted, overflow to_host) {
     if (recorded_.has_pending()) recorded_.settle(/*all=*/!is_small(wanted.bytes));
     block_entry entry = entry_for(wanted, wanted.stream.handle);
     std::optional<pool_access::stream_on_device> on;
     if (!is_usual_stream(entry.stream)) on.emplace(pool_, entry.stream);
     entry.stream_lasts = wanted.stream.lasts;
     entry.stream_id = on ? loose_blocks::id_of(on->get()) : usual_.id;
-    void* const pointer = owner_.loose().allocate(entry, owner_.padded(wanted.bytes), as_it_is{});
+    void* const pointer = owner_.loose().allocate(entry, owner_.padded(wanted.bytes), to_host, as_it_is{});
     return owner_.enter(pointer, entry, wanted.site);
   }
 

@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "streams.hpp"
+#include "workspaces.hpp"
 
 namespace cupool::python {
 
@@ -11,7 +12,9 @@ namespace cupool::python {
 class engine_state {
  public:
   primary_contexts contexts;
-  torch_calls calls;
+  /// CuPy's regions need none of PyTorch.
+  torch_calls calls{[] { return false; }, [](int) { return std::optional<torch_stream>{}; }};
+  workspace_sites workspaces;
   std::atomic<bool> registers{false};  ///< NCCL may register all device memory.
   std::atomic<bool> fixes_graphs{false};
 

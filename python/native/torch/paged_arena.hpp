@@ -1,4 +1,4 @@
-// An arena for graphs, on pages.
+// An arena for graphs and for regions, on pages.
 //
 // It grows at its top, so free neighbours merge. A page cannot move, since graphs name its address. But it
 // can have a second address: where no free stretch has room, a *view* maps scattered free pages side by side.
@@ -11,8 +11,8 @@ namespace cupool::python {
 
 class paged_arena final : public arena {
  public:
-  paged_arena(framework_pool& pool, const segment_label& label, detail::page_map& pages) noexcept
-      : arena{pool, label}, pages_{pages} {}
+  paged_arena(framework_pool& pool, region& within, const segment_label& label) noexcept
+      : arena{pool, within, label}, pages_{*within.pages()} {}
 
   std::optional<placement> grow(std::size_t size) override {
     const std::size_t in_place = detail::round_up(size - free_at_top().size, zone);
@@ -43,6 +43,7 @@ class paged_arena final : public arena {
 
   /// To the books, a view's pages move there for as long as its block lasts.
   void occupy(const placement& place) override {
+    region_.count_live(static_cast<std::ptrdiff_t>(place.span.size));
     if (place.pieces.empty()) return arena::occupy(place);
     for (const extent piece : place.pieces) {
       free_.remove(piece);
@@ -53,6 +54,7 @@ class paged_arena final : public arena {
   }
 
   void vacate(const placement& place) override {
+    region_.count_live(-static_cast<std::ptrdiff_t>(place.span.size));
     if (place.pieces.empty()) return free_.add(place.span, everywhere);
     occupied_views_.erase(place.span.base);
     pool_.books().remove_arena_segment(view_under(place));
@@ -73,7 +75,7 @@ class paged_arena final : public arena {
       free_.remove(piece);
       pool_.books().remove_arena_segment(piece);
       pages_.unmap(piece);
-      pool_.pool().discharge(piece.size);
+      region_.discharge(piece.size, label_);
       bytes_ -= piece.size;
     }
   }

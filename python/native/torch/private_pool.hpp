@@ -7,6 +7,7 @@
 #include <list>
 #include <src/order/ancestry.hpp>
 
+#include "engine_state.hpp"
 #include "paged_arena.hpp"
 #include "streams.hpp"
 
@@ -15,10 +16,15 @@ namespace cupool::python {
 struct arena_name {
   CUstream stream;
   bool small, fixed;
+  region* within;
 
   friend bool operator<(const arena_name& a, const arena_name& b) noexcept {
-    return std::tie(a.stream, a.small, a.fixed) < std::tie(b.stream, b.small, b.fixed);
+    return std::tie(a.stream, a.small, a.fixed, a.within) < std::tie(b.stream, b.small, b.fixed, b.within);
   }
+};
+
+struct arena_request : request {
+  region* within;
 };
 
 struct placed_block {
@@ -33,6 +39,8 @@ struct pool_checkpoint final : checkpoint {
   std::vector<placed_block> blocks;
 };
 
+enum class segments { fixed, on_pages_unless_fixed };
+
 /// Needs the lock of `private_pools`.
 class private_pool {
  public:
@@ -45,10 +53,10 @@ class private_pool {
   bool serves_shortages = false;
   bool splits_segments = true;
 
-  /// Its fixed segments come from `source`. Without `pages`, it has no others.
-  private_pool(framework_pool& pool, primary_contexts& contexts, pool_id name, detail::page_map* pages,
+  /// Its fixed segments come from `source`, or if that is null from `cudaMalloc`.
+  private_pool(framework_pool& pool, engine_state& shared, pool_id name, segments kind,
                std::shared_ptr<segment_source> source) noexcept
-      : id{name}, pool_{pool}, contexts_{contexts}, pages_{pages}, source_{std::move(source)} {}
+      : id{name}, pool_{pool}, shared_{shared}, kind_{kind}, source_{std::move(source)} {}
 
   void drop_reference() noexcept {
     if (--references == 0 && graphs_gone) *std::exchange(graphs_gone, nullptr) = true;
@@ -63,20 +71,20 @@ class private_pool {
   void accept(CUstream handle, unsigned long long stream_id) { stream_ids_[handle] = stream_id; }
 
   /// Empty if no free block fits.
-  std::optional<receipt> reuse(const request& wanted) {
+  std::optional<receipt> reuse(const arena_request& wanted) {
     const auto found = arenas_.find(key_for(wanted));
     if (found == arenas_.end()) return std::nullopt;
     return take(wanted, found->second->find(size_of(wanted), address_of(wanted.address)));
   }
 
   /// Empty if there is no room.
-  std::optional<receipt> grow(const request& wanted) {
+  std::optional<receipt> grow(const arena_request& wanted) {
     if (wanted.bytes > detail::largest_request) return std::nullopt;
     return take(wanted, arena_for(key_for(wanted)).grow(size_of(wanted)));
   }
 
   void record_stream(std::uintptr_t address, torch_stream stream) {
-    live_.at(address).uses.add(contexts_, stream);
+    live_.at(address).uses.add(shared_.contexts, stream);
   }
 
   void note_birth(std::uintptr_t address, std::uint64_t capture) { live_.at(address).born_in = capture; }
@@ -87,20 +95,20 @@ class private_pool {
   /// last.
   void free(std::uintptr_t address, std::vector<pool_id> borrowers) {
     block item = std::move(live_.extract(address).mapped());
-    item.uses.fence(contexts_);
+    item.uses.fence(shared_.contexts);
     borrowers.empty() ? retire(std::move(item)) : lent_.push_back({std::move(item), std::move(borrowers)});
   }
 
   /// Comes just before the free of a block from the capture that is open.
   void note_captured_uses(std::uintptr_t address) {
     block& item = live_.at(address);
-    item.captured = item.uses.position(contexts_);
+    item.captured = item.uses.position(shared_.contexts);
   }
 
   /// Takes back the blocks of a capturing stream whose other streams it has since waited for. Says whether
   /// there were any.
   bool settle_in_capture(torch_stream stream) {
-    const detail::stream_identity here = detail::identify(stream_scope{contexts_, stream}.get());
+    const detail::stream_identity here = detail::identify(stream_scope{shared_.contexts, stream}.get());
     if (!here.capturing()) return false;
     detail::ancestry before{here.position, detail::ancestry::of::any_stream};
     const std::size_t waiting = pending_.size();
@@ -118,7 +126,7 @@ class private_pool {
   void settle(bool all) {
     for (auto next = pending_.begin(); next != pending_.end();) {
       const auto item = next++;
-      item->uses.fence(contexts_);
+      item->uses.fence(shared_.contexts);
       if (item->uses.have_ended()) {
         vacate(*item);
         pending_.erase(item);
@@ -204,11 +212,12 @@ class private_pool {
     return before.covers(points);
   }
 
-  static std::size_t size_of(const request& wanted) noexcept {
+  static std::size_t size_of(const arena_request& wanted) noexcept {
     return detail::round_up(std::min(wanted.bytes, SIZE_MAX / 2), 512);
   }
-  [[nodiscard]] arena_name key_for(const request& wanted) const noexcept {
-    return {wanted.stream.handle, is_small(wanted.bytes), wanted.fixed || pages_ == nullptr};
+  [[nodiscard]] arena_name key_for(const arena_request& wanted) const noexcept {
+    return {wanted.stream.handle, is_small(wanted.bytes),
+            wanted.fixed || kind_ == segments::fixed || wanted.within->pages() == nullptr, wanted.within};
   }
 
   arena& arena_for(const arena_name& key) {
@@ -217,15 +226,16 @@ class private_pool {
     const segment_label label{id, key.stream, key.small, key.fixed};
     std::unique_ptr<arena> made;
     if (!key.fixed) {
-      made = std::make_unique<paged_arena>(pool_, label, *pages_);
+      made = std::make_unique<paged_arena>(pool_, *key.within, label);
     } else {
-      made = std::make_unique<fixed_arena>(pool_, label, source_, splits_segments);
+      made = std::make_unique<fixed_arena>(pool_, *key.within, label,
+                                           source_ ? source_ : shared_.calls.runtime, splits_segments);
     }
     by_age_.reserve(by_age_.size() + 1);
     return *by_age_.emplace_back(arenas_.emplace(key, std::move(made)).first->second.get());
   }
 
-  std::optional<receipt> take(const request& wanted, const std::optional<placement>& place) {
+  std::optional<receipt> take(const arena_request& wanted, const std::optional<placement>& place) {
     if (!place) return std::nullopt;
     return occupy({key_for(wanted), *place, wanted.bytes, wanted.site});
   }
@@ -247,8 +257,8 @@ class private_pool {
   }
 
   framework_pool& pool_;
-  primary_contexts& contexts_;
-  detail::page_map* const pages_;
+  engine_state& shared_;
+  const segments kind_;
   const std::shared_ptr<segment_source> source_;
   std::map<arena_name, std::unique_ptr<arena>> arenas_;
   std::vector<arena*> by_age_;  ///< Unlike the streams' handles, this order is the same on every rank.

@@ -5,6 +5,7 @@
 
 #include "engine_state.hpp"
 #include "private_pool.hpp"
+#include "regions.hpp"
 #include "routes.hpp"
 
 namespace cupool::python {
@@ -12,25 +13,35 @@ namespace cupool::python {
 /// Thread-safe.
 class private_pools final : public private_memory {
  public:
-  /// Without `graph_pages`, graphs have fixed segments too.
-  private_pools(framework_pool& pool, engine_state& shared, detail::page_map* graph_pages) noexcept
-      : pool_{pool}, shared_{shared}, graph_pages_{graph_pages}, routes_{shared.contexts} {}
+  private_pools(framework_pool& pool, engine_state& shared, segments of_graphs)
+      : pool_{pool}, shared_{shared}, of_graphs_{of_graphs}, routes_{shared.contexts}, regions_{pool} {}
 
-  /// Empty for an allocation that belongs in the cache. Without a route, it takes no lock.
-  std::optional<pool_id> destination(CUstream stream, bool needs_fixed_segment) {
-    const std::optional<pool_id> otherwise =
-        needs_fixed_segment || shared_.registers ? std::optional{no_private_pool} : std::nullopt;
-    if (!has_routes_ && !has_capture_) return otherwise;
+  /// Without a route, it takes no lock.
+  std::optional<destination> route_of(CUstream stream) {
+    if (!has_routes_ && !has_capture_) return std::nullopt;
     const std::lock_guard lock{mutex_};
     if (!has_routes_) note_routes();  // A capture can end after its route.
-    const std::optional<pool_id> routed = routes_.pool_for(stream);
-    return routed ? routed : otherwise;
+    return routes_.find(stream);
+  }
+
+  /// For a capture that PyTorch knows nothing of. The pool has a reference for as long as the graph lasts.
+  pool_id pool_of_capture(const detail::stream_identity& capturing) {
+    const std::lock_guard lock{mutex_};
+    const pool_id id{ULLONG_MAX, capturing.id};
+    if (foreign_graphs_.count(id) != 0) return id;
+    private_pool& made = pool_named(id, segments::on_pages_unless_fixed, nullptr);
+    foreign_graphs_.emplace(id, capture_log::watch(capturing));
+    ++made.references;
+    return id;
   }
 
   /// Empty if there is no room.
-  std::optional<receipt> allocate(pool_id id, const request& wanted) {
+  std::optional<receipt> allocate(const destination& to, const request& asked) {
     const std::lock_guard lock{mutex_};
-    private_pool& pool = pool_named(id, nullptr, nullptr);
+    const pool_id id = to.pool;
+    const arena_request wanted{asked, &regions_.named(to.tag)};
+    wanted.within->require_awake();
+    private_pool& pool = pool_named(id, segments::on_pages_unless_fixed, nullptr);
     std::optional<receipt> found = reuse_in(pool, wanted);
     if (!found && follows_captures_ && has_capture_ && pool.has_pending() &&
         pool.settle_in_capture(wanted.stream))
@@ -54,10 +65,13 @@ class private_pools final : public private_memory {
     const std::lock_guard lock{mutex_};
     std::optional<receipt> found;
     for (auto next = pools_.begin(); next != pools_.end() && !found; ++next) {
-      if (next->second.serves_shortages) found = reuse_in(next->second, wanted);
+      if (next->second.serves_shortages) found = reuse_in(next->second, {wanted, &regions_.untagged()});
     }
     return found;
   }
+
+  /// Whether a pool has ever been offered for shortages.
+  [[nodiscard]] bool has_offers() const noexcept { return has_offers_; }
 
   /// Follows the inventory's `begin_free`.
   void free(pool_id id, std::uintptr_t address) {
@@ -95,6 +109,7 @@ class private_pools final : public private_memory {
   /// Releases the free memory of the pools that have no reference, or of one. Says whether there was any.
   bool release_unused(std::optional<pool_id> only) {
     const std::lock_guard lock{mutex_};
+    forget_foreign_graphs();
     const auto is_gone = [&](pool_id id) { return pools_.count(id) == 0 || pools_.at(id).references == 0; };
     const auto is_unused = [&](pool_id id) { return is_gone(id) && id == only.value_or(id); };
     settle();
@@ -119,15 +134,20 @@ class private_pools final : public private_memory {
     return any;
   }
 
-  /// Throws if the driver refuses.
-  void open_graph_pages_to(int peer) {
-    if (graph_pages_ != nullptr && !graph_pages_->is_accessible_from(peer))
-      graph_pages_->set_access_from(peer, detail::permission::granted);
+  /// Runs `use(regions)` while no other thread can allocate here.
+  template <class Use>
+  auto with_regions(Use use) {
+    const std::lock_guard lock{mutex_};
+    return use(regions_);
+  }
+
+  [[nodiscard]] const detail::page_map* pages_at(std::uintptr_t address) const noexcept {
+    return regions_.pages_at(address);
   }
 
   void retain(pool_id pool, const std::shared_ptr<segment_source>& source) override {
     const std::lock_guard lock{mutex_};
-    ++pool_named(pool, nullptr, source).references;
+    ++pool_named(pool, segments::fixed, source).references;
   }
 
   void release(pool_id pool) override {
@@ -145,6 +165,7 @@ class private_pools final : public private_memory {
   void offer_in_shortages(pool_id pool, bool offered) override {
     const std::lock_guard lock{mutex_};
     existing(pool).serves_shortages = offered;
+    has_offers_ = has_offers_ || offered;
   }
 
   void keep_segments_whole(pool_id pool) override {
@@ -259,30 +280,25 @@ class private_pools final : public private_memory {
     return found->second;
   }
 
-  private_pool& pool_named(pool_id pool, detail::page_map* pages,
-                           const std::shared_ptr<segment_source>& source) {
-    return pools_
-        .try_emplace(pool, pool_, shared_.contexts, pool, pages,
-                     source != nullptr ? source : shared_.calls.runtime)
-        .first->second;
-  }
-
-  /// To those that reach the cache. Nobody has asked for that, so a refusal is no error.
-  void open_graph_pages_to_peers() {
-    for (int peer = graph_pages_ != nullptr ? detail::device_count() : 0; peer-- > 0;) {
-      try {
-        if (pool_.pool().pages()->is_accessible_from(peer)) open_graph_pages_to(peer);
-      } catch (const cuda_error&) {  // NOLINT(bugprone-empty-catch)
-      }
-    }
+  private_pool& pool_named(pool_id pool, segments kind, const std::shared_ptr<segment_source>& source) {
+    return pools_.try_emplace(pool, pool_, shared_, pool, kind, source).first->second;
   }
 
   private_pool& graph_pool_named(pool_id pool) {
-    if (pools_.count(pool) == 0) open_graph_pages_to_peers();
-    return pool_named(pool, shared_.registers || shared_.fixes_graphs ? nullptr : graph_pages_, nullptr);
+    return pool_named(pool, shared_.registers || shared_.fixes_graphs ? segments::fixed : of_graphs_,
+                      nullptr);
   }
 
-  std::optional<receipt> reuse_in(private_pool& pool, const request& wanted) {
+  void forget_foreign_graphs() {
+    for (auto next = foreign_graphs_.begin(); next != foreign_graphs_.end();) {
+      const auto graph = next++;
+      if (!*graph->second) continue;
+      pools_.at(graph->first).drop_reference();
+      foreign_graphs_.erase(graph);
+    }
+  }
+
+  std::optional<receipt> reuse_in(private_pool& pool, const arena_request& wanted) {
     if (!wanted.stream.lasts) {
       const detail::stream_identity stream =
           detail::identify(stream_scope{shared_.contexts, wanted.stream}.get());
@@ -299,15 +315,17 @@ class private_pools final : public private_memory {
 
   framework_pool& pool_;
   engine_state& shared_;
-  detail::page_map* const graph_pages_;
-  std::atomic<bool> has_routes_{false}, has_capture_{false}, follows_captures_{false};
+  const segments of_graphs_;
+  std::atomic<bool> has_routes_{false}, has_capture_{false}, follows_captures_{false}, has_offers_{false};
   /// Recursive, since a user's allocator runs under it. It comes before all other locks.
   std::recursive_mutex mutex_;
   route_table routes_;
   std::unique_ptr<capture_log::open_capture> open_;  ///< While it has a capture.
   std::multiset<pool_id> dropped_routes_;
   std::uint64_t captures_ = 0;
-  /// The ordinary tensors that need fixed segments are in one that has no name and no reference.
+  regions regions_;
+  std::map<pool_id, graph_end> foreign_graphs_;
+  /// The ordinary tensors that have a tag or need fixed segments are in one with no name and no reference.
   std::map<pool_id, private_pool> pools_;
 };
 

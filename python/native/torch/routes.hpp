@@ -3,9 +3,15 @@
 
 #include <thread>
 
+#include "region.hpp"
 #include "streams.hpp"
 
 namespace cupool::python {
+
+struct destination {
+  pool_id pool;
+  region_tag tag;
+};
 
 /// Needs the lock of `private_pools`.
 class route_table {
@@ -22,14 +28,14 @@ class route_table {
     return outermost_.has_value();
   }
 
-  [[nodiscard]] std::optional<pool_id> pool_for(CUstream stream) const {
+  [[nodiscard]] std::optional<destination> find(CUstream stream) const {
     const auto accepts = [&](const route& item) { return item.accepts(stream); };
     const auto found = std::find_if(routes_.rbegin(), routes_.rend(), accepts);
-    return found != routes_.rend() ? std::optional{found->pool} : std::nullopt;
+    return found != routes_.rend() ? std::optional{destination{found->pool, found->tag}} : std::nullopt;
   }
 
   void begin(pool_id pool, std::function<bool(CUstream)> accepts) {
-    routes_.push_back({pool, std::move(accepts), std::this_thread::get_id(), {}});
+    routes_.push_back({pool, std::move(accepts), std::this_thread::get_id(), {}, own_tagging.tag});
   }
 
   /// PyTorch begins the route again around each conditional node, perhaps with another stream current.
@@ -80,6 +86,7 @@ class route_table {
     std::function<bool(CUstream)> accepts;
     std::thread::id thread;
     std::vector<torch_stream> captures;  ///< If it is a capture's, one of these is capturing.
+    region_tag tag;  ///< Of its thread. A capture's backward pass runs on another, which has none.
   };
 
   [[nodiscard]] bool may_capture(torch_stream stream) const {

@@ -13,9 +13,9 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
       : reporting{pool},
         shared_{shared},
         fixes_all_{lacks_shareable_pages()},
-        graph_pages_{make_graph_pages()},
+
         cached_{pool, shared.contexts},
-        private_{pool, shared, graph_pages_.get()} {
+        private_{pool, shared, fixes_all_ ? segments::fixed : segments::on_pages_unless_fixed} {
     pool.keeper = this;
   }
   torch_device(const torch_device&) = delete;
@@ -27,17 +27,49 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
 
   receipt allocate(const request& wanted) override {
     detail::require_driver_usable();
-    if (const std::optional<pool_id> id =
-            private_.destination(wanted.stream.handle, needs_fixed_segment(wanted)))
-      return allocate_in(*id, wanted);
+    if (const std::optional<destination> to = destination_of(wanted)) return allocate_in(*to, wanted);
     if (wanted.address != nullptr)
       throw std::runtime_error{"cupool: a block can be placed at an address only in a private pool"};
-    try {
-      return cached_.allocate(wanted);
-    } catch (const out_of_memory& error) {
-      if (const std::optional<receipt> found = private_.borrow(wanted)) return *found;
-      throw_shortage(wanted, error.largest_free_bytes());
-    }
+    return allocate_in_cache(wanted);
+  }
+
+  /// For another framework, whose stream may not last. `free` takes it back. Null if there is no room.
+  void* allocate_tagged(region_tag tag, CUstream stream, std::size_t bytes) {
+    detail::require_driver_usable();
+    const torch_stream on{stream, pool_.device(), /*lasts=*/false};
+    const detail::stream_identity now = detail::identify(stream_scope{shared_.contexts, on}.get());
+    const pool_id pool = now.capturing() ? private_.pool_of_capture(now) : no_private_pool;
+    const std::optional<receipt> found = try_allocate_in({pool, tag}, {bytes, on});
+    return found ? found->pointer : nullptr;
+  }
+
+  /// Returns the bytes of those tags that cannot sleep.
+  std::size_t sleep(const tag_choice& tags, contents what) {
+    private_.is_capturing();  // A capture that has failed is no longer in the way.
+    reclaim_unless_graphs_exist();
+    return private_.with_regions([&](regions& all) { return all.sleep(tags, what); });
+  }
+
+  void wake(const tag_choice& tags, backups afterwards) {
+    private_.is_capturing();
+    private_.with_regions([&](regions& all) {
+      all.wake(tags, afterwards, [&] {
+        unless_capturing([&] { pool_.wait_for_device(); });
+        if (pool_.captures().horizon() == 0) private_.release_unused(std::nullopt);
+        unless_capturing([&] { pool_.pool().trim_to(0); });
+      });
+    });
+  }
+
+  sleeping_bytes asleep() override {
+    sleeping_bytes sum;
+    private_.with_regions(
+        [&](regions& all) { all.for_each([&](const region& one) { one.add_sleeping_to(sum); }); });
+    return sum;
+  }
+
+  void follow_peers() override {
+    private_.with_regions([](regions& all) { all.for_each([](region& one) { one.follow_peers(); }); });
   }
 
   /// Empty if no live block of this device starts there.
@@ -63,10 +95,8 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
   }
 
   [[nodiscard]] const detail::page_map* pages_at(std::uintptr_t address) const noexcept override {
-    for (const detail::page_map* pages : {pool_.pool().pages(), graph_pages_.get()}) {
-      if (pages != nullptr && pages->page_at(address).size != 0) return pages;
-    }
-    return nullptr;
+    const detail::page_map* const pages = pool_.pool().pages();
+    return pages != nullptr && pages->page_at(address).size != 0 ? pages : private_.pages_at(address);
   }
 
   bool reclaim() override {
@@ -101,9 +131,18 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
 
   void let_peer_in(int peer) {
     pool_.pool().enable_access_from(peer);
-    private_.open_graph_pages_to(peer);
+    private_.with_regions([&](regions& all) { all.for_each([&](region& one) { one.open_to(peer); }); });
     const detail::context_scope scope{shared_.contexts.of(peer)};
     detail::enable_peer_access(pool_.pool().service().context());
+  }
+
+  [[noreturn]] void throw_shortage(const request& wanted, std::size_t largest_free) {
+    pool_.books().count(&figures::retries);
+    pool_.books().count(&figures::failures);
+    const pool_statistics now = pool_.statistics();
+    const std::size_t capacity = pool_.pool().capacity(), limit = capacity != SIZE_MAX ? capacity : 0;
+    throw out_of_memory{wanted.bytes,       now.live_bytes, now.cached_bytes,
+                        now.reserved_bytes, limit,          largest_free};
   }
 
  private:
@@ -129,17 +168,25 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
   }
 
   [[nodiscard]] bool needs_fixed_segment(const request& wanted) const noexcept {
-    return fixes_all_ || (wanted.fixed && pool_.pool().backing() != backing::plain);
+    return fixes_all_ || shared_.registers || (wanted.fixed && pool_.pool().backing() != backing::plain);
   }
 
-  /// Null unless tensors are on pages.
-  std::unique_ptr<detail::page_map> make_graph_pages() {
-    if (pool_.pool().pages() == nullptr || fixes_all_) return nullptr;
-    const std::size_t total = read_memory().total;
-    auto made = std::make_unique<detail::page_map>(pool_.pool().service(), total,
-                                                   detail::round_up(total, detail::zone));
-    made->make_shareable();
-    return made;
+  /// Empty for an allocation that belongs in the cache.
+  std::optional<destination> destination_of(const request& wanted) {
+    const std::optional<destination> routed = private_.route_of(wanted.stream.handle);
+    const tagging own = own_tagging;
+    region_tag tag = own.tag != nullptr || !routed ? own.tag : routed->tag;
+    if (tag != nullptr &&
+        (own.is_paused || pool_.pool().pages() == nullptr || shared_.workspaces.has(wanted.caller)))
+      tag = nullptr;
+    if (routed) return destination{routed->pool, tag};
+    if (tag == nullptr && !needs_fixed_segment(wanted)) return std::nullopt;
+    return destination{no_private_pool, tag};
+  }
+
+  /// A graph may use what was freed, so that sleeps too.
+  void reclaim_unless_graphs_exist() {
+    if (pool_.captures().horizon() == 0) reclaim();
   }
 
   template <class Wait>
@@ -147,29 +194,43 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
     if (!private_.is_capturing()) shared_.unless_capturing(pool_.device(), wait);
   }
 
-  receipt allocate_in(pool_id id, const request& wanted) {
-    std::optional<receipt> found = private_.allocate(id, wanted);
-    if (found) return *found;
-    trim_to(0);
-    found = private_.allocate(id, wanted);
-    if (!found && id == no_private_pool) found = private_.borrow(wanted);
-    if (!found) throw_shortage(wanted, 0);
-    pool_.books().count(&figures::retries);
-    return *found;
+  /// The memory of the pools that were offered comes before the host's.
+  receipt allocate_in_cache(const request& wanted) {
+    for (bool borrows = private_.has_offers();; borrows = false) {
+      const overflow to_host =
+          borrows && pool_.pool().overflow_size() != 0 ? overflow::forbidden : overflow::allowed;
+      try {
+        return cached_.allocate(wanted, to_host);
+      } catch (const out_of_memory& error) {
+        if (const std::optional<receipt> found = private_.borrow(wanted)) return *found;
+        if (to_host == overflow::allowed) throw_shortage(wanted, error.largest_free_bytes());
+      }
+    }
   }
 
-  [[noreturn]] void throw_shortage(const request& wanted, std::size_t largest_free) {
+  std::optional<receipt> try_allocate_in(const destination& to, const request& wanted) {
+    if (std::optional<receipt> found = private_.allocate(to, wanted)) return found;
+    trim_to(0);
+    std::optional<receipt> found = private_.allocate(to, wanted);
+    if (found) pool_.books().count(&figures::retries);
+    return found;
+  }
+
+  receipt allocate_in(const destination& to, request wanted) {
+    const bool is_ordinary = to.pool == no_private_pool;
+    if (is_ordinary) wanted.fixed = needs_fixed_segment(wanted);
+    if (const std::optional<receipt> found = try_allocate_in(to, wanted)) return *found;
+    // An arena would go on using host pages once there is room again. So the tensor loses its tag instead.
+    if (is_ordinary && !wanted.fixed && pool_.pool().overflow_size() != 0) return allocate_in_cache(wanted);
+    const std::optional<receipt> borrowed = is_ordinary ? private_.borrow(wanted) : std::nullopt;
+    if (!borrowed) throw_shortage(wanted, 0);
     pool_.books().count(&figures::retries);
-    pool_.books().count(&figures::failures);
-    const pool_statistics now = pool_.statistics();
-    const std::size_t capacity = pool_.pool().capacity(), limit = capacity != SIZE_MAX ? capacity : 0;
-    throw out_of_memory{wanted.bytes,       now.live_bytes, now.cached_bytes,
-                        now.reserved_bytes, limit,          largest_free};
+    return *borrowed;
   }
 
   engine_state& shared_;
   const bool fixes_all_;
-  const std::unique_ptr<detail::page_map> graph_pages_;
+
   cached_tensors cached_;
   private_pools private_;
 };

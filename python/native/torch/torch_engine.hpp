@@ -82,6 +82,21 @@ class torch_engine final : public engine {
     });
   }
 
+  /// One device after another. Returns the bytes of those tags that cannot sleep.
+  std::size_t sleep(const tag_choice& tags, contents what) {
+    std::size_t awake = 0;
+    detail::require_driver_usable();
+    pools_.for_each(memory_kind::device,
+                    [&](framework_pool& pool) { awake += device(pool.device()).sleep(tags, what); });
+    return awake;
+  }
+
+  void wake(const tag_choice& tags, backups afterwards) {
+    detail::require_driver_usable();
+    pools_.for_each(memory_kind::device,
+                    [&](framework_pool& pool) { device(pool.device()).wake(tags, afterwards); });
+  }
+
   shared_block share(const void* pointer) override {
     const auto [on, block] = locate(pointer);
     const pool_access& pool = on->pool().pool();

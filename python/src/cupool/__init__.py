@@ -17,6 +17,7 @@ from cupool._buffer import Buffer
 from cupool._errors import CudaError, OutOfMemoryError, SharingError, SharingTimeoutError
 from cupool._frameworks import Statistics, backing, statistics, trim
 from cupool._pools import DeviceMemoryPool, ManagedMemoryPool, MemoryPool, PinnedMemoryPool, PoolStatistics
+from cupool._regions import region, sleep, wake
 
 # Without the modules, which would hide the frameworks after `from cupool import *`.
 __all__ = [
@@ -32,10 +33,13 @@ __all__ = [
     "SharingTimeoutError",
     "Statistics",
     "backing",
+    "region",
+    "sleep",
     "start_trace",
     "statistics",
     "stop_trace",
     "trim",
+    "wake",
 ]
 
 _torch_receiving.install()

@@ -19,14 +19,14 @@ def in_range(name: str, value: SupportsIndex, largest: int = sys.maxsize) -> int
     return number
 
 
-def size_limit(value: SupportsIndex | str | None) -> int | float:
-    """A `max_pool_size` for the native module, to which a float is a percentage."""
+def size_limit(value: SupportsIndex | str | None, name: str = "max_pool_size") -> int | float:
+    """A limit for the native module, to which a float is a percentage."""
     if not isinstance(value, str):
-        return 0 if value is None else in_range("max_pool_size", value)
+        return 0 if value is None else in_range(name, value)
     percent = _native.parse_percentage(value) if value.isascii() else None
     if percent is None:
         raise ValueError(
-            "cupool: max_pool_size must be a number of bytes, or a percentage above 0 and up to 100, "
+            f"cupool: {name} must be a number of bytes, or a percentage above 0 and up to 100, "
             f'such as "80%", not {value!r}'
         )
     return percent

@@ -22,13 +22,16 @@ class Statistics:
     """Since the pool was created."""
     driver_calls: int
     """Allocations and frees that reached the driver pool, and pages mapped or unmapped."""
+    host_bytes: int = dataclasses.field(default=0, kw_only=True)
+    """Of the live bytes: overflowed, or kept during a sleep."""
 
 
 def statistics(device: int | None = None, *, pinned: bool = False) -> Statistics:
     """Reads the pool of `device`, by default the current one. All zero before its first allocation."""
     _native.release_postponed()
     kind = _native.Kind.pinned if pinned else _native.Kind.device
-    return Statistics(*_native.statistics(kind, optional_device(device))[:-1])
+    figures = _native.statistics(kind, optional_device(device))
+    return Statistics(*figures[:6], host_bytes=figures[7])
 
 
 def backing(device: int | None = None) -> str | None:
@@ -48,9 +51,15 @@ def trim(keep_bytes: int = 0) -> None:
     _native.trim(in_range("keep_bytes", keep_bytes))
 
 
-def set_max_pool_size(size: int | str | None) -> None:
-    if size is not None:
-        _native.set_max_pool_size(size_limit(size))
+def set_sizes(max_pool_size: int | str | None, overflow_size: int | str | None) -> None:
+    """None leaves one as it is."""
+    limit, overflow = size_limit(max_pool_size), size_limit(overflow_size, "overflow_size")
+    if overflow and (chosen := os.environ.get("CUPOOL_BACKING")) in ("driver_pool", "plain"):
+        raise ValueError(f"cupool: overflow_size needs the backing pages, but CUPOOL_BACKING is {chosen}")
+    if max_pool_size is not None:
+        _native.set_max_pool_size(limit)
+    if overflow_size is not None:
+        _native.set_overflow_size(overflow)
 
 
 def keep_nccl_from_registering_pages() -> None:

@@ -55,11 +55,12 @@ class MemoryPool:
         release_threshold: int | None,
         cache: bool,
         backing: Backing,
+        overflow_size: int | str | None = None,
     ) -> None:
         if not isinstance(backing, str) or backing not in _native.Backing.__members__:
             known = ", ".join(map(repr, _native.Backing.__members__))
             raise ValueError(f"cupool: backing must be one of {known}, not {backing!r}")
-        limit = size_limit(max_pool_size)
+        limit, overflow = size_limit(max_pool_size), size_limit(overflow_size, "overflow_size")
         self._shareable = flag("shareable", shareable)
         self._initial_pool_size = in_range("initial_pool_size", initial_pool_size)
         self._threshold = _threshold(release_threshold)
@@ -83,6 +84,7 @@ class MemoryPool:
                 limit,
                 self._cache,
                 _native.Backing[backing],
+                overflow,
             )
         except ValueError as error:
             arguments = placed_by if backing == "automatic" else f"{placed_by}, {backing=}"
@@ -126,7 +128,8 @@ class MemoryPool:
     def statistics(self) -> PoolStatistics:
         _sending.free_closed()
         _native.release_postponed()
-        return PoolStatistics(*self._pool.statistics())
+        figures = self._pool.statistics()
+        return PoolStatistics(*figures[:7], host_bytes=figures[7])
 
     def reset_peaks(self) -> None:
         self._pool.reset_peaks()
@@ -208,7 +211,11 @@ class MemoryPool:
 
 
 class DeviceMemoryPool(MemoryPool):
-    """Memory on one GPU, by default the current one."""
+    """Memory on one GPU, by default the current one.
+
+    `overflow_size` is the most host memory that may stand in for it when an allocation would otherwise fail.
+    That needs the "pages" backing, and chooses it.
+    """
 
     def __init__(
         self,
@@ -220,14 +227,32 @@ class DeviceMemoryPool(MemoryPool):
         release_threshold: int | None = None,
         cache: bool = True,
         backing: Backing = "automatic",
+        overflow_size: int | str | None = None,
     ) -> None:
         place = (Place.none, 0) if device is None else (Place.device, ordinal("device", device))
         properties = max_pool_size, shareable, initial_pool_size, release_threshold, cache, backing
-        super().__init__(Kind.device, place, f"{device=}", *properties)
+        super().__init__(Kind.device, place, f"{device=}", *properties, overflow_size)
 
     @property
     def device(self) -> int:
         return self._pool.place()[1]
+
+    @property
+    def overflow_size(self) -> int | None:
+        return self._pool.overflow_size() or None
+
+    def sleep(self, *, keep: bool = True) -> None:
+        """For the "pages" backing: as `cupool.sleep`, for this pool's buffers."""
+        _sending.free_closed()
+        _native.release_postponed()
+        self._pool.sleep(flag("keep", keep))
+
+    def wake(self, *, keep_backups: bool = False) -> None:
+        """As `cupool.wake`, for this pool's buffers."""
+        self._pool.wake(flag("keep_backups", keep_backups))
+
+    def is_asleep(self) -> bool:
+        return self._pool.is_asleep()
 
 
 class PinnedMemoryPool(MemoryPool):

@@ -34,11 +34,15 @@ def install(torch: Any) -> None:
     @functools.wraps(capture_begin)
     def prepare_and_begin(*arguments: Any, **keywords: Any) -> Any:
         _prepare_for_ranks(torch)
+        # It allocates the state of the random generator, which all graphs share.
+        was_paused = _native.pause_tagging(True)
         try:
             return capture_begin(*arguments, **keywords)
         except BaseException:
             _native.torch_notice_ended_captures()
             raise
+        finally:
+            _native.pause_tagging(was_paused)
 
     @functools.wraps(capture_end)
     def end_and_say_so(*arguments: Any, **keywords: Any) -> Any:

@@ -5,18 +5,19 @@ from cupool import _frameworks, _native
 __all__ = ["install"]
 
 
-def install(*, max_pool_size: int | str | None = None) -> None:
+def install(*, max_pool_size: int | str | None = None, overflow_size: int | str | None = None) -> None:
     """Makes cupool allocate CuPy's device and pinned memory from now on. Earlier arrays stay valid.
 
     `max_pool_size` limits each device's pool, in bytes or as a percentage such as "80%". 0 is no limit, and
-    None leaves it as it is.
+    None leaves it as it is. `overflow_size` is given in the same way: the most host memory that may stand in
+    for each device's when an allocation would otherwise fail. 0 is none.
     Does not start CUDA.
     """
     import cupy
 
     from cupool import _cupy_hooks, _cupy_memory
 
-    _frameworks.set_max_pool_size(max_pool_size)
+    _frameworks.set_sizes(max_pool_size, overflow_size)
     _frameworks.keep_nccl_from_registering_pages()
     allocate_device, allocate_pinned = _native.cupy_allocators(_cupy_memory)
     _cupy_hooks.install(allocate_device, allocate_pinned)

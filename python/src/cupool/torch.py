@@ -30,14 +30,15 @@ def _replace_allocator(torch: Any, backend: ctypes.CDLL) -> None:
     _frameworks.keep_nccl_from_registering_pages()
 
 
-def install(*, max_pool_size: int | str | None = None) -> None:
+def install(*, max_pool_size: int | str | None = None, overflow_size: int | str | None = None) -> None:
     """Makes cupool allocate every CUDA and pinned tensor, for the rest of the process.
 
     The first call for a PyTorch installation compiles the backend. If it cannot, it warns and leaves
     PyTorch's own allocator in place. A second call in a process is harmless.
 
     `max_pool_size` limits each device's pool, in bytes or as a percentage such as "80%". 0 is no limit, and
-    None leaves it as it is.
+    None leaves it as it is. `overflow_size` is given in the same way: the most host memory that may stand in
+    for each device's when an allocation would otherwise fail. 0 is none.
     Raises `RuntimeError` if PyTorch has already started CUDA. Does not start it.
     """
     global _settled
@@ -50,7 +51,7 @@ def install(*, max_pool_size: int | str | None = None) -> None:
             f"cupool: PyTorch {torch.__version__} was built without CUDA: install a CUDA build"
         )
     with _lock:
-        _frameworks.set_max_pool_size(max_pool_size)
+        _frameworks.set_sizes(max_pool_size, overflow_size)
         if _settled:
             return
         if torch.cuda.is_initialized():

@@ -50,7 +50,7 @@ struct cache_core {
 
 /// Whether a segment can go back to the source only once all its work has ended.
 inline bool must_finish(const cache_core& cache, const segment& item) noexcept {
-  return item.for_group() || (!item.from_runs() && !cache.can.releases_in_order);
+  return item.is_mapped_alone() || (!item.from_runs() && !cache.can.releases_in_order);
 }
 
 /// Holds the pool's mutex for a scope that needs no fence and returns no segment.

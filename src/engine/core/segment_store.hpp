@@ -65,9 +65,11 @@ class segment_store {
   void limit_growth(std::size_t bytes) noexcept { capacity = std::min(limit_, most_growth_ = bytes); }
 
   [[nodiscard]] map& all() noexcept { return segments_; }
+  /// This and the other totals leave out `host_bytes`.
   [[nodiscard]] std::size_t bytes() const noexcept { return bytes_; }
+  [[nodiscard]] std::size_t host_bytes() const noexcept { return host_bytes_; }
   [[nodiscard]] std::size_t peak_bytes() const noexcept { return peak_bytes_; }
-  [[nodiscard]] bool has_transient() const noexcept { return lasting_bytes_ != bytes_; }
+  [[nodiscard]] bool has_transient() const noexcept { return lasting_bytes_ != bytes_ + host_bytes_; }
   [[nodiscard]] std::size_t returning() const noexcept { return returning_.size(); }
 
   [[nodiscard]] bool has_transit() const noexcept { return transits_begun_ != transits_ended_; }
@@ -137,7 +139,7 @@ class segment_store {
 
   segment& insert(map::node_type record) noexcept {
     segment& item = record.mapped();
-    item.transient = !item.from_runs() && (item.kind == segment_kind::whole || item.for_group() ||
+    item.transient = !item.from_runs() && (item.kind == segment_kind::whole || item.is_mapped_alone() ||
                                            item.size > room_below_threshold());
     if (item.from_runs()) item.one_off = runs_must_shrink;
     put_on_the_books(item);
@@ -159,7 +161,7 @@ class segment_store {
   void begin_return(segment& item) noexcept {
     CUPOOL_ASSERT(item.export_count == 0);
     take_off_the_books(item);
-    begin_transit(item.size);
+    begin_transit(item.counted_bytes());
     source_calls += item.origin == segment_origin::source || item.allocation.size != 0 ? 1 : 0;
     returning_.insert(extract(segments_, item));
   }
@@ -169,7 +171,7 @@ class segment_store {
 
   /// Ends a return, and gives the record. A run that was hidden while its pages moved is then inserted again.
   map::node_type recall(segment& item) noexcept {
-    end_transit(item.size);
+    end_transit(item.counted_bytes());
     return extract(returning_, item);
   }
 
@@ -177,6 +179,13 @@ class segment_store {
   void cancel_return(segment& item) noexcept {
     put_on_the_books(item);
     segments_.insert(recall(item));
+  }
+
+  /// The lowest `bytes` of a segment's host memory have become device memory.
+  void note_move_to_device(segment& item, std::size_t bytes) noexcept {
+    item.host_bytes -= bytes;
+    peak_bytes_ = std::max(peak_bytes_, bytes_ += bytes);
+    count_on_host(-static_cast<std::ptrdiff_t>(bytes));
   }
 
   /// After a trim, the source no longer has the memory of the old peak.
@@ -189,16 +198,17 @@ class segment_store {
   }
 
   void validate() const {
-    std::size_t bytes = 0, lasting = 0;
+    std::size_t bytes = 0, on_host = 0, lasting = 0;
     for (const auto& [base, item] : segments_) {
       require_rule(base == item.base && item.owner != nullptr,
                    "a segment is filed under its address, and has a heap");
       require_rule(item.transient || item.kind != segment_kind::whole,
                    "an uncached block's segment is transient");
-      bytes += item.size;
+      bytes += item.counted_bytes();
+      on_host += item.host_bytes;
       lasting += item.transient ? 0 : item.size;
     }
-    require_rule(bytes == bytes_ && lasting == lasting_bytes_,
+    require_rule(bytes == bytes_ && on_host == host_bytes_ && lasting == lasting_bytes_,
                  "the store's totals are the sums of its segments");
     require_rule(bytes_ + transit_bytes_ <= with_margin(highest_limit_), "the segments fit the capacity");
   }
@@ -210,17 +220,24 @@ class segment_store {
     if (observer_ != nullptr) observer_->added(item.span(), is_small);
   }
 
+  void count_on_host(std::ptrdiff_t change) noexcept {
+    host_bytes_ += static_cast<std::size_t>(change);
+    if (observer_ != nullptr && change != 0) observer_->count_off_device(change);
+  }
+
   void put_on_the_books(const segment& item) noexcept {
-    bytes_ += item.size;
+    bytes_ += item.counted_bytes();
+    count_on_host(static_cast<std::ptrdiff_t>(item.host_bytes));
     medium_bytes_ += item.kind == segment_kind::medium ? item.size : 0;
     note_added(item);
   }
 
   void take_off_the_books(segment& item) noexcept {
     make_transient(item);
-    bytes_ -= item.size;
+    bytes_ -= item.counted_bytes();
     medium_bytes_ -= item.kind == segment_kind::medium ? item.size : 0;
     if (observer_ != nullptr) observer_->removed(item.span());
+    count_on_host(-static_cast<std::ptrdiff_t>(item.host_bytes));
   }
 
   void begin_transit(std::size_t size) noexcept {
@@ -257,6 +274,7 @@ class segment_store {
   std::array<map::node_type, 256> spare_;
   std::size_t spare_count_ = 0;
   std::size_t bytes_ = 0;
+  std::size_t host_bytes_ = 0;
   std::size_t peak_bytes_ = 0;
   std::size_t lasting_bytes_ = 0;
   std::size_t transit_bytes_ = 0;

@@ -67,7 +67,7 @@ class heap_search {
     const bool is_own = &donor == &own();
     const heap_lock lock{donor};
     for (segment& item : donor.segments()) {
-      if (item.kind == segment_kind::whole || item.is_run() || (item.for_group() && !is_own)) continue;
+      if (item.kind == segment_kind::whole || item.is_run() || (item.is_mapped_alone() && !is_own)) continue;
       // The source can put an idle segment to better use, and a graph would keep all of it.
       if (item.idle() && item.export_count == 0 && donor.role != heap_role::lane &&
           item.size > wanted_.padded())

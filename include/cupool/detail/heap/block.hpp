@@ -79,9 +79,10 @@ enum class segment_kind : std::uint8_t {
 };
 
 enum class segment_origin : std::uint8_t {
-  source,  ///< It came in one piece, and goes back so.
-  runs,    ///< It is a run, or was cut from one.
-  group,   ///< A graph group has mapped it.
+  source,    ///< It came in one piece, and goes back so.
+  runs,      ///< It is a run, or was cut from one.
+  group,     ///< A graph group has mapped it.
+  overflow,  ///< It was mapped for a request that had found no room.
 };
 
 struct segment {
@@ -111,7 +112,8 @@ struct segment {
   list_link<segment> among_owned;
   heap* owner = nullptr;
   std::uintptr_t base = 0;
-  extent allocation;  ///< Of runs that cannot be remapped: the source's allocation that it lies in.
+  extent allocation;           ///< Of runs that cannot be remapped: the source's allocation that it lies in.
+  std::size_t host_bytes = 0;  ///< Of overflow: so much of its top is not device memory.
   std::uint64_t id = 0;
   std::uint64_t birth =
       0;  ///< Its first stamp, if a fence followed at once and it has not changed heaps. Or zero.
@@ -120,6 +122,15 @@ struct segment {
   [[nodiscard]] bool is_run() const noexcept { return kind == segment_kind::run; }
   [[nodiscard]] bool from_runs() const noexcept { return origin == segment_origin::runs; }
   [[nodiscard]] bool for_group() const noexcept { return origin == segment_origin::group; }
+  /// It has pages of its own, which only its heap may use.
+  [[nodiscard]] bool is_mapped_alone() const noexcept {
+    return for_group() || origin == segment_origin::overflow;
+  }
+  /// What counts against a limit.
+  [[nodiscard]] std::size_t counted_bytes() const noexcept { return size - host_bytes; }
+  [[nodiscard]] std::size_t host_bytes_in(extent part) const noexcept {
+    return std::min(part.size, saturating_minus(part.end(), base + counted_bytes()));
+  }
   [[nodiscard]] std::size_t zone_of(std::uintptr_t address) const noexcept {
     return address / zone - base / zone;
   }

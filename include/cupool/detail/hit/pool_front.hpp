@@ -18,6 +18,8 @@ class pool_front : public pool_mark {
  public:
   /// A device reset destroys its memory, so even a hit must ask.
   const bool can_be_lost;
+  /// From the start of a sleep to the end of a wake.
+  std::atomic<bool> is_asleep{false};
   stream_caches hits;
   handle_counts handles;
 
@@ -29,7 +31,8 @@ class pool_front : public pool_mark {
   /// Whether a request may be tried as a hit, with no further check.
   [[nodiscard]] CUPOOL_INLINE bool is_usual(std::size_t bytes, std::size_t alignment) const noexcept {
     return bytes - 1 < largest_request && alignment - 1 < largest_request &&
-           (alignment & (alignment - 1)) == 0 && is_undisturbed() && !can_be_lost;
+           (alignment & (alignment - 1)) == 0 && is_undisturbed() && !can_be_lost &&
+           !is_asleep.load(std::memory_order_relaxed);
   }
 
   CUPOOL_INLINE void* allocate(CUstream stream, std::size_t bytes, std::size_t alignment) {

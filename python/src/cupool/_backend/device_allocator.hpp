@@ -38,7 +38,9 @@ class device_allocator final : public theirs::CUDAAllocator {
   c10::DataPtr allocate(std::size_t bytes) override {
     if (!caches()) return started_stock().allocate(bytes);
     const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
-    return own(serve({bytes, convert(stream)}), stream.device_index());
+    request wanted{bytes, convert(stream)};
+    wanted.caller = __builtin_return_address(0);
+    return own(serve(std::move(wanted)), stream.device_index());
   }
 
   void* raw_alloc(std::size_t bytes) override {

@@ -55,6 +55,7 @@ struct figures {
   counters segments, reserved_bytes;
   counters scraps, scrap_bytes;  ///< Free memory that its live neighbours keep reserved.
   counter acquisitions;          ///< Stretches that came from the driver, or from a user's allocator.
+  counter on_device;             ///< Of the reserved bytes.
   std::int64_t retries = 0, failures = 0, device_waits = 0;
   std::vector<std::pair<pool_id, counters>> reserved_by_pool;
 };
@@ -112,8 +113,9 @@ struct request {
   std::size_t bytes = 0;
   torch_stream stream{};
   call_site site{};
-  void* address = nullptr;  ///< If not null, the block must start there.
-  bool fixed = false;       ///< It must lie in memory from `cudaMalloc`, or from a user's allocator.
+  void* address = nullptr;       ///< If not null, the block must start there.
+  bool fixed = false;            ///< It must lie in memory from `cudaMalloc`, or from a user's allocator.
+  const void* caller = nullptr;  ///< Where the allocator returns to.
 };
 
 /// A block that was just allocated or freed, and its pool's totals after that.
