@@ -24,5 +24,6 @@ struct own_stream {
 /// Growing buffers, graph groups and the warming of pinned pools.
 void add_growth_benchmarks();
 void add_limit_benchmarks();
+void add_sleep_benchmarks();
 
 }  // namespace cupool::bench

@@ -152,6 +152,7 @@ int main(int argc, char** argv) {
   cupool::bench::add_scopes();
   cupool::bench::add_growth_benchmarks();
   cupool::bench::add_limit_benchmarks();
+  cupool::bench::add_sleep_benchmarks();
   benchmark::RunSpecifiedBenchmarks();
   benchmark::Shutdown();
 }

@@ -270,6 +270,26 @@ def error_of(function, *arguments):
     raise AssertionError("no error was raised")
 
 
+def share_beyond_the_card(sender, receiver):
+    with receiver_on(receiver) as ask:
+        use(sender)
+        with cupool.region("weights"):
+            weights = filled(40 * MIB, 10)
+        ask(hold, [weights])
+        try:
+            cupool.sleep("weights")
+        except ValueError as error:
+            refusal = str(error)
+        assert "another process has" in refusal
+        ask(drop_held)
+        cupool.sleep("weights"), cupool.wake("weights")
+        exchange(ask, [weights])
+        cupool.torch.install(max_pool_size=64 * MIB, overflow_size=128 * MIB)
+        large = filled(80 * MIB, 20)
+        assert cupool.statistics().host_bytes >= 56 * MIB
+        exchange(ask, [large])
+
+
 def fail_to_share(sender, receiver):
     with receiver_on(receiver) as ask:
         use(sender)

@@ -44,5 +44,9 @@ def test_a_tensor_whose_sender_has_ended_raises_an_error_in_the_receiver(receive
     run("outlive_the_sender", "cupool", receiver)
 
 
+def test_a_sleep_waits_for_receivers_to_let_go_and_overflow_can_be_shared():
+    run("share_beyond_the_card", "cupool", "native")
+
+
 def test_tensors_on_plain_allocations_are_shared_too():
     run("share_without_privileges", "cupool", "native", CUPOOL_BACKING="plain")

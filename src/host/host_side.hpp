@@ -63,8 +63,9 @@ class host_side {
     if (!who.has_pool || !cache_.has_overflow()) return;
     wait_for_device("wake");
     others_.make_way(cache_.statistics().host_bytes, trim_depth::everything);
+    const auto release = [](overflow_pages* pages) { pages->trim(); };
+    const std::unique_ptr<overflow_pages, decltype(release)> at_return{&overflow, release};
     cache_.end_overflow(overflow);
-    overflow.trim();
   }
 
  private:

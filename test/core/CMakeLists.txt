@@ -14,10 +14,10 @@ cupool_add_objects(core_conformance conformance.cpp)
 cupool_add_objects(core_common streams.cpp graphs.cpp exhaustion.cpp pools.cpp contexts.cpp edges.cpp uses.cpp
                                backlog.cpp driver_behaviour.cpp stress.cpp footprint.cpp budget.cpp backing.cpp
                                pages.cpp plain.cpp groups.cpp buffers.cpp defaults.cpp batches.cpp inheritance.cpp full_card.cpp
-                               drop_in.cpp scopes.cpp no_wait.cpp moving_limits.cpp per_thread_file.cpp)
+                               drop_in.cpp scopes.cpp no_wait.cpp moving_limits.cpp sleep.cpp overflow.cpp per_thread_file.cpp)
 cupool_add_objects(core_simulated_only topology.cpp scale.cpp failures.cpp contention.cpp property.cpp
                                        returns.cpp validation.cpp footprint_property.cpp page_limits.cpp page_policy.cpp
-                                       machines.cpp growth_failures.cpp batch_costs.cpp drop_in_limits.cpp)
+                                       machines.cpp growth_failures.cpp batch_costs.cpp drop_in_limits.cpp host_memory.cpp)
 cupool_add_objects(core_gpu_only gpu_only.cpp runtime_calls.cpp)
 cupool_add_objects(core_scenarios scenarios.cpp)
 cupool_add_objects(core_rig_simulated rig_simulated.cpp)
@@ -82,7 +82,7 @@ endif()
 # A pool knows the tool by its variables, and takes other paths under it.
 add_test(NAME "core_simulated: as under compute-sanitizer"
          COMMAND core_simulated --filenames-as-tags
-                 "[#streams],[#graphs],[#exhaustion],[#pools],[#uses],[#stress],[#budget],[#backing],[#plain],[#groups],[#buffers],[#scopes],[#no_wait],[#moving_limits]")
+                 "[#streams],[#graphs],[#exhaustion],[#pools],[#uses],[#stress],[#budget],[#backing],[#plain],[#groups],[#buffers],[#scopes],[#no_wait],[#moving_limits],[#sleep],[#overflow]")
 set_tests_properties("core_simulated: as under compute-sanitizer" PROPERTIES
                      LABELS host ENVIRONMENT NV_SANITIZER_INJECTION_SIMULATED=1)
 

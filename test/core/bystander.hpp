@@ -29,6 +29,14 @@ class bystander {
   bystander& operator=(const bystander&) = delete;
   ~bystander() { machine_.before_blocking_calls({}); }
 
+  /// Runs `step` without it. A sleep holds up every call that maps or unmaps, and forbids allocations.
+  template <class Step>
+  void sit_out(Step step) {
+    const auto come_back = [](bool* busy) { *busy = false; };
+    const std::unique_ptr<bool, decltype(come_back)> at_return{&(active_ = true), come_back};
+    step();
+  }
+
  private:
   /// Would hang, and so fail the test, if the other thread held any heap's lock.
   void act() {

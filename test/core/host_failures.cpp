@@ -60,3 +60,32 @@ TEST_CASE("a resize that finds no host memory at any step keeps its elements, an
     REQUIRE(pool.drains());
   }
 }
+
+TEST_CASE("a sleep, a wake or an overflow that finds no host memory at any step loses nothing") {
+  bool has_failed = true;
+  for (int step = 1; has_failed; ++step) {
+    CAPTURE(step);
+    checked_machine machine;
+    memory_pool_properties properties = capped_at(16 * MiB);
+    properties.overflow_size = 16 * MiB;
+    const subject pool{on_pages, properties};
+    CUstream stream = machine.create_stream();
+    void *const kept = pool.allocate(stream, 8 * MiB), *overflowed = nullptr;
+    machine.write(stream, kept, 8 * MiB, 1);
+    failing_allocation = step;
+    try {
+      overflowed = pool.allocate(stream, 12 * MiB);
+      pool.pool().sleep();
+      pool.pool().set_max_pool_size(32 * MiB);
+      pool.pool().wake(backups::keep);
+    } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the checks below hold either way.
+    }
+    has_failed = std::exchange(failing_allocation, 0) == 0;
+    pool.pool().wake();
+    machine.expect(stream, kept, 8 * MiB, 1);
+    if (overflowed != nullptr) machine.write(stream, overflowed, 12 * MiB, 2);
+    pool.access().validate();
+    pool.free(stream, kept), pool.free(stream, overflowed);
+    REQUIRE(pool.drains());
+  }
+}

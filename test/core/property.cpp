@@ -6,19 +6,21 @@
 #include <set>
 
 using cupool::backing;
+using cupool::test::host_memory;
 using cupool::test::setting;
 
 namespace {
 
 /// Each of `symbols` must have been made to fail in some program, unless there were few.
-void run_programs(backing source, std::uint64_t usual_length, std::initializer_list<const char*> symbols) {
+void run_programs(backing source, std::uint64_t usual_length, std::initializer_list<const char*> symbols,
+                  host_memory host = host_memory::unused) {
   constexpr std::uint64_t each = 4000;
   const std::uint64_t first = setting("CUPOOL_PROPERTY_SEED", 1);
   const std::uint64_t programs = (setting("CUPOOL_PROPERTY_OPERATIONS", usual_length) + each - 1) / each;
   std::set<std::string> failed;
   for (std::uint64_t seed = first; seed < first + programs; ++seed) {
     INFO("CUPOOL_PROPERTY_SEED=" << seed);
-    cupool::test::random_program program{seed, source};
+    cupool::test::random_program program{seed, source, host};
     REQUIRE_NOTHROW(program.run(each));
     for (const std::string& symbol : program.machine().failed_symbols()) failed.insert(symbol);
   }
@@ -44,6 +46,14 @@ TEST_CASE("random programs on pages get no page early, use no unmapped address a
           "[property]") {
   run_programs(backing::pages, 400'000,
                {"cuMemCreate", "cuMemMap", "cuMemSetAccess", "cuMemUnmap", "cuEventRecord", "cuEventQuery"});
+}
+
+TEST_CASE("random programs that sleep and overflow lose no data, keep to their limits and leak nothing",
+          "[property]") {
+  run_programs(backing::pages, 200'000,
+               {"cuMemCreate", "cuMemMap", "cuMemSetAccess", "cuMemUnmap", "cuMemcpyAsync", "cuStreamCreate",
+                "cuStreamSynchronize", "cuMemHostRegister_v2", "cuMemHostUnregister"},
+               host_memory::for_sleep_and_overflow);
 }
 
 TEST_CASE("random programs on plain allocations get no memory early, span no two of them and leak nothing",

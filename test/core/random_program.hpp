@@ -5,6 +5,7 @@
 #include <array>
 #include <core/bystander.hpp>
 #include <core/subject.hpp>
+#include <cstring>
 #include <map>
 #include <optional>
 #include <random>
@@ -14,12 +15,17 @@
 
 namespace cupool::test {
 
+enum class host_memory { unused, for_sleep_and_overflow };
+
 class random_program {
  public:
-  random_program(std::uint64_t seed, backing source) : random_{seed}, machine_{describe_machine()} {
+  random_program(std::uint64_t seed, backing source, host_memory host = host_memory::unused)
+      : random_{seed}, machine_{describe_machine()}, uses_host_{host != host_memory::unused} {
     memory_pool_properties properties;
     if (one_in(3)) properties.max_pool_size = (8 + below(120)) * MiB;
     if (one_in(6)) properties.release_threshold = below(32) * MiB;
+    if (uses_host_ && one_in(2)) properties.max_pool_size = (8 + below(60)) * MiB;
+    if (uses_host_) properties.overflow_size = overflow_size_ = below(128) * MiB;
     cap_ = properties.max_pool_size;
     const variant other{std::array{kind::device, kind::pinned, kind::managed}[below(3)], !one_in(6), source};
     pool_.emplace(source == backing::pages ? on_pages : other, properties);
@@ -123,6 +129,7 @@ class random_program {
 
   void step() {
     ++operations_;
+    if (uses_host_ && one_in(150)) return bystander_ ? bystander_->sit_out([&] { nap(); }) : nap();
     const std::size_t choice = below(1000);
     const int on = any_stream();
     if (choice < 330 || blocks_.empty())
@@ -163,6 +170,39 @@ class random_program {
     machine_.set_device(0);
   }
 
+  /// Sleeps as a rule, frees some blocks meanwhile, and wakes.
+  void nap() {
+    if (any_capture()) return;
+    const memory_pool_base& pool = pool_->pool();
+    const contents what = one_in(4) ? contents::discard : contents::keep;
+    try {
+      if (!one_in(3)) pool.sleep(what);
+    } catch (const cuda_error&) {
+      require(failing_, "a sleep failed unprovoked");
+    } catch (const std::invalid_argument& error) {
+      require(!pool.is_asleep() && std::strstr(error.what(), "release_threshold") != nullptr, error.what());
+    }
+    for (block& item : blocks_) {
+      if (what == contents::discard && pool.is_asleep()) item.value = 0;
+    }
+    // No stream captures, so these frees launch nothing.
+    for (std::size_t left = below(4); left > 0 && !blocks_.empty(); --left) free_any();
+    do {
+      try {
+        if (one_in(4)) pool_->trim();
+        pool.wake(one_in(3) ? backups::keep : backups::release);
+      } catch (const cuda_error&) {
+        require(failing_, "a wake failed unprovoked");
+      }
+    } while (pool.is_asleep());
+    for (block& item : blocks_) {
+      if (item.value != 0 && usable(item) && item.user != the_cpu) {
+        machine_.expect(handle(item.user), item.pointer, item.bytes, item.value);
+        item.touched = true;
+      }
+    }
+  }
+
   void move_limit() {
     if (cap_ == 0) return;
     const std::size_t wanted = (8 + below(120)) * MiB;
@@ -185,8 +225,12 @@ class random_program {
   }
 
   void require_within_cap() {
-    require(cap_ == 0 || pool_->access().peek_statistics().live_bytes <= cap_,
+    const pool_statistics now = pool_->access().peek_statistics();
+    // What did not fit under a lowered cap has overflowed.
+    require(cap_ == 0 || now.live_bytes - now.host_bytes <=
+                             (overflow_size_ != 0 ? std::max(cap_, highest_cap_) : cap_),
             "an allocation passed the cap");
+    require(machine_.count().host_page_bytes <= overflow_size_, "overflow passed its limit");
   }
 
   void allocate(int on) {
@@ -452,7 +496,8 @@ class random_program {
     require(now.live_bytes == live, "live_bytes is wrong");
     const std::size_t most = std::max(cap_, highest_cap_),
                       margin = std::max(detail::margin_of(most), detail::zone);
-    require(cap_ == 0 || now.live_bytes + now.cached_bytes <= most + margin, "the cap was passed");
+    require(cap_ == 0 || now.live_bytes + now.cached_bytes - now.host_bytes <= most + margin,
+            "the cap was passed");
   }
 
   void check_violations() {
@@ -486,6 +531,7 @@ class random_program {
 
   std::mt19937_64 random_;
   simulator::machine machine_;
+  const bool uses_host_;
   CUstream importer_ = machine_.create_stream();
   CUstream group_order_ = machine_.create_stream();  ///< Follows the group's last launch.
   std::optional<subject> pool_;
@@ -493,7 +539,8 @@ class random_program {
   std::optional<graph_group> group_;
   std::set<int> grouped_;  ///< Captures.
   std::optional<bystander> bystander_;
-  std::size_t cap_ = 0, highest_cap_ = 0, largest_shift_ = 0, most_blocks_ = 0, last_size_ = 1;
+  std::size_t cap_ = 0, highest_cap_ = 0, overflow_size_ = 0, largest_shift_ = 0, most_blocks_ = 0,
+              last_size_ = 1;
   bool failing_ = false;
   std::vector<stream> streams_;  ///< The legacy stream, the per-thread one, then created ones.
   std::vector<block> blocks_;

@@ -251,3 +251,45 @@ TEST_CASE_METHOD(paged_channel,
   std::this_thread::sleep_for(2 * tick);
   CHECK_NOTHROW(buffer.check());
 }
+
+TEST_CASE_METHOD(paged_channel,
+                 "a pool cannot sleep while a receiver has a buffer, and takes its pages back afterwards") {
+  const memory_pool_base& pool = paged.pool();
+  void* const block = paged.allocate(out, 8 * MiB);
+  write(out, block, 8 * MiB, 5);
+  sender.send(paged, block, 8 * MiB, out);
+  CHECK_THROWS_AS(pool.sleep(), std::invalid_argument);
+  expect(in, receive().data(), 8 * MiB, 5);
+  REQUIRE(all_come_back());
+
+  pool.sleep();
+  CHECK(eventually([&] { return count().page_bytes == 0; }));
+  CHECK_THROWS_AS(sender.send(paged, block, 8 * MiB, out), std::invalid_argument);
+  pool.wake();
+  write(out, block, 8 * MiB, 6);
+  sender.send(paged, block, 8 * MiB, out);
+  expect(in, receive().data(), 8 * MiB, 6);
+  paged.deallocate(out, block, 8 * MiB);
+}
+
+TEST_CASE_METHOD(paged_channel,
+                 "an overflowed block can be sent, and stays on the host while a receiver has it") {
+  memory_pool_properties properties = shareable_pages();
+  properties.max_pool_size = properties.overflow_size = 16 * MiB;
+  const device_memory_pool pool{0, properties};
+  const device_memory_resource from{pool};
+  void* const block = from.allocate(out, 24 * MiB);
+  sender.send(from, block, 24 * MiB, out);
+  pool.set_max_pool_size(32 * MiB);
+  {
+    const ipc::buffer received = receive();
+    pool.wake();
+    CHECK(pool.statistics().host_bytes == 8 * MiB);
+    write(in, received.data(), 24 * MiB, 5);
+  }
+  REQUIRE(all_come_back());
+  pool.wake();
+  CHECK(pool.statistics().host_bytes == 0);
+  expect(out, block, 24 * MiB, 5);
+  from.deallocate(out, block, 24 * MiB);
+}

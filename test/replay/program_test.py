@@ -138,6 +138,22 @@ class EitherDriver:
             self.assertEqual(each["live_peak_bytes"], 40 * MIB)
         self.assertIn("Largest blocks when memory ran out", Page(self.report).texts)
 
+    def test_overflow_takes_what_a_limit_leaves_out(self):
+        flags = ("--max-pool-size", "96MiB", "--report", self.report, "-")
+        output = self.replay("--overflow-size", "64MiB", *flags)
+        own, baseline = output["results"]
+        self.assertEqual(
+            (output["pool"]["backing"], own["fitted"], baseline["fitted"]), ("pages", True, False)
+        )
+        self.assertEqual(
+            output["overflow"], {"size": 64 * MIB, "allocations": 1, "host_peak_bytes": 14 * MIB}
+        )
+        self.assertLessEqual(own["reserved_peak_bytes"], 96 * MIB)
+        self.assertIn("1 allocation overflowed, with at most 14.00 MiB on the host", Page(self.report).text)
+        self.replay("--overflow-size", "8MiB", *flags, status=3)
+        refused = run(*self.driver, "--overflow-size", "1G", "--backing", "plain", "-")
+        self.assertEqual((refused.returncode, "--overflow-size" in refused.stderr), (2, True))
+
     def test_a_limit_that_is_enough_fits(self):
         self.assertLessEqual(self.cupool("--max-pool-size", "0.25GiB", "-")["reserved_peak_bytes"], 256 * MIB)
 

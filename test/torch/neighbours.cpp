@@ -108,11 +108,12 @@ TEST_CASE("a refused grant to another GPU fails no allocation") {
     stage.machine.fail("cuMemSetAccess", CUDA_ERROR_TOO_MANY_PEERS);
     CHECK(stage.allocate({far, 1}, 8 * MiB) != nullptr);
   }
-  SECTION("when a graph's pool is made") {
+  SECTION("when that is to reach a graph's pool too") {
     stage.machine.set_device(0);
     stage.use(graph_pool, [&] { stage.allocate({stage.main}, 8 * MiB); });
-    stage.allocate({far, 1}, 8 * MiB);
-    stage.machine.fail("cuMemSetAccess", CUDA_ERROR_TOO_MANY_PEERS);
+    const auto of_the_cache = static_cast<int>(stage.machine.count().mappings) - 1;
+    stage.machine.fail("cuMemSetAccess", CUDA_ERROR_TOO_MANY_PEERS, 1, of_the_cache);
+    CHECK(stage.allocate({far, 1}, 8 * MiB) != nullptr);
     stage.use({2, 0}, [&] { CHECK(stage.allocate({stage.main}, 8 * MiB) != nullptr); });
   }
   CHECK(stage.machine.failed_symbols() == std::vector<std::string>{"cuMemSetAccess"});

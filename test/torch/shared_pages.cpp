@@ -239,3 +239,18 @@ TEST_CASE("a forked child does not keep the pages of a tensor that nobody has op
   kill(child, SIGKILL);
   waitpid(child, nullptr, 0);
 }
+
+TEST_CASE("tensors cannot sleep while a receiver has one, and can be sent again after a wake") {
+  sharing_stage stage;
+  void* const block = stage.fill({stage.main}, 8 * MiB, 1);
+  std::shared_ptr<void> mapping;
+  open_at(stage, stage.engine.share(block), mapping);
+  CHECK_THROWS_SAYING(stage.engine.sleep({}, contents::keep), std::invalid_argument, "another process has");
+  mapping.reset();
+  stage.engine.sleep({}, contents::keep);
+  CHECK(eventually([&] { return stage.machine.count().page_bytes == 0; }));
+  CHECK_THROWS_SAYING(stage.engine.share(block), std::invalid_argument, "asleep");
+  stage.engine.wake({}, backups::release);
+  stage.machine.write(stage.main, block, 8 * MiB, 2);
+  stage.machine.expect(stage.main, open_at(stage, stage.engine.share(block), mapping), 8 * MiB, 2);
+}

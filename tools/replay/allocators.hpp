@@ -47,7 +47,18 @@ class cupool_allocator {
 
   explicit cupool_allocator(const memory_pool_base& pool) : pool_(pool) {}
 
-  void* allocate(CUstream stream, std::size_t bytes) { return pool_.allocate(stream, bytes); }
+  void* allocate(CUstream stream, std::size_t bytes) {
+    if (!may_overflow_) return pool_.allocate(stream, bytes);
+    try {
+      has_overflowed_ = false;
+      void* const hit = pool_.try_hit(stream, bytes);
+      return hit != nullptr || bytes == 0 ? hit : pool_.allocate_on_device(stream, bytes);
+    } catch (const out_of_memory&) {
+      has_overflowed_ = true;
+      return pool_.allocate(stream, bytes);
+    }
+  }
+  [[nodiscard]] bool has_just_overflowed() const noexcept { return has_overflowed_; }
   void free(CUstream stream, void* pointer, std::size_t bytes) { pool_.deallocate(stream, pointer, bytes); }
 
   [[nodiscard]] pool_statistics statistics() const { return pool_.peek_statistics(); }
@@ -55,6 +66,8 @@ class cupool_allocator {
 
  private:
   detail::pool_access pool_;
+  const bool may_overflow_ = pool_.overflow_size() != 0;
+  bool has_overflowed_ = false;
 };
 
 /// Makes the driver calls behind cudaMallocAsync and cudaFreeAsync, on the driver pool under `pool`.
@@ -78,6 +91,8 @@ class driver_allocator {
     if (stream == nullptr) detail::synchronize(own_stream_);
     return reinterpret_cast<void*>(block);
   }
+
+  static bool has_just_overflowed() noexcept { return false; }
 
   void free(CUstream stream, void* pointer, std::size_t /*bytes*/) {
     ++calls_;

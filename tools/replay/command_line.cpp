@@ -79,6 +79,8 @@ void declare_options(CLI::App& app, options& result) {
          [&](text value) { result.backing = parse_backing(value); });
   size("--initial-pool-size", result.initial_pool_size, "reserve this much at the start (default 0)");
   size("--max-pool-size", result.max_pool_size, "fail rather than hold more (default: no limit)");
+  size("--overflow-size", result.overflow_size,
+       "put up to this much on the host rather than fail; chooses pages (default 0)");
   valued("--release-threshold", "SIZE", "idle memory above this is released (default max)", [&](text value) {
     result.release_threshold = is_word(value, "max") ? std::numeric_limits<std::uint64_t>::max()
                                                      : parse_bytes("--release-threshold", value);
@@ -125,6 +127,11 @@ void check_combination(const options& given) {
   if (given.backing == backing::pages &&
       (given.pool != memory_kind::device || !given.cache || given.shareable)) {
     throw usage_error("--backing pages needs a device pool, without --no-cache and --shareable");
+  }
+  if (given.overflow_size != 0 &&
+      (given.pool != memory_kind::device || !given.cache || given.shareable ||
+       given.backing == backing::plain || given.backing == backing::driver_pool)) {
+    throw usage_error("--overflow-size needs a device pool on pages, without --no-cache and --shareable");
   }
   if (given.backing == backing::plain && given.shareable) {
     throw usage_error("--backing plain cannot go with --shareable");

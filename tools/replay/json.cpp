@@ -49,6 +49,7 @@ json pool_json(const options& options) {
           {"initial_pool_size", options.initial_pool_size},
           {"max_pool_size", options.max_pool_size == 0 ? json() : json(options.max_pool_size)},
           {"release_threshold", keeps_all ? json() : json(options.release_threshold)},
+
           {"cache", options.cache},
           {"shareable", options.shareable},
           {"backing", detail::name_of(options.backing)}};
@@ -87,6 +88,12 @@ void write_json(const trace& trace, const options& options, const outcome& outco
       all.dump(/*indent=*/2, ' ', /*ensure_ascii=*/false, json::error_handler_t::replace);
   const std::size_t end_of_members = text.rfind('\n');
   write(text.substr(0, end_of_members));
+  if (options.overflow_size != 0) {
+    const json overflow{{"size", options.overflow_size},
+                        {"allocations", outcome.cupool.overflowed},
+                        {"host_peak_bytes", outcome.cupool.host_peak}};
+    write(",\n  \"overflow\": " + overflow.dump());
+  }
   if (!trace.scopes.empty()) {
     write(",\n  \"scopes\": ");
     write_scopes_json(trace, write);

@@ -17,6 +17,7 @@ struct options {
   std::uint64_t initial_pool_size = 0;
   std::uint64_t release_threshold = std::numeric_limits<std::uint64_t>::max();
   std::uint64_t max_pool_size = 0;
+  std::uint64_t overflow_size = 0;
   int device = 0;
   memory_kind pool = memory_kind::device;
   cupool::backing backing = cupool::backing::automatic;

@@ -80,6 +80,12 @@ class pass {
     std::size_t event = 0;
   };
 
+  void note_overflow() {
+    if (!allocator_.has_just_overflowed()) return;
+    ++result_.overflowed;
+    result_.host_peak = std::max<std::uint64_t>(result_.host_peak, allocator_.statistics().host_bytes);
+  }
+
   void replay(std::size_t end) {
     try {
       for (std::size_t& next = result_.events; next < end; ++next) {
@@ -92,6 +98,7 @@ class pass {
           block = {allocator_.allocate(streams_.of(step), step.bytes), next};
           live_ += step.bytes;
           result_.live_peak = std::max(result_.live_peak, live_);
+          note_overflow();
         }
       }
     } catch (const out_of_memory&) {
@@ -115,6 +122,7 @@ std::shared_ptr<memory_pool_base> make_pool(const options& options, bool cache, 
   properties.max_pool_size = options.max_pool_size;
   properties.cache = cache;
   properties.backing = source;
+  if (cache && source != backing::driver_pool) properties.overflow_size = options.overflow_size;
   if (options.shareable) properties.allocation_handle_type = cudaMemHandleTypePosixFileDescriptor;
   if (options.pool == memory_kind::pinned) return std::make_shared<pinned_memory_pool>(properties);
   if (options.pool == memory_kind::managed) return std::make_shared<managed_memory_pool>(properties);
@@ -161,6 +169,7 @@ void watch_for_report(pass<cupool_allocator>& pass, const trace& trace, outcome&
 simulator::machine_description roomy_machine() {
   simulator::machine_description machine;
   machine.gpus[0].memory = std::size_t{4} << 40U;
+  machine.host_room = machine.gpus[0].memory;
   machine.check_order = false;
   machine.host_pages = false;
   return machine;
@@ -180,6 +189,7 @@ outcome run(const trace& trace, const options& options, progress& progress) {
   // The traced job's shell may still have these set. The first would rename the trace.
   ::unsetenv("CUPOOL_TRACE");
   ::unsetenv("CUPOOL_CACHE");
+  ::unsetenv("CUPOOL_OVERFLOW_SIZE");
   std::optional<simulator::machine> simulation;
   if (options.simulate) {
     simulation.emplace(roomy_machine());

@@ -21,6 +21,8 @@ struct measurement {
   std::uint64_t live_peak = 0;
   std::uint64_t reserved_peak = 0;
   std::uint64_t driver_calls = 0;
+  std::uint64_t host_peak = 0;  ///< Of the live bytes.
+  std::size_t overflowed = 0;   ///< The allocations that got host memory.
 };
 
 /// cupool's pool just after `event`.

@@ -89,6 +89,10 @@ std::vector<std::string> failure_notes(const trace& trace, const options& option
                     in_scope_text(trace, trace.scope_of(result->events), wide_label) +
                     "; its figures end there.");
   }
+  if (outcome.cupool.overflowed != 0) {
+    notes.push_back(count_text(outcome.cupool.overflowed, "allocation") + " overflowed, with at most " +
+                    bytes_text(outcome.cupool.host_peak) + " on the host.");
+  }
   if (options.max_pool_size != 0 && outcome.baseline.live_peak > options.max_pool_size) {
     notes.push_back(outcome.baseline.allocator +
                     " passed the limit: the driver rounds it up, and sets none on a managed pool.");
@@ -124,6 +128,7 @@ std::string describe_pool(const options& options) {
   if (options.release_threshold != std::numeric_limits<std::uint64_t>::max()) {
     text += ", release threshold " + bytes_text(options.release_threshold);
   }
+  if (options.overflow_size != 0) text += ", overflow of " + bytes_text(options.overflow_size);
   if (!options.cache) text += ", no cache";
   if (options.shareable) text += ", shareable";
   return text;

@@ -274,6 +274,7 @@ void install_driver() {
   };
   api.online_nodes = [] { return the_world->description.numa_nodes; };
   api.prefer_node = [](void* base, std::size_t, int node) {
+    const driver_call inside;
     const std::lock_guard lock{the_world->mutex};
     const std::vector<int>& refused = the_world->description.refused_nodes;
     if (std::count(refused.begin(), refused.end(), node) != 0) return false;
@@ -287,6 +288,7 @@ void install_driver() {
   };
   api.cores = [] { return the_world->description.cores; };
   api.copy_on_host = [](std::uintptr_t to, std::uintptr_t from, std::size_t bytes) {
+    const driver_call inside;
     const std::lock_guard lock{the_world->mutex};
     copy_on_cpu(*the_world, {to, to + bytes}, {from, from + bytes});
   };

@@ -70,7 +70,8 @@ class framework_pool {
     now.reserved_bytes += detail::saturating_minus(all.in_arenas, away.reserved);
     now.cached_bytes =
         std::min(all.reserved.current - all.live.current + dedicated.cached_bytes,
-                 detail::saturating_minus(now.reserved_bytes + live_elsewhere, now.live_bytes));
+                 now.reserved_bytes -
+                     std::min(now.reserved_bytes, detail::saturating_minus(now.live_bytes, live_elsewhere)));
     now.peak_reserved_bytes = std::max({now.peak_reserved_bytes, now.reserved_bytes, all.peak_on_device});
     now.allocations = all.allocations + dedicated.allocations;
     return now;
