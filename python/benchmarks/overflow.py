@@ -1,6 +1,6 @@
 """Trains GPT-2 with one batch in twenty of twice the size, under limits that only the usual batch fits.
 
-Prints a Markdown table. Needs a GPU with 24 GiB, PyTorch and Transformers.
+Prints a Markdown table. Needs a GPU with 40 GiB, PyTorch and Transformers.
 """
 
 import argparse
@@ -15,7 +15,7 @@ import cupool
 from workloads import seeded_torch
 
 GIB = 2**30
-USUAL_BATCH, LARGE_BATCH, LENGTH, PERIOD, WARM_UP = 8, 16, 1024, 20, 5
+USUAL_BATCH, LARGE_BATCH, LENGTH, PERIOD, WARM_UP = 12, 24, 1024, 20, 5
 
 
 def is_large(step):
@@ -49,38 +49,44 @@ def train(steps, limit, overflow):
     return losses, seconds, torch.cuda.max_memory_allocated()
 
 
-def usual_time(seconds):
-    return statistics.fmean(
-        time for step, time in enumerate(seconds) if step >= WARM_UP and not is_large(step)
-    )
+def milliseconds(runs, counts):
+    """The mean of the steps that count."""
+    return 1000 * statistics.fmean(time for run in runs for step, time in enumerate(run) if counts(step))
+
+
+def is_usual(step):
+    return step >= WARM_UP and not is_large(step)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=3 * PERIOD + PERIOD // 2)
+    parser.add_argument("--steps", type=int, default=2 * PERIOD, help="of each run; at least %(default)s")
     steps = max(parser.parse_args().steps, 2 * PERIOD)
     warnings.filterwarnings("ignore", "cupool: an allocation did not fit")
-    expected, reference, peak = train(steps, 0, 0)
-    print(f"The large batch needs {peak / GIB:.2f} GiB.\n")
+    expected, _, peak = train(steps, 0, 0)
+    settings = {"no limit": (0, 0), "fits, with overflow on": (2 * peak, 16 * GIB)}
+    settings |= {f"{over}%": (peak * 100 // (100 + over), 16 * GIB) for over in (5, 20, 50)}
+    runs, same = {name: [] for name in settings}, dict.fromkeys(settings, True)
+    for name in (*settings, *reversed(settings)):  # So that a drift of the machine evens out.
+        losses, seconds, _ = train(steps, *settings[name])
+        runs[name].append(seconds)
+        same[name] &= losses == expected
+
+    print(f"The large batch needs {peak / GIB:.2f} GiB. Times are in milliseconds.\n")
     print(
-        "| Over the limit | Same losses | Other steps, ms | Against no limit | The step after, ms | First large, ms | Later large, ms |"
+        "| Over the limit | Same losses | Other steps | Ratio | The step after | First large | Later large |"
     )
     print("|---|---|--:|--:|--:|--:|--:|")
-    runs = {"no limit": (0, 0), "fits, with overflow on": (2 * peak, 16 * GIB)}
-    runs |= {f"{over}%": (peak * 100 // (100 + over), 16 * GIB) for over in (5, 20, 50)}
-    for name, (limit, overflow) in runs.items():
-        losses, seconds, _ = train(steps, limit, overflow) if limit else (expected, reference, peak)
-        large = [time for step, time in enumerate(seconds) if is_large(step)]
-        after = statistics.fmean(time for step, time in enumerate(seconds) if is_large(step - 1))
+    for name, times in runs.items():
         figures = (
-            "yes" if losses == expected else "NO",
-            f"{1000 * usual_time(seconds):.1f}",
-            f"{usual_time(seconds) / usual_time(reference):.3f}",
-            f"{1000 * after:.1f}",
-            f"{1000 * large[0]:.0f}",
-            f"{1000 * statistics.fmean(large[1:]):.0f}",
+            "yes" if same[name] else "NO",
+            f"{milliseconds(times, is_usual):.1f}",
+            f"{milliseconds(times, is_usual) / milliseconds(runs['no limit'], is_usual):.3f}",
+            f"{milliseconds(times, lambda step: is_large(step - 1)):.1f}",
+            f"{milliseconds(times, lambda step: is_large(step) and step < PERIOD):.0f}",
+            f"{milliseconds(times, lambda step: is_large(step) and step >= PERIOD):.0f}",
         )
-        print(f"| {name} | {' | '.join(figures)} |", flush=True)
+        print(f"| {name} | {' | '.join(figures)} |")
 
 
 if __name__ == "__main__":

@@ -123,7 +123,7 @@ def test_tensors_overflow_with_one_warning_and_come_back_at_a_wake():
     first = block(200, 1)
     with pytest.warns(RuntimeWarning, match="overflowed into host memory") as heard:
         second, third = block(100, 2), block(20, 3)
-        assert (value_of(second), second[-1:].cpu().item(), value_of(third)) == (2, 2, 3)
+    assert (value_of(second), second[-1:].cpu().item(), value_of(third)) == (2, 2, 3)
     assert len(heard) == 1
     assert 64 * MIB <= cupool.statistics().host_bytes <= 72 * MIB
     with runs_out_of_memory():

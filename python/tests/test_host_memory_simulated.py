@@ -1,5 +1,6 @@
 """Regions, sleep and overflow as Python sees them, over the simulated driver."""
 
+import contextlib
 import gc
 import os
 import threading
@@ -27,7 +28,7 @@ def filled(gpu, mebibytes, value):
 def test_regions_nest_end_at_an_exception_and_cover_only_their_thread():
     with machine() as gpu:
         with cupool.region("outer"):
-            with pytest.raises(KeyError), cupool.region("inner"):
+            with contextlib.suppress(KeyError), cupool.region("inner"):
                 filled(gpu, 8, 1)
                 raise KeyError
             outer = filled(gpu, 16, 2)

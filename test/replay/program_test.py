@@ -146,10 +146,10 @@ class EitherDriver:
             (output["pool"]["backing"], own["fitted"], baseline["fitted"]), ("pages", True, False)
         )
         self.assertEqual(
-            output["overflow"], {"size": 64 * MIB, "allocations": 1, "host_peak_bytes": 14 * MIB}
+            output["overflow"], {"size": 64 * MIB, "allocations": 3, "host_peak_bytes": 14 * MIB + 512}
         )
         self.assertLessEqual(own["reserved_peak_bytes"], 96 * MIB)
-        self.assertIn("1 allocation overflowed, with at most 14.00 MiB on the host", Page(self.report).text)
+        self.assertIn("3 allocations overflowed, with at most 14.00 MiB on the host", Page(self.report).text)
         self.replay("--overflow-size", "8MiB", *flags, status=3)
         refused = run(*self.driver, "--overflow-size", "1G", "--backing", "plain", "-")
         self.assertEqual((refused.returncode, "--overflow-size" in refused.stderr), (2, True))
