@@ -78,6 +78,21 @@ TEST_CASE_METHOD(overflowing_pool, "no block gets host memory while the device h
   blocks.check();
 }
 
+TEST_CASE_METHOD(overflowing_pool,
+                 "beside overflow, a request still waits for device memory that was freed") {
+  const std::size_t bytes = GENERATE(4 * KiB, 100 * MiB);
+  void* const ballast = pool.allocate(stream, 128 * MiB);
+  blocks.add(4 * KiB), blocks.add(90 * MiB);
+  int calls = 0;
+  pool.pool().set_out_of_memory_handler([&](const out_of_memory&) { return ++calls, false; });
+  write_late(gpu, stream, ballast, MiB);
+  pool.free(stream, ballast);
+  CUstream other = gpu.stream();
+  void* const block = pool.allocate(other, bytes);
+  CHECK((calls == 0 && on_host() == 90 * MiB + 4 * KiB));
+  pool.free(other, block);
+}
+
 TEST_CASE_METHOD(overflowing_pool, "small blocks share their host pages") {
   blocks.add(128 * MiB);
   for (int count = 0; count < 100; ++count) blocks.add(64 * KiB);
@@ -132,8 +147,10 @@ TEST_CASE_METHOD(overflowing_pool, "a capture can overflow, and its graph keeps 
   void* const scratch = pool.allocate(stream, 40 * MiB);
   gpu.write(stream, scratch, 40 * MiB, 99);
   gpu.expect(stream, scratch, 40 * MiB, 99);
-  pool.free(stream, scratch);
+  const bool outlives_capture = GENERATE(false, true);
+  if (!outlives_capture) pool.free(stream, scratch);
   const rig::graph graph = finish(gpu, stream);
+  if (outlives_capture) pool.free(stream, scratch);
   blocks.add(40 * MiB);
   gpu.launch(graph, stream);
   blocks.check();
