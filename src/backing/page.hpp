@@ -49,13 +49,27 @@ class page {
     note_.swap(kept);
   }
 
-  /// While a copy of this lives, another process may use the page. It does not keep the page.
-  [[nodiscard]] std::shared_ptr<const void> lend() const noexcept { return loans_; }
-  [[nodiscard]] bool is_lent() const noexcept { return loans_.use_count() > 1; }
+  /// While a copy of this lives, another process may use the page. It does not keep the page. Null if it is
+  /// sealed.
+  [[nodiscard]] std::shared_ptr<const void> lend() const noexcept {
+    const mutex_lock lock{mutex_};
+    return is_sealed_ ? nullptr : loans_;
+  }
+
+  /// Keeps it from being lent, while its contents move elsewhere. False if it is lent now.
+  [[nodiscard]] bool try_seal() noexcept {
+    const mutex_lock lock{mutex_};
+    return is_sealed_ = loans_.use_count() == 1;
+  }
+  void unseal() noexcept {
+    const mutex_lock lock{mutex_};
+    is_sealed_ = false;
+  }
 
  private:
   mutable mutex mutex_;
   std::shared_ptr<void> note_ CUPOOL_GUARDED_BY(mutex_);
+  bool is_sealed_ CUPOOL_GUARDED_BY(mutex_) = false;
 };
 
 using shared_page = std::shared_ptr<page>;

@@ -196,7 +196,7 @@ inline void* allocate_or_null(engine& cache, CUstream stream, std::size_t bytes,
 inline out_of_memory describe_shortage(cache_core& cache, CUstream stream,
                                        std::size_t bytes) CUPOOL_UNLOCKED {
   const pool_statistics now = read_statistics(cache);
-  const auto [capacity, charged] = read_limit(cache);
+  const auto [capacity, charged, in_cache] = read_limit(cache);
   return out_of_memory{bytes,
                        now.live_bytes + charged,
                        now.cached_bytes,

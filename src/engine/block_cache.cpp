@@ -162,7 +162,13 @@ std::size_t block_cache::limit() const {
 
 bool block_cache::is_metered() const noexcept { return state_->gauge.is_metered(); }
 void block_cache::set_capacity(std::size_t bytes) { detail::set_capacity(*state_, bytes); }
-std::size_t block_cache::capacity() const { return read_limit(*state_).capacity; }
+std::size_t block_cache::capacity() const { return read_limit().capacity; }
+
+limit_reading block_cache::read_limit() const { return detail::read_limit(*state_); }
+
+bool block_cache::charge_in_place_of_cache(std::size_t bytes) noexcept {
+  return detail::charge_in_place_of_cache(*state_, bytes);
+}
 bool block_cache::charge(std::size_t bytes) { return detail::charge(*state_, bytes); }
 void block_cache::charge_for(std::size_t bytes, const std::function<bool()>& acquire) {
   detail::charge_for(*state_, bytes, acquire);

@@ -100,8 +100,11 @@ class block_cache {
   [[nodiscard]] std::size_t capacity() const;
   /// Counts memory from elsewhere against the limit, if there is room. Waits for no work.
   [[nodiscard]] bool charge(std::size_t bytes);
-  /// The same for what `acquire` gets, which says false if the machine has no room. The pool gives up all
-  /// that it can for that, asks its handler, and at last throws `out_of_memory`.
+  /// The same while the cache's own memory takes no room.
+  [[nodiscard]] bool charge_in_place_of_cache(std::size_t bytes) noexcept;
+  [[nodiscard]] limit_reading read_limit() const;
+  /// Like `charge` for what `acquire` gets, which says false if the machine has no room. The pool gives up
+  /// all that it can for that, asks its handler, and at last throws `out_of_memory`.
   void charge_for(std::size_t bytes, const std::function<bool()>& acquire);
   void discharge(std::size_t bytes) noexcept;
 

@@ -7,19 +7,14 @@
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
-struct limit_reading {
-  std::size_t capacity;
-  std::size_t charged;
-};
-
 inline limit_reading read_limit(cache_core& cache) CUPOOL_UNLOCKED {
   const pool_guard guard{cache};
-  return {cache.store.capacity, cache.store.charged};
+  return {cache.store.capacity, cache.store.charged, cache.store.counted_bytes() - cache.store.charged};
 }
 
 /// Whether the limit has room for `bytes` beside what is live.
 inline bool could_ever_fit(cache_core& cache, std::size_t bytes) CUPOOL_UNLOCKED {
-  const auto [capacity, charged] = read_limit(cache);
+  const auto [capacity, charged, in_cache] = read_limit(cache);
   if (capacity == SIZE_MAX) return true;
   const pool_statistics now = count_blocks(cache);
   return saturating_minus(now.live_bytes, now.host_bytes) + charged + bytes <= capacity;
@@ -33,7 +28,7 @@ inline bool has_room_for(cache_core& cache, std::size_t bytes) CUPOOL_UNLOCKED {
 
 /// The source can have more than the cache has taken from it, and that must fit the limit too.
 inline void trim_source_to_limit(cache_core& cache, std::size_t margin) CUPOOL_UNLOCKED {
-  const auto [capacity, charged] = read_limit(cache);
+  const auto [capacity, charged, in_cache] = read_limit(cache);
   if (capacity > largest_request) return;
   const std::size_t most = saturating_minus(capacity, charged) + margin;
   const auto reserved = cache.source->usage();
@@ -106,6 +101,13 @@ inline bool charge(engine& cache, std::size_t bytes) CUPOOL_UNLOCKED {
   if (bytes > saturating_minus(cache.store.capacity, cache.store.counted_bytes()) ||
       !cache.meter.admits(bytes))
     return false;
+  cache.store.charged += bytes;
+  return true;
+}
+
+inline bool charge_in_place_of_cache(cache_core& cache, std::size_t bytes) noexcept CUPOOL_UNLOCKED {
+  const pool_guard guard{cache};
+  if (bytes > saturating_minus(cache.store.capacity, cache.store.charged)) return false;
   cache.store.charged += bytes;
   return true;
 }

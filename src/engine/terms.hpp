@@ -30,6 +30,13 @@ struct cache_settings {
 
 using out_of_memory_handler = std::function<bool(const out_of_memory&)>;
 
+/// What counts against a pool's limit, which is `capacity`.
+struct limit_reading {
+  std::size_t capacity;
+  std::size_t charged;
+  std::size_t in_cache;
+};
+
 /// A hold for someone outside the cache, such as another process. Only the cache may look at the two records.
 struct loan {
   block* item;

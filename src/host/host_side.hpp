@@ -48,9 +48,8 @@ class host_side {
       const context_scope scope{service_.context()};
       const std::vector<sleeper*> members = members_of(who);
       sleeper_group group{service_.device(), members};
-      if (group.has_lent_pages())
-        refuse("sleep",
-               "another process has some of this memory, or was sent it: it must let go of that first");
+      if (!group.try_seal())
+        refuse("sleep", "another process has some of this memory: it must let go of that first");
       group.sleep(what);
     }
     cache_.await_reclaimers(reclaimer::occasion::released_pages);

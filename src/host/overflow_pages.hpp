@@ -18,34 +18,46 @@ class overflow_pages final : public overflow_mapper {
   overflow_pages(page_map& pages, service_context& service) noexcept : pages_{pages}, service_{service} {}
 
   mapped map(std::size_t bytes, std::size_t room) override CUPOOL_UNLOCKED {
+    return map_in(pages_, bytes, room);
+  }
+
+  std::size_t move_to_device(std::uintptr_t address, std::size_t room) override CUPOOL_UNLOCKED {
+    return move_in(pages_, address, room);
+  }
+
+  // The same in any map of the pool's device.
+
+  mapped map_in(page_map& target, std::size_t bytes, std::size_t room) CUPOOL_UNLOCKED {
     const context_scope scope{service_.context()};
     if (bytes - room > most_bytes) return {};
     page_order order;
-    order.given = device_pages(room);
+    order.given = device_pages(target, room);
     const std::size_t on_host = bytes - order.bytes();
     if (!add_host_pages(order.given, on_host)) return {};
-    const std::uintptr_t base = pages_.addresses.claim_there_or_anywhere({0, bytes});
-    if (base == 0 || !pages_.fill(base, order)) return {};
+    const std::uintptr_t base = target.addresses.claim_there_or_anywhere({0, bytes});
+    if (base == 0 || !target.fill(base, order)) return {};
     if (void (*const hear)() = listener; hear != nullptr && on_host != 0) hear();
     return {base, on_host};
   }
 
   /// One page, through a second address.
-  std::size_t move_to_device(std::uintptr_t address, std::size_t room) override CUPOOL_UNLOCKED {
-    const extent old = pages_.page_at(address);
-    if (old.size > room || pages_.pages_under(old).front().memory.lock()->is_lent()) return 0;
+  std::size_t move_in(page_map& target, std::uintptr_t address, std::size_t room) CUPOOL_UNLOCKED {
+    const extent old = target.page_at(address);
+    const shared_page on_host = target.pages_under(old).front().memory.lock();
+    if (old.size > room || !on_host->try_seal()) return 0;
+    const std::unique_ptr<page, void (*)(page*)> sealed{on_host.get(), [](page* one) { one->unseal(); }};
     const context_scope scope{service_.context()};
     CUstream stream = service_.stream();
-    const extent fresh{pages_.addresses.claim_there_or_anywhere({0, old.size}), old.size};
-    if (fresh.base == 0 || !pages_.fill(fresh.base, {{}, old.size, old.size})) return 0;
+    const extent fresh{target.addresses.claim_there_or_anywhere({0, old.size}), old.size};
+    if (fresh.base == 0 || !target.fill(fresh.base, {{}, old.size, old.size})) return 0;
     const auto unmap = [&](page_map* from) {
       if (!try_synchronize(stream)) try_synchronize(stream);
       from->unmap(fresh);
     };
-    const std::unique_ptr<page_map, decltype(unmap)> at_return{&pages_, unmap};
+    const std::unique_ptr<page_map, decltype(unmap)> at_return{&target, unmap};
     copy_on(stream, fresh.base, old.base, old.size);
     synchronize(stream);
-    const page_map::replacement outcome = pages_.replace(old, fresh);
+    const page_map::replacement outcome = target.replace(old, fresh);
     if (outcome == page_map::replacement::left_unmapped)
       throw cuda_error{cudaErrorUnknown,
                        "cupool: the driver has left a part of an overflowed block unmapped"};
@@ -74,10 +86,10 @@ class overflow_pages final : public overflow_mapper {
   }
 
   /// Up to `bytes`. A full card keeps one page's worth, for page tables and for kernels that are yet to load.
-  std::vector<shared_page> device_pages(std::size_t bytes) CUPOOL_UNLOCKED {
+  static std::vector<shared_page> device_pages(page_map& target, std::size_t bytes) CUPOOL_UNLOCKED {
     std::vector<shared_page> made;
     for (std::size_t left = bytes; left != 0; left -= made.back()->size) {
-      shared_page next = try_to([&] { return pages_.create_on_device(std::min(left, large_page)); });
+      shared_page next = try_to([&] { return target.create_on_device(std::min(left, large_page)); });
       if (!next) {
         if (!made.empty()) made.pop_back();
         break;

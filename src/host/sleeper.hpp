@@ -49,9 +49,18 @@ class sleeper_group {
     }
   }
 
-  [[nodiscard]] bool has_lent_pages() const noexcept {
-    return std::any_of(pages_.begin(), pages_.end(), [](const held_page& one) {
-      return one.slot().memory && one.slot().memory->is_lent();
+  sleeper_group(const sleeper_group&) = delete;
+  sleeper_group& operator=(const sleeper_group&) = delete;
+  ~sleeper_group() {
+    for (const held_page& one : pages_) {
+      if (one.slot().memory) one.slot().memory->unseal();
+    }
+  }
+
+  /// Keeps other processes from the pages for as long as this lives. False if one has any.
+  [[nodiscard]] bool try_seal() const noexcept {
+    return std::all_of(pages_.begin(), pages_.end(), [](const held_page& one) {
+      return !one.slot().memory || one.slot().memory->try_seal();
     });
   }
 

@@ -167,7 +167,9 @@ class lent_block {
   void mark_pages() {
     marks_.reserve(pages_.size());
     for (const placed_page& place : pages_) {
-      if (const shared_page memory = place.memory.lock()) marks_.push_back(memory->lend());
+      const shared_page memory = place.memory.lock();
+      if (!memory || !marks_.emplace_back(memory->lend()))
+        throw std::runtime_error{"its sender has freed it, or put it to sleep"};
     }
   }
 

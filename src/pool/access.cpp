@@ -53,6 +53,10 @@ void pool_access::wake(const sleepers& who, backups afterwards) const {
   state().require_pages("wake").wake(who, afterwards);
 }
 
+overflow_pages* pool_access::overflow() const noexcept {
+  return state().host ? &state().host->overflow : nullptr;
+}
+
 void pool_access::set_overflow_size(std::size_t bytes) const noexcept {
   if (state().host) state().host->overflow.most_bytes = bytes;
 }

@@ -12,6 +12,7 @@
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
+class overflow_pages;
 class page_map;
 struct sleepers;
 
@@ -91,6 +92,8 @@ class pool_access : public memory_pool_base {
   using memory_pool_base::wake;
   void sleep(const sleepers& who, contents what) const;
   void wake(const sleepers& who, backups afterwards) const;
+  /// Null unless the pool is on pages.
+  [[nodiscard]] overflow_pages* overflow() const noexcept;
   /// What has overflowed stays.
   void set_overflow_size(std::size_t bytes) const noexcept;
   [[nodiscard]] std::size_t overflow_size() const noexcept;
@@ -98,6 +101,7 @@ class pool_access : public memory_pool_base {
   void on_overflow(void (*listener)()) const noexcept;
 
   // These are described in `pool_state`.
+  void trim_on_device(std::size_t bytes) const { state().trim_on_device(bytes); }
   void require_awake() const { state().require_awake(); }
   [[nodiscard]] void* allocate_dedicated(std::size_t bytes) const {
     return state().allocate_dedicated(bytes);
@@ -129,7 +133,19 @@ class pool_access : public memory_pool_base {
   void set_observer(segment_observer* observer) const { state().cache.set_observer(observer); }
   void set_capacity(std::size_t bytes) const { state().cache.set_capacity(bytes); }
   [[nodiscard]] std::size_t capacity() const { return state().cache.capacity(); }
-  [[nodiscard]] bool charge(std::size_t bytes) const { return state().cache.charge(bytes); }
+  [[nodiscard]] bool charge(std::size_t bytes) const {
+    return is_asleep() ? state().cache.charge_in_place_of_cache(bytes) : state().cache.charge(bytes);
+  }
+  /// Of the cache, once it is awake.
+  [[nodiscard]] std::size_t live_bytes_on_device() const {
+    const pool_statistics now = state().cache.statistics();
+    return now.live_bytes - now.host_bytes;
+  }
+  /// What the limit leaves. A cache that sleeps takes none of it.
+  [[nodiscard]] std::size_t room() const {
+    const limit_reading now = state().cache.read_limit();
+    return saturating_minus(now.capacity, now.charged + (is_asleep() ? 0 : now.in_cache));
+  }
   void discharge(std::size_t bytes) const noexcept { state().cache.discharge(bytes); }
   void wait_for_device() const { state().cache.wait_for_device(); }
   void validate() const { state().cache.validate(); }

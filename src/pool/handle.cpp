@@ -63,9 +63,7 @@ bool memory_pool_base::is_accessible_from(int device) const {
 
 void memory_pool_base::trim_to(std::size_t bytes) const {
   detail::pool_state& pool = state_of(state_);
-  detail::require_driver_usable();
-  pool.cache.trim_to(detail::saturating_minus(bytes, pool.dedicated_statistics().live_bytes),
-                     detail::trim_depth::everything);
+  pool.trim_on_device(bytes);
   if (pool.host) pool.host->overflow.trim();
 }
 

@@ -102,6 +102,11 @@ void pool_front::drop_handle(handle_share& share) noexcept {
   if (driver_usable() && handles.drop(share)) pool->after_last_handle_(pool);
 }
 
+void pool_state::trim_on_device(std::size_t bytes) {
+  require_driver_usable();
+  cache.trim_to(saturating_minus(bytes, dedicated_statistics().live_bytes), trim_depth::everything);
+}
+
 std::size_t pool_state::max_pool_size() const {
   const std::size_t limit = cache.limit();
   return limit != SIZE_MAX ? limit : 0;

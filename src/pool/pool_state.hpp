@@ -65,6 +65,9 @@ class pool_state : public pool_front {
   [[nodiscard]] bool owns(const void* pointer) const;
   [[nodiscard]] bool is_accessible_from(int device) const;
 
+  /// As `trim_to`, but it keeps the free host pages.
+  void trim_on_device(std::size_t bytes);
+
   /// Zero is none.
   [[nodiscard]] std::size_t max_pool_size() const;
   void set_max_pool_size(std::size_t bytes);

@@ -55,7 +55,7 @@ def patterns_for(path):
         patterns = [
             *CLIENT,
             PAGES,
-            r"src/(order/ancestry|host/sleeper)\.hpp",
+            r"src/(order/ancestry|host/sleeper|host/overflow_pages)\.hpp",
             f"python/native/({reached})/.*",
         ]
     elif path.startswith("src/ipc/"):

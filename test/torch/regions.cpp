@@ -1,5 +1,6 @@
 // Tensors with tags, their sleep, and overflow under PyTorch's rules.
 #include <core/settings.hpp>
+#include <future>
 #include <thread>
 
 #include "stage.hpp"
@@ -142,7 +143,9 @@ TEST_CASE("a sleep says how much of a tag cannot sleep, and a pool that is not o
 
 TEST_CASE("another framework's graph keeps its tagged memory until it is gone") {
   torch_stage stage;
-  const auto array = [&] { return stage.device().allocate_tagged(&weights, stage.side, 8 * MiB); };
+  const auto array = [&] {
+    return stage.device().allocate_tagged(&weights, stage.side, 8 * MiB, overflow::allowed);
+  };
   stage.machine.begin_capture(stage.side);
   void* const scratch = array();
   stage.machine.write(stage.side, scratch, 8 * MiB, 1);
@@ -182,6 +185,9 @@ TEST_CASE("a large step overflows, and the next ones are all on the device again
     for (void* one : tensors) stage.free(one);
   }
   CHECK(figures_of(stage).peak_reserved_bytes <= 104 * MiB);
+  CHECK(stage.machine.count().host_page_bytes != 0);
+  stage.engine.empty_cache(no_private_pool);
+  CHECK(stage.machine.count().host_page_bytes == 0);
 }
 
 TEST_CASE("a pool that was offered for shortages serves before the host does") {
@@ -196,4 +202,79 @@ TEST_CASE("a pool that was offered for shortages serves before the host does") {
   stage.fill({stage.main}, 60 * MiB);
   CHECK(figures_of(stage).host_bytes == 40 * MiB);
   stage.device().pools().release(mem_pool);
+}
+
+TEST_CASE("a tensor that overflows keeps its tag, and comes to the device at that tag's wake") {
+  torch_stage stage;
+  stage.pools.set_max_pool_size(64 * MiB);
+  stage.pools.set_overflow_size(64 * MiB);
+  void* const first = fill_tagged(stage, weights, 40 * MiB, 1);
+  void* const second = fill_tagged(stage, weights, 40 * MiB, 2);
+  CHECK((figures_of(stage).host_bytes == 16 * MiB && figures_of(stage).reserved_bytes == 64 * MiB));
+  stage.engine.sleep({&weights}, contents::keep);
+  CHECK((figures_of(stage).host_bytes == 80 * MiB && stage.machine.count().page_bytes == 0));
+  stage.engine.sleep({nullptr}, contents::discard);
+  stage.engine.wake({}, backups::release);
+  stage.machine.expect(stage.main, second, 40 * MiB, 2);
+
+  stage.free(first);
+  stage.engine.empty_cache(no_private_pool);
+  stage.machine.keep_busy(stage.main, 1000);
+  stage.machine.write(stage.main, second, 40 * MiB, 3);
+  stage.engine.wake({&weights}, backups::release);
+  CHECK((figures_of(stage).host_bytes == 0 && figures_of(stage).reserved_bytes == 40 * MiB));
+  CHECK((stage.machine.count().host_page_bytes == 0 && figures_of(stage).peak_reserved_bytes == 64 * MiB));
+  stage.machine.expect(stage.main, second, 40 * MiB, 3);
+  stage.fill({stage.main}, 24 * MiB);
+  CHECK(figures_of(stage).host_bytes == 0);
+}
+
+TEST_CASE("a graph's pool overflows, and reuses that memory in its capture") {
+  torch_stage stage;
+  stage.pools.set_max_pool_size(64 * MiB);
+  stage.pools.set_overflow_size(32 * MiB);
+  CUgraph graph = stage.capture(stage.side, graph_pool, [&] {
+    for (int step = 0; step < 5; ++step) stage.free(stage.fill({stage.side}, 80 * MiB));
+  });
+  CHECK(stage.machine.count().host_page_bytes == 16 * MiB);
+  stage.engine.empty_cache(no_private_pool);
+  stage.machine.launch(graph, stage.main);
+  stage.destroy(graph, graph_pool);
+}
+
+TEST_CASE("what has no tag takes turns with a tag under a limit too") {
+  torch_stage stage;
+  stage.pools.set_max_pool_size(100 * MiB);
+  void* const untagged = stage.fill({stage.main}, 80 * MiB, 1);
+  stage.engine.sleep({}, contents::keep);
+  fill_tagged(stage, weights, 80 * MiB, 2);
+  CHECK_THROWS_AS(fill_tagged(stage, weights, 40 * MiB, 2), out_of_memory);
+  CHECK_THROWS_SAYING(stage.engine.wake({nullptr}, backups::release), out_of_memory, "has room for 20.0 MiB");
+  stage.engine.sleep({&weights}, contents::keep);
+  stage.engine.wake({nullptr}, backups::release);
+  stage.machine.expect(stage.main, untagged, 80 * MiB, 1);
+}
+
+TEST_CASE("two threads' default streams do not share a tag's free memory") {
+  torch_stage stage;
+  const auto array = [&] {
+    return stage.device().allocate_tagged(&weights, CU_STREAM_PER_THREAD, 8 * MiB, overflow::allowed);
+  };
+  void* const first = array();
+  std::promise<void> has_allocated, may_go_on;
+  void *second = nullptr, *third = nullptr;
+  std::thread other{[&] {
+    stage.machine.set_device(0);
+    second = array();
+    has_allocated.set_value();
+    may_go_on.get_future().wait();
+    stage.machine.write(CU_STREAM_PER_THREAD, third = array(), 8 * MiB, 2);
+  }};
+  has_allocated.get_future().wait();
+  stage.machine.write(CU_STREAM_PER_THREAD, first, 8 * MiB, 1);
+  stage.engine.free(first, {});
+  may_go_on.set_value();
+  other.join();
+  CHECK(third != first);
+  for (void* left : {second, third}) stage.engine.free(left, {});
 }

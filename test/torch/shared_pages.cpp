@@ -254,3 +254,24 @@ TEST_CASE("tensors cannot sleep while a receiver has one, and can be sent again 
   stage.machine.write(stage.main, block, 8 * MiB, 2);
   stage.machine.expect(stage.main, open_at(stage, stage.engine.share(block), mapping), 8 * MiB, 2);
 }
+
+TEST_CASE("a tensor that is claimed while its sender falls asleep is refused, and is never a stale copy") {
+  sharing_stage stage;
+  const shared_block sent = stage.engine.share(stage.fill({stage.main}, 8 * MiB, 1));
+  std::atomic<bool> has_tried{false};
+  bool was_refused = false;
+  const std::uint64_t copies = stage.machine.calls("cuMemcpyAsync");
+  stage.machine.before_blocking_calls([&] {
+    if (stage.machine.calls("cuMemcpyAsync") == copies || has_tried.exchange(true)) return;
+    std::thread{[&] {
+      try {
+        stage.engine.open_shared(sent.handle, 0);
+      } catch (const std::exception& error) {
+        was_refused = std::string_view{error.what()}.find("put it to sleep") != std::string_view::npos;
+      }
+    }}.join();
+  });
+  stage.engine.sleep({}, contents::keep);
+  stage.machine.before_blocking_calls({});
+  CHECK(was_refused);
+}

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <bitset>
+#include <chrono>
 
 #include "framework_pools.hpp"
 
@@ -52,8 +53,13 @@ class cupy_allocator {
       try_twice("OutOfMemoryError", [&](overflow to_host) {
         made->pool = &shared_pool(memory_kind::device, device);
         if (!used_.test(device)) note_first_use(*made->pool);
-        if (own_tagging.tag != nullptr && allocate_tagged(*made, on, bytes)) return;
-        made->pointer = made->pool->allocate_loosely(on, bytes, to_host, without_gil);
+        made->is_tagged = own_tagging.tag != nullptr && made->pool->pool().pages() != nullptr;
+        const auto with_tag = [&] {
+          return the_torch_engine().device(device).allocate_tagged(own_tagging.tag, on.handle, bytes,
+                                                                   to_host);
+        };
+        made->pointer = made->is_tagged ? without_gil(with_tag)
+                                        : made->pool->allocate_loosely(on, bytes, to_host, without_gil);
       });
     }
     const nb::capsule owner{made.get(),
@@ -94,18 +100,6 @@ class cupy_allocator {
     bool is_tagged = false;
   };
 
-  /// False if the array must do without its tag: the pool is not on pages, or only overflow can serve it.
-  static bool allocate_tagged(array_memory& made, torch_stream on, std::size_t bytes) {
-    framework_pool& pool = *made.pool;
-    if (pool.pool().pages() == nullptr) return false;
-    return without_gil([&] {
-      torch_device& device = the_torch_engine().device(on.device);
-      made.pointer = device.allocate_tagged(own_tagging.tag, on.handle, bytes);
-      if (made.pointer == nullptr && pool.pool().overflow_size() == 0) device.throw_shortage({bytes, on}, 0);
-      return made.is_tagged = made.pointer != nullptr;
-    });
-  }
-
   /// Gives the thread a context if it has none, as cudaMalloc would. Borrowing one for each call is slow.
   [[nodiscard]] int current_device() const {
     if (!detail::driver_started() || !detail::driver_usable()) without_gil(detail::load_driver);
@@ -119,13 +113,20 @@ class cupy_allocator {
     return stream_at(nb::cast<std::uintptr_t>(nb::getattr(stream, ptr_name_)));
   }
 
-  /// Like CuPy's own pool, frees the arrays in reference cycles before it gives up, or overflows.
+  /// Like CuPy's own pool, frees the arrays in reference cycles before it gives up. It also does before it
+  /// overflows, as far as that takes a small part of the time.
   template <class Attempt>
   void try_twice(const char* error, Attempt attempt) const {
+    using clock = std::chrono::steady_clock;
+    constexpr int time_per_collection = 20;
+    if (has_collected_ && clock::now() >= next_collection_) has_collected_ = false;
     try {
-      return attempt(overflow::forbidden);
+      return attempt(has_collected_ ? overflow::allowed : overflow::forbidden);
     } catch (const out_of_memory&) {
+      const clock::time_point start = clock::now();
       nb::module_::import_("gc").attr("collect")();
+      next_collection_ = start + (clock::now() - start) * time_per_collection;
+      has_collected_ = true;
     }
     try {
       attempt(overflow::allowed);
@@ -153,6 +154,8 @@ class cupy_allocator {
   nb::object source_, current_stream_, stream_type_, memory_type_, pointer_type_, pinned_pointer_type_;
   nb::object ptr_name_ = nb::steal(PyUnicode_InternFromString("ptr"));
   std::bitset<most_devices> used_;
+  mutable bool has_collected_ = false;  ///< Lately.
+  mutable std::chrono::steady_clock::time_point next_collection_;
 };
 
 /// A capture of one of CuPy's streams, from before its beginning until this ends.

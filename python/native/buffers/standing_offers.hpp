@@ -32,7 +32,7 @@ class standing_offers {
     const std::lock_guard lock{mutex_};
     const auto found = open_.find(number);
     if (found == open_.end() || is_released(found->second))
-      throw std::runtime_error{"its sender has freed it"};
+      throw std::runtime_error{"its sender has freed it, or put it to sleep"};
     return found->second.again();
   }
 

@@ -2,24 +2,24 @@
 #pragma once
 
 #include <atomic>
-#include <src/backing/page_map.hpp>
+#include <src/host/overflow_pages.hpp>
 
 #include "blocking.hpp"
 #include "loose_blocks.hpp"
 
 namespace cupool::python {
 
-/// Of the memory beside a pool's cache.
-struct sleeping_bytes {
+/// Of the memory beside a pool's cache: what sleeps or has overflowed.
+struct absent_bytes {
   std::size_t reserved = 0, live = 0;
-  std::size_t kept = 0;  ///< Of the live bytes.
+  std::size_t on_host = 0;  ///< Of the live bytes.
 };
 
 /// Keeps memory beside the cache, which a trim or a shortage should get back.
 struct memory_keeper {
   /// Says whether it gave any. It may wait for the device, unless it knows of an open capture.
   virtual bool reclaim() = 0;
-  virtual sleeping_bytes asleep() = 0;
+  virtual absent_bytes absent() = 0;
   /// Lets in the devices that the cache has let in since.
   virtual void follow_peers() = 0;
 
@@ -62,11 +62,11 @@ class framework_pool {
     const inventory::totals all = books_.read_totals();
     const pool_statistics dedicated = pool_.dedicated_statistics();
     memory_keeper* const backend = keeper;
-    const sleeping_bytes away = backend != nullptr ? backend->asleep() : sleeping_bytes{};
+    const absent_bytes away = backend != nullptr ? backend->absent() : absent_bytes{};
     const std::size_t live_elsewhere =
         away.live + (pool_.is_asleep() ? now.live_bytes - dedicated.live_bytes : now.host_bytes);
     now.live_bytes = all.live.current + dedicated.live_bytes;
-    now.host_bytes += away.kept;
+    now.host_bytes += away.on_host;
     now.reserved_bytes += detail::saturating_minus(all.in_arenas, away.reserved);
     now.cached_bytes =
         std::min(all.reserved.current - all.live.current + dedicated.cached_bytes,
@@ -163,11 +163,16 @@ class framework_pool {
     detail::require_driver_usable();
     reclaim();
     trim_cache_to(bytes);
+    trim_host_pages();
+  }
+
+  void trim_host_pages() {
+    if (detail::overflow_pages* const pages = pool_.overflow()) pages->trim();
   }
 
   /// Until it and the private pools reserve at most `bytes`.
   void trim_cache_to(std::size_t bytes) {
-    pool_.trim_to(detail::saturating_minus(bytes, books_.read_totals().in_arenas));
+    pool_.trim_on_device(detail::saturating_minus(bytes, books_.read_totals().in_arenas));
   }
 
   void wait_for_device() {

@@ -43,7 +43,7 @@ class paged_arena final : public arena {
 
   /// To the books, a view's pages move there for as long as its block lasts.
   void occupy(const placement& place) override {
-    region_.count_live(static_cast<std::ptrdiff_t>(place.span.size));
+    region_.count_live(signed_size(place.span.size));
     if (place.pieces.empty()) return arena::occupy(place);
     for (const extent piece : place.pieces) {
       free_.remove(piece);
@@ -54,7 +54,7 @@ class paged_arena final : public arena {
   }
 
   void vacate(const placement& place) override {
-    region_.count_live(-static_cast<std::ptrdiff_t>(place.span.size));
+    region_.count_live(-signed_size(place.span.size));
     if (place.pieces.empty()) return free_.add(place.span, everywhere);
     occupied_views_.erase(place.span.base);
     pool_.books().remove_arena_segment(view_under(place));

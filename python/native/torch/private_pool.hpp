@@ -6,25 +6,41 @@
 
 #include <list>
 #include <src/order/ancestry.hpp>
+#include <thread>
 
 #include "engine_state.hpp"
+#include "overflow_arena.hpp"
 #include "paged_arena.hpp"
 #include "streams.hpp"
 
 namespace cupool::python {
 
+/// A handle of the per-thread stream means another stream on each thread.
+struct stream_name {
+  CUstream handle;
+  std::thread::id thread = handle == CU_STREAM_PER_THREAD ? std::this_thread::get_id() : std::thread::id{};
+
+  friend bool operator<(const stream_name& a, const stream_name& b) noexcept {
+    return std::tie(a.handle, a.thread) < std::tie(b.handle, b.thread);
+  }
+};
+
+enum class arena_kind { paged, fixed, overflow };
+
 struct arena_name {
-  CUstream stream;
-  bool small, fixed;
+  stream_name stream;
+  bool small;
+  arena_kind kind;
   region* within;
 
   friend bool operator<(const arena_name& a, const arena_name& b) noexcept {
-    return std::tie(a.stream, a.small, a.fixed, a.within) < std::tie(b.stream, b.small, b.fixed, b.within);
+    return std::tie(a.stream, a.small, a.kind, a.within) < std::tie(b.stream, b.small, b.kind, b.within);
   }
 };
 
 struct arena_request : request {
   region* within;
+  bool overflows = false;  ///< It has found no room on the device.
 };
 
 struct placed_block {
@@ -65,10 +81,10 @@ class private_pool {
   /// A new stream with an old one's handle gets its arenas, but is not ordered after its work. Says whether
   /// `stream` is such a one, so that the caller must wait for the device and then call `accept`.
   [[nodiscard]] bool is_newcomer(CUstream handle, unsigned long long stream_id) const {
-    const auto known = stream_ids_.find(handle);
+    const auto known = stream_ids_.find({handle});
     return known != stream_ids_.end() && known->second != stream_id;
   }
-  void accept(CUstream handle, unsigned long long stream_id) { stream_ids_[handle] = stream_id; }
+  void accept(CUstream handle, unsigned long long stream_id) { stream_ids_[{handle}] = stream_id; }
 
   /// Empty if no free block fits.
   std::optional<receipt> reuse(const arena_request& wanted) {
@@ -114,7 +130,8 @@ class private_pool {
     const std::size_t waiting = pending_.size();
     pending_.remove_if([&](const block& item) {
       const bool is_over = item.captured && item.captured->capture == here.id &&
-                           item.arena_key.stream == stream.handle && covers_ends(before, item.captured->ends);
+                           item.arena_key.stream.handle == stream.handle &&
+                           covers_ends(before, item.captured->ends);
       if (is_over) vacate(item);
       return is_over;
     });
@@ -216,16 +233,21 @@ class private_pool {
     return detail::round_up(std::min(wanted.bytes, SIZE_MAX / 2), 512);
   }
   [[nodiscard]] arena_name key_for(const arena_request& wanted) const noexcept {
-    return {wanted.stream.handle, is_small(wanted.bytes),
-            wanted.fixed || kind_ == segments::fixed || wanted.within->pages() == nullptr, wanted.within};
+    const bool is_fixed = wanted.fixed || kind_ == segments::fixed || wanted.within->pages() == nullptr;
+    const arena_kind kind = is_fixed           ? arena_kind::fixed
+                            : wanted.overflows ? arena_kind::overflow
+                                               : arena_kind::paged;
+    return {{wanted.stream.handle}, is_small(wanted.bytes), kind, wanted.within};
   }
 
   arena& arena_for(const arena_name& key) {
     auto found = arenas_.find(key);
     if (found != arenas_.end()) return *found->second;
-    const segment_label label{id, key.stream, key.small, key.fixed};
+    const segment_label label{id, key.stream.handle, key.small, key.kind == arena_kind::fixed};
     std::unique_ptr<arena> made;
-    if (!key.fixed) {
+    if (key.kind == arena_kind::overflow) {
+      made = std::make_unique<overflow_arena>(pool_, *key.within, label);
+    } else if (key.kind == arena_kind::paged) {
       made = std::make_unique<paged_arena>(pool_, *key.within, label);
     } else {
       made = std::make_unique<fixed_arena>(pool_, *key.within, label,
@@ -244,7 +266,7 @@ class private_pool {
     const extent span = item.place.span;
     arenas_.at(item.arena_key)->occupy(item.place);
     live_.emplace(span.base, block{item, {}});
-    block_entry entry{span.size, item.requested, item.arena_key.stream, id};
+    block_entry entry{span.size, item.requested, item.arena_key.stream.handle, id};
     entry.in_arena = true;
     return pool_.books().add_block(span.base, entry, item.site);
   }
@@ -262,7 +284,7 @@ class private_pool {
   const std::shared_ptr<segment_source> source_;
   std::map<arena_name, std::unique_ptr<arena>> arenas_;
   std::vector<arena*> by_age_;  ///< Unlike the streams' handles, this order is the same on every rank.
-  std::map<CUstream, unsigned long long> stream_ids_;
+  std::map<stream_name, unsigned long long> stream_ids_;
   std::map<std::uintptr_t, block> live_;
   std::list<block> pending_;  ///< Oldest first.
   std::list<lent_block> lent_;

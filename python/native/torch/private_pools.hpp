@@ -36,16 +36,17 @@ class private_pools final : public private_memory {
   }
 
   /// Empty if there is no room.
-  std::optional<receipt> allocate(const destination& to, const request& asked) {
+  std::optional<receipt> allocate(const destination& to, const request& asked, overflow to_host) {
     const std::lock_guard lock{mutex_};
     const pool_id id = to.pool;
-    const arena_request wanted{asked, &regions_.named(to.tag)};
+    const arena_request wanted{asked, &regions_.named(to.tag), to_host == overflow::allowed};
     wanted.within->require_awake();
     private_pool& pool = pool_named(id, segments::on_pages_unless_fixed, nullptr);
     std::optional<receipt> found = reuse_in(pool, wanted);
     if (!found && follows_captures_ && has_capture_ && pool.has_pending() &&
         pool.settle_in_capture(wanted.stream))
       found = pool.reuse(wanted);
+    if (!found && wanted.address != nullptr) found = pool.reuse({asked, wanted.within, /*overflows=*/true});
     if (!found && wanted.address != nullptr) refuse(id, "has no free block at that address for this stream");
     if (!found) {
       // As many of the cache's free pages make way, if they have finished.

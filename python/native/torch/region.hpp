@@ -1,6 +1,7 @@
 // The memory of one tag on one GPU. Its pages are its own, so that it can sleep apart from the rest.
 #pragma once
 
+#include <set>
 #include <src/host/sleeper.hpp>
 
 #include "../frameworks/framework_pool.hpp"
@@ -18,11 +19,26 @@ struct tagging {
 
 inline thread_local tagging own_tagging;
 
+constexpr std::ptrdiff_t signed_size(std::size_t bytes) noexcept {
+  return static_cast<std::ptrdiff_t>(bytes);
+}
+
+/// An arena with host pages.
+struct overflow_holder {
+  virtual void add_overflow_to(absent_bytes& sum) const noexcept = 0;
+  /// As far as there is room. No work may use its blocks.
+  virtual void move_to_device() = 0;
+
+ protected:
+  ~overflow_holder() = default;
+};
+
 /// Needs the lock of `private_pools`. Only its pages can sleep, and they then take no room in the pool's
 /// limit.
 class region {
  public:
   const region_tag tag;
+  std::set<overflow_holder*> overflow_holders;
 
   region(framework_pool& pool, region_tag name)
       : tag{name}, pool_{pool}, pages_{make_pages(pool)}, sleeper_{maps()} {
@@ -72,11 +88,17 @@ class region {
     pool_.books().count_off_device(signed_size(page_bytes_));
   }
 
-  void add_sleeping_to(sleeping_bytes& sum) const noexcept {
-    if (!is_asleep()) return;
-    sum.reserved += page_bytes_;
-    sum.live += live_bytes_;
-    sum.kept += sleeper_.keeps_contents() ? live_bytes_ : 0;
+  [[nodiscard]] absent_bytes overflowed() const noexcept {
+    absent_bytes sum;
+    for (const overflow_holder* holder : overflow_holders) holder->add_overflow_to(sum);
+    return sum;
+  }
+
+  void add_absent_to(absent_bytes& sum) const noexcept {
+    const absent_bytes beyond = overflowed();
+    sum.reserved += beyond.reserved + (is_asleep() ? page_bytes_ : 0);
+    sum.live += is_asleep() ? live_bytes_ : beyond.live;
+    sum.on_host += sleeper_.keeps_contents() ? live_bytes_ : beyond.on_host;
   }
 
   /// Throws if the driver refuses.
@@ -96,8 +118,6 @@ class region {
   }
 
  private:
-  static std::ptrdiff_t signed_size(std::size_t bytes) noexcept { return static_cast<std::ptrdiff_t>(bytes); }
-
   static std::unique_ptr<detail::page_map> make_pages(const framework_pool& pool) {
     const detail::page_map* const of_cache = pool.pool().pages();
     if (of_cache == nullptr) return nullptr;

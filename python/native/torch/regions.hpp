@@ -87,18 +87,37 @@ class regions {
   void wake_at_once(const tag_choice& tags, backups afterwards) {
     const turn own_turn{*this, tags};
     for (region* one : own_turn.chosen) {
-      if (!one->take_room()) throw_beyond_limit(*one);
+      if (!one->take_room()) throw_beyond_limit(one->page_bytes());
     }
+    if (own_turn.who.has_pool && pool_.pool().is_asleep()) require_room_for_cache();
     pool_.pool().wake(own_turn.who, afterwards);
+    end_overflow(own_turn.chosen);
   }
 
-  [[noreturn]] void throw_beyond_limit(const region& waking) const {
-    const std::size_t room =
-        detail::saturating_minus(pool_.pool().capacity(), pool_.statistics().reserved_bytes);
+  void require_room_for_cache() const {
+    const std::size_t bytes = pool_.pool().live_bytes_on_device();
+    if (bytes > pool_.pool().room()) throw_beyond_limit(bytes);
+  }
+
+  void end_overflow(const std::vector<region*>& chosen) {
+    const auto has_any = [](const region* one) { return one->overflowed().reserved != 0; };
+    if (std::none_of(chosen.begin(), chosen.end(), has_any)) return;
+    const detail::between_captures pass;
+    if (!pass) return;
+    pool_.wait_for_device();
+    pool_.pool().trim_to(0);
+    for (const region* one : chosen) {
+      for (overflow_holder* holder : one->overflow_holders) holder->move_to_device();
+    }
+    pool_.trim_host_pages();
+  }
+
+  [[noreturn]] void throw_beyond_limit(std::size_t bytes) const {
     throw out_of_memory{
-        waking.page_bytes(),
-        detail::full_memory{"wake", "the pool's limit",
-                            "Nothing is lost: free some memory or raise the limit, and wake again.", room}};
+        bytes, detail::full_memory{
+                   "wake", "the pool's limit",
+                   "Nothing is lost: free some memory, empty the cache or raise the limit, and wake again.",
+                   pool_.pool().room()}};
   }
 
   framework_pool& pool_;

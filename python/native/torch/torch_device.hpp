@@ -27,20 +27,23 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
 
   receipt allocate(const request& wanted) override {
     detail::require_driver_usable();
-    if (const std::optional<destination> to = destination_of(wanted)) return allocate_in(*to, wanted);
+    if (const std::optional<destination> to = destination_of(wanted)) {
+      request routed = wanted;
+      if (to->pool == no_private_pool) routed.fixed = needs_fixed_segment(wanted);
+      return allocate_in(*to, routed, overflow::allowed);
+    }
     if (wanted.address != nullptr)
       throw std::runtime_error{"cupool: a block can be placed at an address only in a private pool"};
     return allocate_in_cache(wanted);
   }
 
-  /// For another framework, whose stream may not last. `free` takes it back. Null if there is no room.
-  void* allocate_tagged(region_tag tag, CUstream stream, std::size_t bytes) {
+  /// For another framework, whose stream may not last. `free` takes it back.
+  void* allocate_tagged(region_tag tag, CUstream stream, std::size_t bytes, overflow to_host) {
     detail::require_driver_usable();
     const torch_stream on{stream, pool_.device(), /*lasts=*/false};
     const detail::stream_identity now = detail::identify(stream_scope{shared_.contexts, on}.get());
     const pool_id pool = now.capturing() ? private_.pool_of_capture(now) : no_private_pool;
-    const std::optional<receipt> found = try_allocate_in({pool, tag}, {bytes, on});
-    return found ? found->pointer : nullptr;
+    return allocate_in({pool, tag}, {bytes, on}, to_host).pointer;
   }
 
   /// Returns the bytes of those tags that cannot sleep.
@@ -61,10 +64,10 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
     });
   }
 
-  sleeping_bytes asleep() override {
-    sleeping_bytes sum;
+  absent_bytes absent() override {
+    absent_bytes sum;
     private_.with_regions(
-        [&](regions& all) { all.for_each([&](const region& one) { one.add_sleeping_to(sum); }); });
+        [&](regions& all) { all.for_each([&](const region& one) { one.add_absent_to(sum); }); });
     return sum;
   }
 
@@ -118,7 +121,9 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
 
   std::size_t largest_request() override {
     const pool_statistics cache = pool_.pool().statistics();
-    const std::size_t taken = cache.live_bytes + pool_.books().read_totals().in_arenas;
+    const std::size_t taken =
+        cache.live_bytes - cache.host_bytes +
+        detail::saturating_minus(pool_.books().read_totals().in_arenas, absent().reserved);
     return std::min(read_memory().free + cache.cached_bytes,
                     detail::saturating_minus(pool_.pool().capacity(), taken));
   }
@@ -134,15 +139,6 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
     private_.with_regions([&](regions& all) { all.for_each([&](region& one) { one.open_to(peer); }); });
     const detail::context_scope scope{shared_.contexts.of(peer)};
     detail::enable_peer_access(pool_.pool().service().context());
-  }
-
-  [[noreturn]] void throw_shortage(const request& wanted, std::size_t largest_free) {
-    pool_.books().count(&figures::retries);
-    pool_.books().count(&figures::failures);
-    const pool_statistics now = pool_.statistics();
-    const std::size_t capacity = pool_.pool().capacity(), limit = capacity != SIZE_MAX ? capacity : 0;
-    throw out_of_memory{wanted.bytes,       now.live_bytes, now.cached_bytes,
-                        now.reserved_bytes, limit,          largest_free};
   }
 
  private:
@@ -208,24 +204,27 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
     }
   }
 
-  std::optional<receipt> try_allocate_in(const destination& to, const request& wanted) {
-    if (std::optional<receipt> found = private_.allocate(to, wanted)) return found;
+  receipt allocate_in(const destination& to, const request& wanted, overflow to_host) {
+    if (const std::optional<receipt> found = private_.allocate(to, wanted, overflow::forbidden))
+      return *found;
     trim_to(0);
-    std::optional<receipt> found = private_.allocate(to, wanted);
-    if (found) pool_.books().count(&figures::retries);
-    return found;
+    std::optional<receipt> found = private_.allocate(to, wanted, overflow::forbidden);
+    // A borrowed block would lose its tag.
+    if (!found && to.pool == no_private_pool && to.tag == nullptr) found = private_.borrow(wanted);
+    if (!found && to_host == overflow::allowed && pool_.pool().overflow_size() != 0)
+      found = private_.allocate(to, wanted, overflow::allowed);
+    if (!found) throw_shortage(wanted, 0);
+    pool_.books().count(&figures::retries);
+    return *found;
   }
 
-  receipt allocate_in(const destination& to, request wanted) {
-    const bool is_ordinary = to.pool == no_private_pool;
-    if (is_ordinary) wanted.fixed = needs_fixed_segment(wanted);
-    if (const std::optional<receipt> found = try_allocate_in(to, wanted)) return *found;
-    // An arena would go on using host pages once there is room again. So the tensor loses its tag instead.
-    if (is_ordinary && !wanted.fixed && pool_.pool().overflow_size() != 0) return allocate_in_cache(wanted);
-    const std::optional<receipt> borrowed = is_ordinary ? private_.borrow(wanted) : std::nullopt;
-    if (!borrowed) throw_shortage(wanted, 0);
+  [[noreturn]] void throw_shortage(const request& wanted, std::size_t largest_free) {
     pool_.books().count(&figures::retries);
-    return *borrowed;
+    pool_.books().count(&figures::failures);
+    const pool_statistics now = pool_.statistics();
+    const std::size_t capacity = pool_.pool().capacity(), limit = capacity != SIZE_MAX ? capacity : 0;
+    throw out_of_memory{wanted.bytes,       now.live_bytes, now.cached_bytes,
+                        now.reserved_bytes, limit,          largest_free};
   }
 
   engine_state& shared_;

@@ -79,6 +79,7 @@ class torch_engine final : public engine {
     pools_.for_each(memory_kind::device, [&](framework_pool& pool) {
       torch_device& on = device(pool.device());
       only == no_private_pool ? on.trim_to(0) : static_cast<void>(on.pools().release_unused(only));
+      pool.trim_host_pages();
     });
   }
 

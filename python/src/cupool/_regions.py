@@ -43,7 +43,8 @@ def sleep(*tags: str | None, keep: bool = True) -> None:
     No tag means everything, and None what has no tag. With `keep`, the contents go to the host. Until `wake`,
     that memory can be freed, but neither used nor allocated.
 
-    Raises `OutOfMemoryError` if the host has no room. The memory then stays awake.
+    Raises `OutOfMemoryError` if the host has no room. That GPU's memory then stays awake; GPUs take
+    their turns one after another.
     """
     _native.release_postponed()
     if awake := _native.sleep(_checked(tags), flag("keep", keep)):
@@ -59,9 +60,9 @@ def sleep(*tags: str | None, keep: bool = True) -> None:
 def wake(*tags: str | None, keep_backups: bool = False) -> None:
     """Puts memory behind the addresses of those tags again. The tags are as for `sleep`.
 
-    With `keep_backups`, the host memory stays, pinned, and the next round is quicker. If the tags include
-    what has no tag, overflow also moves to the GPU, as far as it fits.
+    With `keep_backups`, the host memory stays, pinned, and the next round is quicker. The overflow of those
+    tags also moves to the GPU as far as it fits, so no other thread may use their memory meanwhile.
 
-    Raises `OutOfMemoryError` if the GPU or the limit has no room. The memory then stays asleep.
+    Raises `OutOfMemoryError` if the GPU or the limit has no room. That GPU's memory then stays asleep.
     """
     _native.wake(_checked(tags), flag("keep_backups", keep_backups))
