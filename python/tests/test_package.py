@@ -49,7 +49,7 @@ def test_a_star_import_does_not_hide_the_frameworks():
 
 @pytest.mark.parametrize("arguments", [{}, {"device": 3}, {"device": 1000}, {"pinned": True}])
 def test_statistics_are_zero_before_the_first_allocation(arguments):
-    assert dataclasses.astuple(cupool.statistics(**arguments)) == (0,) * 6
+    assert dataclasses.astuple(cupool.statistics(**arguments)) == (0,) * 7
 
 
 @pytest.mark.parametrize("function", [cupool.statistics, cupool.trim])
