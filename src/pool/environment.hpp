@@ -40,7 +40,7 @@ inline std::optional<std::size_t> size_from_environment(const char* name, int de
   const std::string setting = environment_setting(name);
   if (setting.empty()) return std::nullopt;
   if (setting == "max") return SIZE_MAX;
-  if (const std::optional<std::uint64_t> bytes = parse_size(setting)) return *bytes;
+  if (const std::optional<std::uint64_t> bytes = parse_size(setting)) return bytes;
   if (const std::optional<double> percent = parse_percentage(setting))
     return percent_of_device_memory(*percent, device);
   refuse(action, name + (" is \"" + setting) + "\", but must be max, a size such as " + size_examples +

@@ -28,7 +28,7 @@ struct filled_pool {
     std::uint32_t value = 0;
     for (const auto& [pointer, bytes] : blocks) machine.expect(stream, pointer, bytes, ++value);
     pool.access().validate();
-    REQUIRE(machine.take_violations() == std::vector<std::string>{});
+    for (const std::string& violation : machine.take_violations()) FAIL(violation);
   }
 
   void clear() {
