@@ -13,7 +13,6 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
       : reporting{pool},
         shared_{shared},
         fixes_all_{lacks_shareable_pages()},
-
         cached_{pool, shared.contexts},
         private_{pool, shared, fixes_all_ ? segments::fixed : segments::on_pages_unless_fixed} {
     pool.keeper = this;
@@ -229,7 +228,6 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
 
   engine_state& shared_;
   const bool fixes_all_;
-
   cached_tensors cached_;
   private_pools private_;
 };
