@@ -209,8 +209,8 @@ TEST_CASE("overflow_size chooses pages, and is refused where they cannot serve")
 
 TEST_CASE("overflow is off unless the property or CUPOOL_OVERFLOW_SIZE asks for it") {
   checked_rig gpu;
-  CHECK_THROWS_AS(cached_pool_on(backing::pages, capped_at(32 * MiB)).allocate(nullptr, 48 * MiB),
-                  out_of_memory);
+  const subject usual = cached_pool_on(backing::pages, capped_at(32 * MiB));
+  CHECK_THROWS_AS(usual.allocate(nullptr, 48 * MiB), out_of_memory);
   const scoped_setting preference{"CUPOOL_BACKING", ""}, size_from_shell{"CUPOOL_OVERFLOW_SIZE", "16MiB"};
   const subject pool{{kind::device, true}, capped_at(32 * MiB)};
   CHECK_THROWS_AS(pool.allocate(nullptr, 50 * MiB), out_of_memory);
