@@ -109,15 +109,6 @@ def test_a_sleep_during_a_capture_is_refused_and_spares_it():
     assert value_of(result) == 1
 
 
-def test_a_kernel_that_touches_sleeping_memory_faults():
-    cupool.torch.install()
-    with cupool.region("weights"):
-        weights = block(8)
-    cupool.sleep("weights")
-    with pytest.raises(RuntimeError, match="illegal memory access"):
-        weights.add_(1), torch.cuda.synchronize()
-
-
 def test_tensors_overflow_with_one_warning_and_come_back_at_a_wake():
     cupool.torch.install(max_pool_size=256 * MIB, overflow_size=128 * MIB)
     first = block(200, 1)

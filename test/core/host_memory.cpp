@@ -128,6 +128,14 @@ TEST_CASE("a wake that runs out halfway gives the card back what it has taken") 
   stage.check();
 }
 
+TEST_CASE("a kernel that touches sleeping memory finds nothing mapped") {
+  filled_pool stage;
+  const void* const block = stage.add(MiB);
+  stage.handle.sleep();
+  stage.machine.expect(stage.stream, block, MiB, 1);
+  CHECK(stage.machine.take_violations().at(0) == "an address was used that is not mapped, or has no access");
+}
+
 TEST_CASE("a sleep for which the host has no room leaves the pool awake") {
   filled_pool stage;
   stage.add(64 * MiB);
