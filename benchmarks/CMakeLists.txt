@@ -25,6 +25,6 @@ function(cupool_add_benchmark name)
   add_dependencies(${name} cupool_benchmark_runtime)
 endfunction()
 
-foreach(part core programs loads idioms thrust ipc replay)
+foreach(part core programs loads idioms thrust ipc replay checks)
   add_subdirectory(${part})
 endforeach()

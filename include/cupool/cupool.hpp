@@ -1,6 +1,7 @@
 // All of cupool that a host compiler can build with only the toolkit. thrust.hpp and rmm.hpp each add to it.
 #pragma once
 
+#include <cupool/checks.hpp>
 #include <cupool/cub.hpp>
 #include <cupool/device_allocator.hpp>
 #include <cupool/errors.hpp>

@@ -1,6 +1,7 @@
 // The three kinds of pool, and each device's default ones.
 #pragma once
 
+#include <cupool/checks.hpp>
 #include <cupool/detail/adapters/allocating.hpp>
 #include <cupool/detail/adapters/devices.hpp>
 #include <cupool/detail/adapters/pool_calls.hpp>
@@ -60,6 +61,10 @@ class memory_pool_base {
   CUPOOL_API void wake(backups afterwards = backups::release) const;
 
   [[nodiscard]] CUPOOL_API bool is_asleep() const;
+
+  /// Waits for all work, and examines every block. Says whether no fault has gone to the handler since the
+  /// last call. On a pool without checks, it does nothing.
+  CUPOOL_API bool check() const;
 
   template <int Id, class Value, bool Settable>
   [[nodiscard]] Value attribute(detail::pool_attribute<Id, Value, Settable>) const {

@@ -56,6 +56,10 @@ struct memory_pool_properties {
   /// `backing::pages`, and chooses that. With 0, `CUPOOL_OVERFLOW_SIZE` decides, and by default there is
   /// none.
   std::size_t overflow_size = 0;
+  /// Finds overruns, uses after free and leaks. If it is false, `CUPOOL_CHECKS` decides.
+  bool checks = false;
+  /// Checks cover all of a large block, and not only a sample. It implies `checks`.
+  bool check_every_byte = false;
 };
 
 struct numa_node {

@@ -1,4 +1,4 @@
-// How one listener, such as the trace, hears of every allocation and free.
+// How one listener, such as the trace, hears of every allocation and free, and another of the exit.
 #pragma once
 
 #include <cuda.h>
@@ -29,6 +29,27 @@ inline void set_observer(allocation_observer* observer) noexcept {
   } else {
     process().mode &= ~process_state::observed;
   }
+}
+
+/// It hears nothing in a forked child.
+struct exit_observer {
+  /// While CUDA may still be called.
+  virtual void before_exit() noexcept = 0;
+  /// Of a block whose free does nothing, because the process or its interpreter is ending.
+  virtual void freed_too_late(const void* pointer) noexcept = 0;
+  virtual void after_globals() noexcept = 0;
+
+ protected:
+  ~exit_observer() = default;
+};
+
+/// Null if there is none to tell.
+inline exit_observer* observer_of_exit() noexcept {
+  return (process().mode & process_state::forked) == 0 ? process().at_exit.load() : nullptr;
+}
+
+inline void note_late_free(const void* pointer) noexcept {
+  if (exit_observer* const observer = observer_of_exit()) observer->freed_too_late(pointer);
 }
 
 /// Called whenever a pool is created. The trace defines it.

@@ -8,6 +8,7 @@
 #include <cupool/detail/base/process.hpp>
 #include <string_view>
 
+#include "observer.hpp"
 #include "surroundings.hpp"
 
 CUPOOL_BEGIN_NAMESPACE
@@ -27,15 +28,27 @@ inline bool runs_main() noexcept {
   return pthread_self() - reinterpret_cast<std::uintptr_t>(stack) >= size;
 }
 
+inline void begin_exit() noexcept {
+  if (exit_observer* const observer = driver_usable() ? observer_of_exit() : nullptr) observer->before_exit();
+  process().mode |= process_state::exiting;
+}
+
+/// The loader runs this among the last libraries' destructors, and an exit handler that is added then after
+/// them all.
+[[gnu::destructor]] static void watch_end_of_globals() {
+  if (known_here<process_state> == nullptr || observer_of_exit() == nullptr) return;
+  on_exit([](int, void*) { observer_of_exit()->after_globals(); }, nullptr);
+}
+
 void watch_exit_and_fork() noexcept {
   if (!process().watched.load(std::memory_order_relaxed) && !process().watched.exchange(true)) {
-    std::atexit([] { process().mode |= process_state::exiting; });
+    std::atexit(&begin_exit);
     pthread_atfork(nullptr, nullptr, [] { process().mode |= process_state::forked; });
   }
 
   // The main thread's thread-locals die before any global, so this also precedes a runtime that starts later.
   struct exit_sentinel {
-    ~exit_sentinel() { process().mode |= process_state::exiting; }
+    ~exit_sentinel() { begin_exit(); }
   };
   thread_local const bool on_main_thread = runs_main();
   if (on_main_thread) {

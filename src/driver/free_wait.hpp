@@ -51,7 +51,8 @@ inline void wait_as_a_free_does(CUcontext context) CUPOOL_UNLOCKED {
   if (under_compute_sanitizer()) return synchronize_context();
   process_wide<kept_pages>().keep_one_in(current_context());
   const std::uintptr_t decoy = allocate_on_device(1);
-  decoy != 0 ? driver().device_free.or_throw(decoy) : synchronize_context();
+  if (decoy == 0) return synchronize_context();
+  if (!try_free_on_device(decoy)) driver().device_free.or_throw(decoy);
 }
 
 }  // namespace detail

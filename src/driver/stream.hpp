@@ -23,6 +23,13 @@ inline unique_stream make_stream() CUPOOL_UNLOCKED {
   return unique_stream{stream};
 }
 
+/// The same, with the highest priority: the driver takes any higher number for that.
+inline unique_stream make_urgent_stream() CUPOOL_UNLOCKED {
+  CUstream stream = nullptr;
+  driver().stream_create_with_priority.or_throw(&stream, CU_STREAM_NON_BLOCKING, -100);
+  return unique_stream{stream};
+}
+
 inline void synchronize(CUstream stream) CUPOOL_UNLOCKED { driver().stream_synchronize.or_throw(stream); }
 
 inline bool try_synchronize(CUstream stream) noexcept CUPOOL_UNLOCKED {

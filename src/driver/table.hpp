@@ -36,6 +36,7 @@ std::string error_name(CUresult result);
   X(context_synchronize, "cuCtxSynchronize", )                                                                \
   X(context_record_event, "cuCtxRecordEvent", CUcontext, CUevent)                                             \
   X(stream_create, "cuStreamCreate", CUstream*, unsigned)                                                     \
+  X(stream_create_with_priority, "cuStreamCreateWithPriority", CUstream*, unsigned, int)                      \
   X(stream_destroy, "cuStreamDestroy_v2", CUstream)                                                           \
   X(stream_context, "cuStreamGetCtx_v2", CUstream, CUcontext*, CUgreenCtx*)                                   \
   X(stream_query, "cuStreamQuery", CUstream)                                                                  \
@@ -65,6 +66,12 @@ std::string error_name(CUresult result);
   X(pool_allocate, "cuMemAllocFromPoolAsync", CUdeviceptr*, std::size_t, CUmemoryPool, CUstream)              \
   X(pool_free, "cuMemFreeAsync", CUdeviceptr, CUstream)                                                       \
   X(copy, "cuMemcpyAsync", CUdeviceptr, CUdeviceptr, std::size_t, CUstream)                                   \
+  X(library_load, "cuLibraryLoadData", CUlibrary*, const void*, CUjit_option*, void**, unsigned,              \
+    CUlibraryOption*, void**, unsigned)                                                                       \
+  X(library_kernel, "cuLibraryGetKernel", CUkernel*, CUlibrary, const char*)                                  \
+  X(kernel_function, "cuKernelGetFunction", CUfunction*, CUkernel)                                            \
+  X(launch_kernel, "cuLaunchKernel", CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,  \
+    unsigned, CUstream, void**, void**)                                                                       \
   X(device_allocate, "cuMemAlloc_v2", CUdeviceptr*, std::size_t)                                              \
   X(managed_allocate, "cuMemAllocManaged", CUdeviceptr*, std::size_t, unsigned)                               \
   X(managed_advise, "cuMemAdvise_v2", CUdeviceptr, std::size_t, CUmem_advise, CUmemLocation)                  \

@@ -103,6 +103,14 @@ loan block_cache::lend(const void* pointer, std::size_t bytes) {
   return {&item, &parent, parent.base, parent.size, parent.id, parent.kind == segment_kind::whole};
 }
 
+void block_cache::hold_for_recorded_streams(const void* pointer) noexcept {
+  detail::hold_for_recorded_streams(state_->frees, pointer);
+}
+
+bool block_cache::has_other_users(const void* pointer, unsigned long long stream_id) {
+  return detail::has_other_users(*state_, pointer, stream_id);
+}
+
 void block_cache::lend_again(const loan& running) noexcept {
   const pool_guard guard{*state_};
   const heap_lock lock{owner_of(*running.item)};
@@ -164,6 +172,7 @@ bool block_cache::is_metered() const noexcept { return state_->gauge.is_metered(
 void block_cache::set_capacity(std::size_t bytes) { detail::set_capacity(*state_, bytes); }
 std::size_t block_cache::capacity() const { return read_limit().capacity; }
 
+bool block_cache::could_ever_fit(std::size_t bytes) const { return detail::could_ever_fit(*state_, bytes); }
 limit_reading block_cache::read_limit() const { return detail::read_limit(*state_); }
 
 bool block_cache::charge_in_place_of_cache(std::size_t bytes) noexcept {

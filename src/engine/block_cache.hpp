@@ -67,6 +67,13 @@ class block_cache {
   void record_stream(const void* pointer, CUstream stream);
   loan lend(const void* pointer, std::size_t bytes);
 
+  // These two are for a live block whose free has begun above the cache, and outside a capture.
+  /// Does now what its free would do about the streams from `record_stream`.
+  void hold_for_recorded_streams(const void* pointer) noexcept;
+  /// Whether a graph, a process or any stream but that one may use it, as far as the cache was told. Never
+  /// blocks.
+  [[nodiscard]] bool has_other_users(const void* pointer, unsigned long long stream_id);
+
   /// Makes a running loan take one more `end_loan`. Its block may have been freed.
   void lend_again(const loan& running) noexcept;
   /// The borrower's work on the block must have ended.
@@ -98,6 +105,8 @@ class block_cache {
   void set_capacity(std::size_t bytes);
   /// The lower of the two.
   [[nodiscard]] std::size_t capacity() const;
+  /// Whether that has room for `bytes` beside the live blocks.
+  [[nodiscard]] bool could_ever_fit(std::size_t bytes) const;
   /// Counts memory from elsewhere against the limit, if there is room. Waits for no work.
   [[nodiscard]] bool charge(std::size_t bytes);
   /// The same while the cache's own memory takes no room.

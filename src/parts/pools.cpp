@@ -5,6 +5,8 @@
 #include "../base/seats.cpp"
 #include "../base/spin_lock.cpp"
 #include "../base/surroundings.cpp"
+#include "../checks/checker.cpp"
+#include "../checks/report.cpp"
 #include "../driver/load.cpp"
 #include "../driver/table.cpp"
 #include "../engine/block_cache.cpp"

@@ -6,6 +6,7 @@
 #include "../base/observer.hpp"
 #include "../host/host_side.hpp"
 #include "observed.hpp"
+#include "pool_checks.hpp"
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
@@ -30,9 +31,9 @@ void pool_access::share_with_children() const noexcept { state().source().share_
 
 void pool_access::deallocate_loosely(CUstream stream, unsigned long long id, void* pointer,
                                      std::size_t bytes) const noexcept {
-  if (!driver_usable()) return;
+  if (!driver_usable()) return note_late_free(pointer);
   if (allocation_observer* observer = process().observer) observer->freed(this->id(), pointer, bytes, stream);
-  state().cache.deallocate_loosely(id, pointer);
+  state().deallocate_loosely(id, pointer, bytes);
 }
 
 void* pool_access::allocate_on_device(CUstream stream, std::size_t bytes) const {
@@ -41,17 +42,11 @@ void* pool_access::allocate_on_device(CUstream stream, std::size_t bytes) const 
   pool.require_usable();
   pool.require_awake();
   // The request has not failed yet, so an observer hears only of a success.
-  void* const found = pool.cache.allocate_on_miss(stream, bytes, default_alignment);
+  void* const found = pool.serve({stream, bytes}, overflow_use::forbidden);
   return observed(pool.id, bytes, stream, block_tag::none, [&] { return found; });
 }
 
-void pool_access::sleep(const sleepers& who, contents what) const {
-  state().require_pages("sleep").sleep(who, what);
-}
-
-void pool_access::wake(const sleepers& who, backups afterwards) const {
-  state().require_pages("wake").wake(who, afterwards);
-}
+checker* pool_access::checks() const noexcept { return state().checks ? &state().checks->of_cache : nullptr; }
 
 overflow_pages* pool_access::overflow() const noexcept {
   return state().host ? &state().host->overflow : nullptr;

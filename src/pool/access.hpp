@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 
+#include "../base/observer.hpp"
 #include "../driver/service_context.hpp"
 #include "pool_state.hpp"
 
@@ -14,7 +15,6 @@ namespace detail {
 
 class overflow_pages;
 class page_map;
-struct sleepers;
 
 /// A handle like any other: it keeps its pool alive, and is thread-safe. No method needs a lock of the
 /// caller's.
@@ -87,11 +87,22 @@ class pool_access : public memory_pool_base {
                           std::size_t bytes) const noexcept;
   void fence_loose_memory() const { state().cache.fence_loose_memory(); }
 
-  // For a pool on pages. The first two throw for any other, and leave its dedicated blocks as they are.
+  /// Of its cache. Null unless the pool has checks.
+  [[nodiscard]] checker* checks() const noexcept;
+  /// Whether a tool looks at the end of each request.
+  [[nodiscard]] bool takes_exact_sizes() const noexcept { return !settings().caching || state().checks; }
+  /// With checks, this takes the stack of a free that will reach the pool later, or under a lock.
+  void note_free(const void* pointer) const noexcept {
+    if (state().checks) checks()->note_free(pointer);
+  }
+  /// As `check`, but it gives the first faults.
+  [[nodiscard]] std::vector<memory_fault> examine() const { return state().check(); }
+
   using memory_pool_base::sleep;
   using memory_pool_base::wake;
-  void sleep(const sleepers& who, contents what) const;
-  void wake(const sleepers& who, backups afterwards) const;
+  // These two throw unless the pool is on pages, and leave its dedicated blocks as they are.
+  void sleep(const sleepers& who, contents what) const { state().sleep(who, what); }
+  void wake(const sleepers& who, backups afterwards) const { state().wake(who, afterwards); }
   /// Null unless the pool is on pages.
   [[nodiscard]] overflow_pages* overflow() const noexcept;
   /// What has overflowed stays.
@@ -121,7 +132,7 @@ class pool_access : public memory_pool_base {
 
   // These are described in `block_cache`.
   [[nodiscard]] loan lend(const void* pointer, std::size_t bytes) const {
-    return state().cache.lend(pointer, bytes);
+    return state().cache_for_loan(pointer, bytes).lend(pointer, bytes);
   }
   void lend_again(const loan& running) const noexcept { state().cache.lend_again(running); }
   void end_loan(const loan& ended) const noexcept { state().cache.end_loan(ended); }

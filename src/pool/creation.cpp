@@ -95,6 +95,7 @@ pool_ref make_pool(memory_kind kind, location place, const memory_pool_propertie
   if (on_device && kind == memory_kind::pinned) place = location::none();
   memory_pool_properties properties = wanted;
   provide_for_overflow(kind, place, properties, usual);
+  add_checks_from_environment(properties);
   const auto create = [&](waiting for_ended_pools) {
     sweep_ended_pools(for_ended_pools);
     return start_pool(kind, make_source(kind, place, device, properties, usual), properties);
@@ -139,6 +140,7 @@ pool_ref adopt_pool(memory_kind kind, CUmemoryPool theirs) {
   }
   memory_pool_properties properties;
   properties.release_threshold = read_attribute(theirs, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD);
+  add_checks_from_environment(properties);
   auto source = std::make_unique<owned_pool_source>(kind, theirs, device);
   owned_pool_source& adopted = *source;
   pool_ref made = start_pool(kind, std::move(source), properties);

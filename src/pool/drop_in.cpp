@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <cupool/runtime.hpp>
 
+#include "../base/observer.hpp"
 #include "../driver/free_wait.hpp"
 #include "default_table.hpp"
 #include "registry.hpp"
@@ -66,7 +67,7 @@ std::optional<cudaError_t> drop_in_allocate(void** result, std::size_t bytes, me
 }
 
 std::optional<cudaError_t> drop_in_free(void* pointer, CUstream stream) noexcept try {
-  if (!driver_usable()) return cudaSuccess;
+  if (!driver_usable()) return note_late_free(pointer), cudaSuccess;
   if (pointer == nullptr) return std::nullopt;
   if (stream != nullptr && hits_default_pool(pointer, stream)) return cudaSuccess;
   const pool_ref pool = find_pool_around(pointer);
@@ -75,7 +76,7 @@ std::optional<cudaError_t> drop_in_free(void* pointer, CUstream stream) noexcept
   if (state.has_dedicated_around(pointer))
     return state.free_dedicated(pointer, stream) ? cudaSuccess : cudaErrorInvalidValue;
   // To the runtime, the start of a cached segment would look like a valid pointer.
-  if (!state.cache.has_block_at(pointer)) return cudaErrorInvalidValue;
+  if (!state.has_block_at(pointer)) return cudaErrorInvalidValue;
   if (stream == nullptr) wait_for_users_of(state);
   state.deallocate(stream, pointer, 0);
   return cudaSuccess;

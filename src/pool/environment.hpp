@@ -47,6 +47,15 @@ inline std::optional<std::size_t> size_from_environment(const char* name, int de
                      ", or a percentage above 0 and up to 100, such as 80%");
 }
 
+/// It can switch checks on or widen them, but not the reverse.
+inline void add_checks_from_environment(memory_pool_properties& properties) {
+  const std::string setting = environment_setting("CUPOOL_CHECKS");
+  if (!setting.empty() && setting != "0" && setting != "1" && setting != "all")
+    refuse("create a pool", "CUPOOL_CHECKS is \"" + setting + "\", but must be 0, 1 or all");
+  properties.check_every_byte = properties.check_every_byte || setting == "all";
+  properties.checks = properties.checks || properties.check_every_byte || setting == "1";
+}
+
 inline memory_pool_properties default_properties_from_environment(int device) {
   const auto read = [&](const char* name) {
     return size_from_environment(name, device, "create a default pool").value_or(SIZE_MAX);

@@ -8,6 +8,7 @@
 #include "../backing/pool_source.hpp"
 #include "../host/host_side.hpp"
 #include "dedicated.hpp"
+#include "pool_checks.hpp"
 #include "pool_state.hpp"
 #include "rules.hpp"
 
@@ -28,11 +29,13 @@ int device_of_pool(const pool_ref& pool) { return state_of(pool).settings.device
 location place_of_pool(const pool_ref& pool) { return state_of(pool).source().place(); }
 
 void record_use_in_pool(const pool_ref& pool, const void* pointer, CUstream stream) {
-  if (pointer != nullptr && driver_usable()) state_of(pool).cache.record_use(pointer, stream);
+  if (pointer != nullptr && driver_usable())
+    state_of(pool).cache_for_loan(pointer).record_use(pointer, stream);
 }
 
 void record_stream_in_pool(const pool_ref& pool, const void* pointer, CUstream stream) {
-  if (pointer != nullptr && driver_usable()) state_of(pool).cache.record_stream(pointer, stream);
+  if (pointer != nullptr && driver_usable())
+    state_of(pool).cache_for_loan(pointer).record_stream(pointer, stream);
 }
 
 inline segment_info describe(const dedicated_allocation& item) {
@@ -70,6 +73,7 @@ void memory_pool_base::trim_to(std::size_t bytes) const {
 std::size_t memory_pool_base::try_trim_to(std::size_t bytes) const {
   detail::pool_state& pool = state_of(state_);
   detail::require_driver_usable();
+  if (pool.cache.statistics().reserved_bytes > bytes) pool.give_way();
   pool.cache.trim_to(detail::saturating_minus(bytes, pool.dedicated_statistics().reserved_bytes),
                      detail::trim_depth::at_once);
   return pool.cache.statistics().reserved_bytes + pool.dedicated_statistics().reserved_bytes;
@@ -77,19 +81,20 @@ std::size_t memory_pool_base::try_trim_to(std::size_t bytes) const {
 
 void memory_pool_base::sleep(contents what) const {
   detail::pool_state& pool = state_of(state_);
-  detail::host_side& host = pool.require_pages("sleep");
-  if (pool.dedicated_statistics().live_bytes != 0)
+  if (pool.host && pool.dedicated_statistics().live_bytes != 0)
     detail::refuse("sleep", "the blocks from cupool::malloc are not on pages: free them first");
-  host.sleep({}, what);
+  pool.sleep({}, what);
 }
 
 void memory_pool_base::wake(backups afterwards) const {
   detail::pool_state& pool = state_of(state_);
   pool.require_usable();
-  if (pool.host) pool.host->wake({}, afterwards);
+  if (pool.host) pool.wake({}, afterwards);
 }
 
 bool memory_pool_base::is_asleep() const { return state_of(state_).is_asleep; }
+
+bool memory_pool_base::check() const { return state_of(state_).check().empty(); }
 
 std::size_t memory_pool_base::max_pool_size() const {
   detail::require_driver_usable();
@@ -119,11 +124,9 @@ void memory_pool_base::write_attribute(CUmemPool_attribute which, std::size_t va
   const detail::driver_scope scope{pool.source().service};
   pool.source().set_attribute(which, value);
   if (which == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD) pool.cache.set_threshold(pool.dedicated->threshold = value);
-  if (which == CU_MEMPOOL_ATTR_USED_MEM_HIGH) pool.hits.gauge.reset();
-  pool.dedicated->inspect([&](detail::dedicated_table& table) {
-    if (which == CU_MEMPOOL_ATTR_USED_MEM_HIGH) table.reset_live_peak();
-    if (which == CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH) table.reset_reserved_peak();
-  });
+  if (which == CU_MEMPOOL_ATTR_USED_MEM_HIGH) pool.reset_live_peak();
+  if (which == CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH)
+    pool.dedicated->inspect([](detail::dedicated_table& table) { table.reset_reserved_peak(); });
 }
 
 void memory_pool_base::change_access(const std::vector<int>& devices, CUmemAccess_flags flags) const {
@@ -135,8 +138,12 @@ void memory_pool_base::change_access(const std::vector<int>& devices, CUmemAcces
   std::copy_if(devices.begin(), devices.end(), std::back_inserter(changed),
                [&](int device) { return detail::needs_change_of_access(pool, device, wanted); });
   for (const int device : changed) {
+    const bool is_denied = wanted == detail::permission::denied;
+    detail::pool_checks* const checks = device == pool.settings.device ? pool.checks.get() : nullptr;
+    if (checks != nullptr && is_denied) checks->set_open_to_device(false);
     pool.source().set_access_from(device, wanted);
-    if (wanted != detail::permission::denied) pool.dedicated->open_to(device);
+    if (checks != nullptr && !is_denied) checks->set_open_to_device(true);
+    if (!is_denied) pool.dedicated->open_to(device);
   }
 }
 
@@ -163,6 +170,7 @@ pool_snapshot memory_pool_base::snapshot() const {
   pool.dedicated->inspect([&](const detail::dedicated_table& table) {
     for (const auto& [base, item] : table.all()) result.segments.push_back(detail::describe(item));
   });
+  if (pool.checks) pool.checks->of_dedicated.amend(result);
   std::sort(result.segments.begin(), result.segments.end(),
             [](const segment_info& a, const segment_info& b) { return a.address < b.address; });
   return result;

@@ -43,6 +43,7 @@ class pool_neighbours final : public neighbours {
       pool_state& other = state_of(handle);
       if (other.id == id_ || other.source().can().has_other_users || idle_bytes_of(other) == 0) continue;
       const std::size_t before = reserved_bytes_of(other);
+      other.give_way();
       const std::size_t in_cache = other.cache.statistics().reserved_bytes;
       other.cache.trim_to(depth == trim_depth::everything ? 0 : saturating_minus(in_cache, bytes), depth);
       any = any || reserved_bytes_of(other) < before;
@@ -64,7 +65,8 @@ class pool_neighbours final : public neighbours {
     return pool.cache.statistics().reserved_bytes + pool.dedicated_statistics().reserved_bytes;
   }
   static std::size_t idle_bytes_of(const pool_state& pool) {
-    const pool_statistics now = pool.cache.statistics();
+    pool_statistics now = pool.cache.statistics();
+    if (pool.checks) pool.checks->of_cache.amend(now);
     return saturating_minus(now.reserved_bytes + now.host_bytes, now.live_bytes) +
            pool.dedicated_statistics().cached_bytes;
   }

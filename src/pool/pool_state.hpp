@@ -5,6 +5,7 @@
 #include <cupool/pools.hpp>
 
 #include "../base/mutex.hpp"
+#include "../checks/checker.hpp"
 #include "../engine/block_cache.hpp"
 
 CUPOOL_BEGIN_NAMESPACE
@@ -12,8 +13,10 @@ namespace detail {
 
 class dedicated_blocks;
 class host_side;
+class pool_checks;
 class pool_neighbours;
 class pool_source;
+struct sleepers;
 
 struct pool_settings {
   memory_kind kind;
@@ -22,14 +25,21 @@ struct pool_settings {
   bool caching;  ///< In effect, which the environment has a say in.
 };
 
+/// Whether a request may get host memory. A caller that has more to try first says no.
+enum class overflow_use { forbidden, allowed };
+
 class pool_state : public pool_front {
  public:
   const std::uint64_t id = process().pools++;
   const pool_settings settings;
   const std::unique_ptr<pool_neighbours> others;
+  /// With checks, the cache has these in place of the front's. So a program's own code finds no heap, and
+  /// asks.
+  const std::unique_ptr<stream_caches> checked_hits;
   block_cache cache;
   const std::shared_ptr<dedicated_blocks> dedicated;
-  const std::unique_ptr<host_side> host;  ///< Null unless the pool is on pages.
+  const std::unique_ptr<host_side> host;      ///< Null unless the pool is on pages.
+  const std::shared_ptr<pool_checks> checks;  ///< Null unless it has them.
   /// The drop-in functions give its dedicated blocks, unless the program has made the pool itself.
   bool is_own_default = false;
 
@@ -54,15 +64,31 @@ class pool_state : public pool_front {
   /// Throws unless the pool is on pages, and usable.
   [[nodiscard]] host_side& require_pages(const char* action) const;
 
-  /// A miss, and overflow if that fails.
-  void* allocate_or_overflow(CUstream stream, std::size_t bytes, std::size_t alignment);
+  /// What follows a miss. Null if it may not wait, and has no room. If it gives a block, that has the tag.
+  void* serve(const checked_request& wanted, overflow_use to_host = overflow_use::allowed);
+  /// As `block_cache::resize`, but the block keeps its tag.
+  bool resize(CUstream stream, void*& pointer, std::size_t bytes, block_tag tag);
+  void deallocate_loosely(unsigned long long stream_id, void* pointer, std::size_t bytes) noexcept;
+  /// The cache, for a call that lets another stream or process use these bytes.
+  block_cache& cache_for_loan(const void* pointer, std::size_t bytes = 1);
   [[nodiscard]] bool can_overflow() const noexcept;
 
-  // The cache's, with what a sleep changes.
+  void sleep(const sleepers& who, contents what);
+  void wake(const sleepers& who, backups afterwards);
+
+  /// Empties the quarantine, if it has one, with no wait for any work.
+  void give_way() const noexcept;
+  /// See `checker::examine`.
+  [[nodiscard]] std::vector<memory_fault> check() const;
+  void reset_live_peak();
+
+  // The cache's, with what checks and a sleep change.
   [[nodiscard]] pool_statistics cache_statistics() const;
   [[nodiscard]] pool_snapshot cache_snapshot() const;
 
   [[nodiscard]] bool owns(const void* pointer) const;
+  /// Whether a live block of the cache starts there.
+  [[nodiscard]] bool has_block_at(const void* pointer) const;
   [[nodiscard]] bool is_accessible_from(int device) const;
 
   /// As `trim_to`, but it keeps the free host pages.
@@ -84,7 +110,11 @@ class pool_state : public pool_front {
  private:
   friend pool_front;
 
+  stream_caches& cache_hits() noexcept { return checked_hits ? *checked_hits : hits; }
+  std::shared_ptr<pool_checks> make_checks(const memory_pool_properties& properties);
+  void* take_on_miss(const checked_request& wanted, overflow_use to_host);
   void observe_dedicated_free(void* pointer, CUstream stream);
+  bool free_checked_dedicated(void* pointer, CUstream stream);
 
   void (*const after_last_handle_)(pool_state*) noexcept;
   mutex setting_limit_;

@@ -13,6 +13,7 @@
 
 #include "../backing/pool_source.hpp"
 #include "dedicated.hpp"
+#include "pool_checks.hpp"
 #include "pool_state.hpp"
 
 CUPOOL_BEGIN_NAMESPACE
@@ -44,10 +45,11 @@ inline pool_registry& registry() noexcept { return process_wide<pool_registry>()
 inline bool try_to_destroy(std::unique_ptr<pool_state>& ended, waiting for_users) noexcept CUPOOL_UNLOCKED
     try {
   const driver_scope scope{ended->source().service};
+  const bool is_checked = !ended->checks || ended->checks->has_ended(for_users);
   if (for_users == waiting::allowed) ended->dedicated->reclaim(reclaimer::occasion::exhaustion_or_trim);
   const pool_statistics dedicated = ended->dedicated_statistics();
   const bool has_idle = for_users == waiting::forbidden && dedicated.cached_bytes != 0;
-  if (ended->cache.wind_down(for_users) && !has_idle) ended.reset();
+  if (ended->cache.wind_down(for_users) && !has_idle && is_checked) ended.reset();
   return ended == nullptr;
 } catch (...) {
   return false;
@@ -90,7 +92,7 @@ inline void end_pool(pool_state* pool, mutex_lock& lock) noexcept CUPOOL_UNANALY
   registry().in_use.erase(pool);
   if (pool->cache.live_bytes() != 0 && !pool->is_lost()) {
     const std::optional<context_ref> owner = pool->source().owning_context();
-    for (const block_info& item : pool->cache.snapshot().outstanding())
+    for (const block_info& item : pool->cache_snapshot().outstanding())
       registry().abandoned.insert_or_assign(item.address, owner);
   }
   registry().ended.emplace_back(pool);
@@ -99,6 +101,7 @@ inline void end_pool(pool_state* pool, mutex_lock& lock) noexcept CUPOOL_UNANALY
 }
 
 inline void end_pool(pool_state* pool) noexcept {
+  if (pool->checks) pool->checks->end();
   mutex_lock lock{registry().lock};
   end_pool(pool, lock);
 }

@@ -69,11 +69,9 @@ CUPOOL_NOINLINE inline void* serve_request(pool_state& pool, block_tag tag, CUst
   scope_claim claim{tag, sane ? round_up(bytes, granule) : bytes};
   if (claim.is_refused() && for_room == waiting::forbidden) return nullptr;
   claim.throw_if_refused(stream, bytes);
-  void* const found = observed(pool.id, bytes, stream, tag, [&] {
-    return for_room == waiting::allowed ? pool.allocate_or_overflow(stream, bytes, alignment)
-                                        : pool.cache.try_allocate_on_miss(stream, bytes, alignment);
-  });
-  if (found != nullptr && tag != block_tag::none && pool.cache.set_tag(found, tag)) claim.use();
+  void* const found = observed(pool.id, bytes, stream, tag,
+                               [&] { return pool.serve({stream, bytes, alignment, tag, for_room}); });
+  if (found != nullptr) claim.use();
   return found;
 }
 
@@ -121,14 +119,12 @@ bool resize_in_pool(const pool_ref& handle, block_tag tag, CUstream stream, void
   // To an observer it is a free and an allocation, even if the block stays as it is.
   allocation_observer* const observer = process().observer;
   const auto enter_again = [&](std::size_t now) {
-    if (tag != block_tag::none) pool.cache.set_tag(pointer, tag);
     if (observer != nullptr) observer->allocated(pool.id, pointer, now, stream, tag);
   };
   if (observer != nullptr) observer->freed(pool.id, pointer, old_bytes, stream);
-  if (tag != block_tag::none) pool.cache.set_tag(pointer, block_tag::none);
   bool done = false;
   try {
-    done = pool.cache.resize(stream, pointer, bytes);
+    done = pool.resize(stream, pointer, bytes, tag);
   } catch (const out_of_memory&) {
     enter_again(old_bytes);
     if (pool.can_overflow()) return false;  // Its copy can.

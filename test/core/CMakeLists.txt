@@ -14,10 +14,12 @@ cupool_add_objects(core_conformance conformance.cpp)
 cupool_add_objects(core_common streams.cpp graphs.cpp exhaustion.cpp pools.cpp contexts.cpp edges.cpp uses.cpp
                                backlog.cpp driver_behaviour.cpp stress.cpp footprint.cpp budget.cpp backing.cpp
                                pages.cpp plain.cpp groups.cpp buffers.cpp defaults.cpp batches.cpp inheritance.cpp full_card.cpp
-                               drop_in.cpp scopes.cpp no_wait.cpp moving_limits.cpp sleep.cpp overflow.cpp per_thread_file.cpp)
+                               drop_in.cpp scopes.cpp no_wait.cpp moving_limits.cpp sleep.cpp overflow.cpp checks.cpp checked_programs.cpp
+                               per_thread_file.cpp)
 cupool_add_objects(core_simulated_only topology.cpp scale.cpp failures.cpp contention.cpp property.cpp
                                        returns.cpp validation.cpp footprint_property.cpp page_limits.cpp page_policy.cpp
-                                       machines.cpp growth_failures.cpp batch_costs.cpp drop_in_limits.cpp host_memory.cpp)
+                                       machines.cpp growth_failures.cpp batch_costs.cpp drop_in_limits.cpp host_memory.cpp
+                                       check_limits.cpp)
 cupool_add_objects(core_gpu_only gpu_only.cpp runtime_calls.cpp)
 cupool_add_objects(core_scenarios scenarios.cpp)
 cupool_add_objects(core_rig_simulated rig_simulated.cpp)
@@ -52,6 +54,12 @@ foreach(rig simulated gpu)
   add_test(NAME "scenario_${rig}: reset-plain" COMMAND scenario_${rig} reset-plain)
   set_tests_properties("scenario_${rig}: reset-plain" PROPERTIES
                        LABELS $<IF:$<STREQUAL:${rig},gpu>,gpu,host-sanitize> SKIP_RETURN_CODE 4 TIMEOUT 60)
+
+  set(name "scenario_${rig}: checks-at-exit")
+  add_test(NAME "${name}" COMMAND scenario_${rig} checks-at-exit)
+  set(stack "[^\n]*\n  allocated on stream [^\n]*\n(    [^\n]*\n)*    [^\n]*lose_a_block[^\n]*\n(    [^\n]*\n)*")
+  set_tests_properties("${name}" PROPERTIES LABELS $<IF:$<STREQUAL:${rig},gpu>,gpu,host> SKIP_RETURN_CODE 4 TIMEOUT 60
+    PASS_REGULAR_EXPRESSION "^cupool: a write past the end${stack}cupool: a leak of 2000 bytes in 2 blocks${stack}$")
 
   set(name "core_${rig}: the hazards, with large blocks")
   add_test(NAME "${name}" COMMAND core_${rig} ${cupool_catch_options}

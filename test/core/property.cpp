@@ -1,6 +1,7 @@
 // Runs random programs. CUPOOL_PROPERTY_OPERATIONS sets the total length, and CUPOOL_PROPERTY_SEED the first
 // seed.
 #include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
 #include <core/random_program.hpp>
 #include <core/settings.hpp>
 #include <set>
@@ -60,4 +61,12 @@ TEST_CASE("random programs on plain allocations get no memory early, span no two
           "[property]") {
   run_programs(backing::plain, 200'000,
                {"cuMemAlloc_v2", "cuMemFree_v2", "cuMemHostRegister_v2", "cuMemAllocManaged"});
+}
+
+TEST_CASE("random programs with checks get no report, and no check races with their work", "[property]") {
+  const cupool::test::scoped_setting checks{"CUPOOL_CHECKS", "1"};
+  const cupool::test::scoped_setting quarantine{"CUPOOL_QUARANTINE_SIZE", GENERATE("2MiB", "64MiB")};
+  run_programs(backing::driver_pool, 40'000, {"cuLaunchKernel", "cuEventRecord", "cuEventQuery"});
+  run_programs(backing::plain, 20'000, {});
+  run_programs(backing::pages, 20'000, {}, host_memory::for_sleep_and_overflow);
 }

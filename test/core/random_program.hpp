@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <core/bystander.hpp>
+#include <core/recorded_faults.hpp>
 #include <core/subject.hpp>
 #include <cstring>
 #include <map>
@@ -17,6 +18,7 @@ namespace cupool::test {
 
 enum class host_memory { unused, for_sleep_and_overflow };
 
+/// It has checks if the environment asks for them, and must then get no report.
 class random_program {
  public:
   random_program(std::uint64_t seed, backing source, host_memory host = host_memory::unused)
@@ -35,7 +37,8 @@ class random_program {
     most_blocks_ = std::size_t{4} << below(6);
     streams_ = {{CU_STREAM_LEGACY}, {CU_STREAM_PER_THREAD}};
     for (std::size_t count = 1 + below(5); count > 0; --count) streams_.push_back(new_stream());
-    if (one_in(2))
+    // With checks, a launch that is held up keeps other threads from launching on its stream.
+    if (one_in(2) && pool_->access().checks() == nullptr)
       bystander_.emplace(machine_, *pool_, seed, cap_ != 0, [this] { return any_eager_stream(); });
     failing_ = one_in(2);
     if (failing_) machine_.fail_randomly(seed, 10 + below(300), 100);
@@ -155,7 +158,7 @@ class random_program {
     if (choice < 991) return lend_or_return(item);
     if (choice < 992) return void(pool_->pool().try_trim_to(below(32) * MiB));
     if (choice < 993) return move_limit();
-    if (choice < 996) return check_books();
+    if (choice < 996) return check_books(), void(pool_->pool().check());
     if (choice < 998) return any_capture() ? void() : pool_->trim(one_in(2) ? 0 : below(64) * MiB);
     if (one_in(8))
       pool_->pool().set_attribute(attributes::release_threshold, one_in(2) ? SIZE_MAX : below(32) * MiB);
@@ -502,6 +505,7 @@ class random_program {
 
   void check_violations() {
     for (const std::string& violation : machine_.take_violations()) require(false, violation);
+    for (const memory_fault& fault : reported_.take()) require(false, fault.report());
   }
 
   void finish() {
@@ -529,6 +533,7 @@ class random_program {
     require(left.streams == streams_.size(), "a stream leaked");
   }
 
+  recorded_faults reported_;
   std::mt19937_64 random_;
   simulator::machine machine_;
   const bool uses_host_;

@@ -264,6 +264,27 @@ void misuse(bool after_free) {
   std::puts(gpu().faults().c_str());
 }
 
+unique_buffer<char> freed_at_exit;
+
+[[gnu::noinline]] void lose_a_block(const subject& pool, CUstream stream) {
+  gpu().write(stream, pool.allocate(stream, 1000), 1001, 1);
+}
+
+/// Its exit prints one overrun, and one leak of two blocks. A forked child's prints nothing.
+void checks_at_exit() {
+  memory_pool_properties properties;
+  properties.checks = true;
+  const subject pool{{kind::device, true}, properties};
+  freed_at_exit = unique_buffer<char>{CU_STREAM_LEGACY, pool.pool(), MiB};
+  CUstream stream = gpu().stream();
+  gpu().busy(stream);
+  for (volatile int left = 2; left > 0; left = left - 1) lose_a_block(pool, stream);
+  const pid_t child = fork();
+  if (child == 0) std::exit(0);
+  int status = 0;
+  REQUIRE(waitpid(child, &status, 0) == child && status == 0);
+}
+
 /// For a profiler to see.
 void ranges() {
   const subject pool{{kind::device, true}, capped_at(64 * MiB)};
@@ -297,6 +318,7 @@ int main(int argc, char** argv) {
                                                     {"thread-exit", thread_exit},
                                                     {"overrun", [] { misuse(false); }},
                                                     {"use-after-free", [] { misuse(true); }},
+                                                    {"checks-at-exit", checks_at_exit},
                                                     {"ranges", ranges},
                                                     {"no-driver", no_driver}};
   REQUIRE(argc == 2 && scenarios.count(argv[1]) == 1);

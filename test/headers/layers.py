@@ -6,16 +6,17 @@ import unittest
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-LAYERS = ["base", "scopes", "driver", "heap", "order", "backing", "engine", "host", "pool"]
+LAYERS = ["base", "scopes", "driver", "heap", "order", "backing", "engine", "host", "checks", "pool"]
 ENGINE_PARTS = ["core", "supply", "pages", "free"]
 PYTHON_LAYERS = ["frameworks", "buffers", "torch", "bindings"]
 
 PUBLIC = r"include/cupool/(ipc/)?\w+\.hpp"
-VALUES = r"include/cupool/(errors|properties|snapshot)\.hpp"
+VALUES = r"include/cupool/(checks|errors|properties|snapshot)\.hpp"
 BASE = r"(include/cupool/detail|src)/base/.*"
 HEAP = r"(include/cupool/detail|src)/heap/.*"
 HIT = r"include/cupool/detail/hit/.*"
 FACADE = r"src/engine/block_cache\.hpp"
+CHECKER = r"src/checks/checker\.hpp"
 PAGES = r"src/backing/page(_map)?\.hpp"
 NAMES_BACKINGS = r"src/(backing/.*|pool/(creation|defaults)\.cpp)"
 CLIENT = [PUBLIC, BASE, r".*/hit/null_stream\.hpp", r"src/(pool/access\.hpp|ipc/.*|driver/(?!table).*)"]
@@ -40,10 +41,14 @@ def patterns_for(path):
     elif re.match(rf"include/cupool/detail/adapters/|{PUBLIC}", path):
         patterns = [".*"]
     elif layer := re.match(rf"src/({'|'.join(LAYERS)})/", path):
-        hidden = {"pool": ["engine"], "host": ["engine", "scopes"]}.get(layer[1], ["scopes"])
+        hidden = {
+            "pool": ["engine", "checks"],
+            "host": ["engine", "scopes"],
+            "checks": ["engine", "scopes"],
+        }.get(layer[1], ["scopes"])
         below = [other for other in LAYERS[: LAYERS.index(layer[1])] if other not in hidden]
         patterns = [BASE, HEAP, HIT, VALUES, f"src/({'|'.join([*below, layer[1]])})/.*"]
-        patterns += [FACADE, "include/.*"] if layer[1] == "pool" else []
+        patterns += [FACADE, CHECKER, "include/.*"] if layer[1] == "pool" else []
         patterns += [FACADE] if layer[1] == "host" else []
         patterns += [r".*/scope_ref\.hpp"] if layer[1] == "scopes" else []
         if part := re.match(rf"src/engine/({'|'.join(ENGINE_PARTS)})/", path):
@@ -55,7 +60,7 @@ def patterns_for(path):
         patterns = [
             *CLIENT,
             PAGES,
-            r"src/(order/ancestry|host/sleeper|host/overflow_pages)\.hpp",
+            r"src/(order/ancestry|host/sleeper|host/overflow_pages|checks/checker|checks/stack)\.hpp",
             f"python/native/({reached})/.*",
         ]
     elif path.startswith("src/ipc/"):
@@ -128,6 +133,9 @@ class Layers(unittest.TestCase):
             ("src/engine/a.hpp", '#include "../scopes/scope.hpp"'),
             ("src/engine/a.hpp", '#include "../host/sleeper.hpp"'),
             ("src/host/a.hpp", '#include "../engine/engine.hpp"'),
+            ("src/checks/a.hpp", '#include "../engine/block_cache.hpp"'),
+            ("src/engine/a.hpp", '#include "../checks/checker.hpp"'),
+            ("src/pool/a.hpp", '#include "../checks/quarantine.hpp"'),
             ("src/pool/a.hpp", "if (source.kind() == backing::plain) return;"),
             ("src/engine/supply/a.hpp", "const paged_source* pages;"),
             ("src/engine/supply/a.hpp", '#include "../engine.hpp"'),

@@ -1,5 +1,5 @@
 # The engine behind the PyTorch backend, on the simulated driver. python/tests runs it under PyTorch on a GPU.
-set(sources graph_scratch.cpp late_order.cpp mem_pools.cpp neighbours.cpp ordinary.cpp pinned.cpp private_pools.cpp
+set(sources checks.cpp graph_scratch.cpp late_order.cpp mem_pools.cpp neighbours.cpp ordinary.cpp pinned.cpp private_pools.cpp
             random_jobs.cpp regions.cpp shared_pages.cpp)
 set(interface ${PROJECT_SOURCE_DIR}/python/src/cupool/_backend)
 cupool_add_test(test_torch SANITIZE SOURCES ${sources} LIBRARIES cupool_simulator)

@@ -1,4 +1,5 @@
 // Random PyTorch jobs. The machine checks their data, and a listener rebuilds the snapshots from the history.
+#include <core/checked_stage.hpp>
 #include <patterns/draw.hpp>
 #include <src/driver/native_pool.hpp>
 
@@ -161,18 +162,22 @@ void check_books(torch_stage& stage, const history_follower& follower) {
 
 TEST_CASE("random jobs keep their data, their limit and true books") {
   const std::uint64_t seed = GENERATE(range(0, 8));
+  const bool has_checks = GENERATE(false, true);
+  const expected_faults none;
   const std::size_t limit = seed % 2 == 0 ? 0 : 384 * MiB;
-  CAPTURE(seed);
+  CAPTURE(seed, has_checks);
   simulator::machine_description description;
   description.gpus[0].virtual_memory = seed < 6;
   history_follower follower;
   torch_stage stage{description};
+  if (has_checks) stage.pools.require_checks(/*every_byte=*/true);
   stage.pools.set_max_pool_size(limit);
   stage.engine.set_listeners(&follower, nullptr);
   random_job job{stage, seed};
   for (int steps = 1; steps <= 1500; ++steps) {
     if (steps == 700 && seed % 3 == 2) stage.engine.allow_registration();
     job.step();
+    if (steps % 100 == 0) static_cast<void>(stage.device().pool().pool().check());
     if (steps % 50 != 0 || (steps >= 700 && seed % 3 == 2)) continue;
     check_books(stage, follower);
     const pool_statistics now = stage.pools.get(memory_kind::device, 0).statistics();

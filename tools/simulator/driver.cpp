@@ -93,6 +93,11 @@ CUresult copy(world& w, CUdeviceptr to, CUdeviceptr from, std::size_t bytes, CUs
   return ok;
 }
 
+CUresult create_stream(world& w, CUstream* out, unsigned flags) {
+  return w.context_status() != ok ? w.context_status()
+                                  : answer(out, w.create_stream(flags == CU_STREAM_DEFAULT));
+}
+
 void define_devices(const detail::driver_api& api) {
   define(api.init, fails::when_told, [](world&, unsigned) { return ok; });
   define(api.version, fails::when_told,
@@ -151,10 +156,9 @@ void define_contexts(const detail::driver_api& api) {
 }
 
 void define_streams(const detail::driver_api& api) {
-  define(api.stream_create, fails::with_the_gpu, [](world& w, CUstream* out, unsigned flags) {
-    return w.context_status() != ok ? w.context_status()
-                                    : answer(out, w.create_stream(flags == CU_STREAM_DEFAULT));
-  });
+  define(api.stream_create, fails::with_the_gpu, calling<create_stream>);
+  define(api.stream_create_with_priority, fails::with_the_gpu,
+         [](world& w, CUstream* out, unsigned flags, int) { return create_stream(w, out, flags); });
   define(api.stream_destroy, fails::never,
          [](world& w, CUstream handle) { return w.destroy_stream(handle); });
   define(api.launch_host_function, fails::when_told, [](world&, CUstream, CUhostFn, void*) { return ok; });
@@ -256,7 +260,7 @@ bool is_in_driver_call() noexcept { return driver_call::depth != 0; }
 void install_driver() {
   detail::driver_api& api = detail::the_driver().api;
   for (const auto part : {define_devices, define_contexts, define_streams, define_events, define_graphs,
-                          define_pools, define_pages, define_plain}) {
+                          define_kernel, define_pools, define_pages, define_plain}) {
     part(api);
   }
   api.resolve = [](const char* symbol) {

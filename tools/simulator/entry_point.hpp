@@ -66,7 +66,8 @@ struct conduct {
   bool refused_in_host_function;
 
   static conduct of(const std::string& symbol) {
-    static const std::set<std::string> whole_context{"cuEventCreate", "cuEventDestroy_v2", "cuStreamCreate",
+    static const std::set<std::string> whole_context{"cuEventCreate",      "cuEventDestroy_v2",
+                                                     "cuStreamCreate",     "cuStreamCreateWithPriority",
                                                      "cuStreamDestroy_v2", "cuLaunchHostFunc"};
     static const std::set<std::string> prompt{"cuCtxGetCurrent",
                                               "cuCtxGetDevice",
@@ -168,6 +169,7 @@ void define(const detail::entry_point<Args...>& entry, fails how, Body body) {
 template <auto Function>
 constexpr auto calling = [](world& w, auto... args) { return Function(w, args...); };
 
+void define_kernel(const detail::driver_api& api);
 void define_pages(const detail::driver_api& api);
 void define_plain(const detail::driver_api& api);
 void define_pools(const detail::driver_api& api);

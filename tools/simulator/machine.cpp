@@ -1,5 +1,6 @@
 // The program's side of the simulation: streams, kernels, graphs and injected failures.
 #include <simulator/accesses.hpp>
+#include <src/checks/hub.hpp>
 #include <src/driver/free_wait.hpp>
 #include <src/order/oracle.hpp>
 #include <src/pool/default_table.hpp>
@@ -115,6 +116,8 @@ void machine::end_pools() {
   detail::defaults().clear();
   synchronize_all();
   detail::sweep_ended_pools(detail::waiting::allowed);
+  detail::process_wide<detail::device_kits>().clear();
+  detail::hub().forget_streams();
   detail::process_wide<detail::kept_pages>().clear();
   detail::service_context service{0};
   detail::process_wide<detail::order_oracle>().clear(service);

@@ -140,6 +140,8 @@ struct world {
   range_map<history> memory;
   range_map<std::vector<graph_use>> graph_memory;
   std::vector<std::string> violations;
+  /// The launch of the library's kernel that has last set each word.
+  std::map<const void*, work> milestones;
 
   std::map<std::string, symbol_state> symbols;
   std::uint64_t calls = 0;

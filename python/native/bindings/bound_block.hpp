@@ -103,8 +103,11 @@ class bound_block {
   }
 
   static bool try_release(state& ended) noexcept try {
-    if (!detail::driver_usable()) return true;
-    if (is_finalizing()) return false;
+    if (!detail::driver_usable() || is_finalizing()) {
+      detail::note_late_free(ended.memory.data);
+      return !detail::driver_usable();
+    }
+    if (const pool_access* const pool = ended.memory.pool()) pool->note_free(ended.memory.data);
     const work_order& streams = ended.order.streams;
     block& memory = ended.memory;
     const bool others = streams.has_other_users(heeded_by::reuse);

@@ -27,7 +27,11 @@ class cupy_allocator {
     pinned_memory(const pinned_memory&) = delete;
     pinned_memory& operator=(const pinned_memory&) = delete;
     ~pinned_memory() {
-      if (pointer == nullptr || is_finalizing() || !detail::driver_usable()) return;
+      if (pointer == nullptr) return;
+      if (is_finalizing() || !detail::driver_usable()) {
+        detail::note_late_free(pointer);
+        return;
+      }
       const nb::error_scope unwinding;
       try {
         CUstream stream = allocator.handle_of(allocator.current_stream_(pool->device()));
@@ -85,7 +89,11 @@ class cupy_allocator {
     array_memory(const array_memory&) = delete;
     array_memory& operator=(const array_memory&) = delete;
     ~array_memory() {
-      if (pointer == nullptr || is_finalizing()) return;
+      if (pointer == nullptr) return;
+      if (is_finalizing()) {
+        detail::note_late_free(pointer);
+        return;
+      }
       try {
         is_tagged ? without_gil([&] { static_cast<void>(the_torch_engine().free(pointer, {})); })
                   : pool->deallocate_loosely(pointer, without_gil);

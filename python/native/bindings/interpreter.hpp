@@ -19,23 +19,40 @@ namespace cupool::python {
 
 namespace nb = nanobind;
 
+/// At exit, Python before 3.14 ends a daemon thread that asks for the GIL by unwinding it, which would abort
+/// the process.
+template <class Take>
+auto take_gil_or_halt(Take take) noexcept {
+  try {
+    return take();
+  } catch (...) {
+    for (;;) ::pause();
+  }
+}
+
 class gil_released {
  public:
   gil_released() = default;
   gil_released(const gil_released&) = delete;
   gil_released& operator=(const gil_released&) = delete;
-
-  /// At exit, Python before 3.14 ends a daemon thread here by unwinding it, which would abort the process.
   ~gil_released() {
-    try {
-      PyEval_RestoreThread(state_);
-    } catch (...) {
-      for (;;) ::pause();
-    }
+    take_gil_or_halt([&] { PyEval_RestoreThread(state_); });
   }
 
  private:
   PyThreadState* const state_ = PyEval_SaveThread();
+};
+
+/// The thread may have it already.
+class gil_taken {
+ public:
+  gil_taken() = default;
+  gil_taken(const gil_taken&) = delete;
+  gil_taken& operator=(const gil_taken&) = delete;
+  ~gil_taken() { PyGILState_Release(state_); }
+
+ private:
+  const PyGILState_STATE state_ = take_gil_or_halt([] { return PyGILState_Ensure(); });
 };
 
 /// For a binding that touches no Python object.

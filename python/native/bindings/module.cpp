@@ -1,6 +1,7 @@
 // The extension module `cupool._native`, which is private to the Python package. `_native.pyi` lists its
 // names.
 #include "blocks.hpp"
+#include "checks.hpp"
 #include "cupy.hpp"
 #include "regions.hpp"
 #include "sharing.hpp"
@@ -16,6 +17,7 @@ NB_MODULE(_native, module) {
   bind_offers(module);
   bind_channels(module);
   bind_regions(module);
+  bind_checks(module);
   bind_cupy(module);
   bind_torch(module);
 }

@@ -52,14 +52,14 @@ inline void bind_pools(nb::module_& module) {
       .def("__init__",
            [](bound_pool* self, memory_kind kind, location::kind place, int place_id,
               std::size_t initial_size, std::size_t threshold, bool shareable, size_limit max_size,
-              bool cache, backing wanted, size_limit overflow_size) {
+              bool cache, backing wanted, size_limit overflow_size, bool checks, bool every_byte) {
              const auto handles = shareable ? cudaMemHandleTypePosixFileDescriptor : cudaMemHandleTypeNone;
              new (self) bound_pool{without_gil([&] {
                const int device = place == location::kind::device ? place_id : detail::default_device();
                const pool_access made =
                    make_pool(kind, {place, place_id},
                              {initial_size, threshold, handles, bytes_of(max_size, device), cache, wanted,
-                              bytes_of(overflow_size, device)});
+                              bytes_of(overflow_size, device), checks, every_byte});
                made.on_overflow(warn_of_overflow);
                return made;
              })};
@@ -92,6 +92,12 @@ inline void bind_pools(nb::module_& module) {
           },
           unlocked{})
       .def("is_asleep", [](bound_pool& self) { return self->is_asleep(); })
+      .def("checks",
+           [](bound_pool& self) {
+             const detail::checker* const checks = self->checks();
+             return std::pair{checks != nullptr, checks != nullptr && checks->settings().of_large_blocks ==
+                                                                          detail::coverage::every_byte};
+           })
       .def("overflow_size", [](bound_pool& self) { return self->overflow_size(); })
       .def(
           "max_pool_size", [](bound_pool& self) { return self->max_pool_size(); }, unlocked{})

@@ -22,6 +22,8 @@ struct memory_keeper {
   virtual absent_bytes absent() = 0;
   /// Lets in the devices that the cache has let in since.
   virtual void follow_peers() = 0;
+  /// As `pool_access::examine`.
+  virtual std::vector<memory_fault> examine() = 0;
 
  protected:
   ~memory_keeper() = default;
@@ -77,15 +79,15 @@ class framework_pool {
     return now;
   }
 
-  /// Both frameworks' own allocators give multiples of 512 bytes, so aligned, and kernels may count on it.
-  /// Without the cache the size stays exact, for compute-sanitizer.
+  /// What to ask of the pool. Both frameworks' own allocators give multiples of 512 bytes, so aligned, and
+  /// kernels may count on it.
   [[nodiscard]] std::size_t padded(std::size_t bytes) const noexcept {
-    return pool_.settings().caching && bytes <= SIZE_MAX / 2 ? detail::round_up(bytes, 512) : bytes;
+    return !pool_.takes_exact_sizes() && bytes <= SIZE_MAX / 2 ? detail::round_up(bytes, 512) : bytes;
   }
 
   /// Enters a block that the cache has just given.
   receipt enter(void* pointer, block_entry entry, const call_site& site = {}) {
-    entry.size = detail::round_up(padded(entry.requested), detail::granule);
+    entry.size = detail::round_up(entry.requested, pool_.settings().caching ? 512 : detail::granule);
     return books_.add_block(address_of(pointer), entry, site);
   }
 
@@ -105,8 +107,10 @@ class framework_pool {
 
   template <class Blocking = as_it_is>
   void deallocate_loosely(void* pointer, Blocking blocking = {}) noexcept {
-    if (pointer == nullptr || !detail::driver_usable()) return;
+    if (pointer == nullptr) return;
+    if (!detail::driver_usable()) return detail::note_late_free(pointer);
     try {
+      pool_.note_free(pointer);
       const std::optional<inventory::freed_block> freed = books_.begin_free(address_of(pointer));
       if (!freed) return blocking([&] { pool_.deallocate(nullptr, pointer, 0); });
       loose_.free(pointer, freed->entry, blocking);
@@ -134,7 +138,7 @@ class framework_pool {
 
   template <class Blocking = as_it_is>
   void deallocate(CUstream stream, void* pointer, std::size_t bytes, Blocking blocking = {}) noexcept {
-    if (!detail::driver_usable()) return;
+    if (!detail::driver_usable()) return detail::note_late_free(pointer);
     try {
       books_.begin_free(address_of(pointer));
       const pool_access::stream_on_device on{pool_, stream};
@@ -154,7 +158,9 @@ class framework_pool {
 
   /// Its reuse follows the work of all streams.
   void free_dedicated(void* pointer) {
-    if (!detail::driver_usable() || pool_.free_dedicated_later(pointer)) return;
+    if (!detail::driver_usable()) return detail::note_late_free(pointer);
+    if (pool_.free_dedicated_later(pointer)) return;
+    pool_.note_free(pointer);
     if (const std::optional<inventory::freed_block> freed = books_.begin_free(address_of(pointer)))
       loose_.free_for_nobody(pointer, freed->entry);
   }
@@ -164,6 +170,14 @@ class framework_pool {
     reclaim();
     trim_cache_to(bytes);
     trim_host_pages();
+  }
+
+  void examine(std::vector<memory_fault>& faults) {
+    const auto add = [&](const std::vector<memory_fault>& more) {
+      faults.insert(faults.end(), more.begin(), more.end());
+    };
+    add(pool_.examine());
+    if (memory_keeper* const backend = keeper) add(backend->examine());
   }
 
   void trim_host_pages() {

@@ -83,6 +83,12 @@ class inventory final : public detail::segment_observer {
     return result;
   }
 
+  /// Of a block that is active.
+  pool_id pool_of(std::uintptr_t address) {
+    const std::lock_guard lock{mutex_};
+    return blocks_.find(address)->pool;
+  }
+
   void end_free(std::uintptr_t address) {
     const std::lock_guard lock{mutex_};
     finish(address, *blocks_.find(address));

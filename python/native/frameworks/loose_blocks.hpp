@@ -14,8 +14,7 @@
 
 namespace cupool::python {
 
-/// Whether a request may get host memory. A caller that has more to try first says no.
-enum class overflow { forbidden, allowed };
+using overflow = detail::overflow_use;
 
 /// Thread-safe.
 class loose_blocks {
@@ -109,8 +108,8 @@ class loose_blocks {
   void free_outside_lane(void* pointer, const block_entry& entry, Blocking blocking) {
     anchored_blocks::anchor whole{address_of(pointer), entry.size, owner_of(entry), entry.born};
     if (goes_to_cache(entry)) return give_to_cache(whole, blocking);
-    // Without the cache, a block has its exact size, and so no room for another.
-    if (!pool_.settings().caching) whole.user.stream_id = no_id;
+    // A block of its exact size has no room for another.
+    if (pool_.takes_exact_sizes()) whole.user.stream_id = no_id;
     if (entry.has_other_streams && (entry.in_anchor || whole.user.stream_id != no_id))
       books_.end_lingering(whole.base);
     entry.in_anchor ? anchors_.return_piece({whole.base, whole.size}) : anchors_.add(whole);

@@ -55,6 +55,25 @@ class pool_table {
     overflow_size_ = most;
   }
 
+  /// For all pools. Throws if one exists that lacks them.
+  void require_checks(bool every_byte) {
+    const auto of_device = device_.pools.lock(), of_pinned = pinned_.pools.lock();
+    const auto require = [&](const framework_pool& pool) {
+      const detail::checker* const checks = pool.pool().checks();
+      if (checks != nullptr &&
+          (!every_byte || checks->settings().of_large_blocks == detail::coverage::every_byte))
+        return;
+      throw std::runtime_error{
+          "cupool: too late to switch checks on, because a framework has allocated from cupool: pass checks "
+          "to the first install(), or set CUPOOL_CHECKS"};
+    };
+    for_each(memory_kind::device, require);
+    for_each(memory_kind::pinned, require);
+    has_checks_ = true;
+    checks_every_byte_ = checks_every_byte_ || every_byte;
+  }
+  [[nodiscard]] bool requires_checks() const noexcept { return has_checks_; }
+
   /// For the pools that are still to be made, unless the environment names another.
   void set_pinned_backing(backing usual) {
     const auto lock = pinned_.pools.lock();
@@ -107,6 +126,8 @@ class pool_table {
         wanted.copied_between_devices && !reaches_all_others(device) ? backing::plain : wanted.usual;
     memory_pool_properties properties;
     properties.max_pool_size = bytes_of(wanted.limit, device);
+    properties.checks = has_checks_;
+    properties.check_every_byte = checks_every_byte_;
     const pool_access pool = pool_access::create(kind, device, properties, usual);
     if (pool.pages() != nullptr && wanted.is_shared && keep_ucx_from_exporting())
       pool.pages()->make_shareable();
@@ -130,6 +151,7 @@ class pool_table {
 
   void (*const on_overflow_)();
   std::optional<size_limit> overflow_size_;
+  std::atomic<bool> has_checks_{false}, checks_every_byte_{false};
   capture_log captures_;
   family device_{backing::pages};
   family pinned_{backing::driver_pool};

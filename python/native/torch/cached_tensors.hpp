@@ -40,6 +40,7 @@ class cached_tensors {
 
   /// Follows the inventory's `begin_free`.
   void free(void* pointer, const block_entry& entry) {
+    pool_.note_free(pointer);
     if (entry.has_other_streams) {
       recorded_.free(pointer, entry);
       owner_.books().settle(pool_, /*now=*/false);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cached_tensors.hpp"
+#include "checked_arenas.hpp"
 #include "private_pools.hpp"
 
 namespace cupool::python {
@@ -15,6 +16,7 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
         fixes_all_{lacks_shareable_pages()},
         cached_{pool, shared.contexts},
         private_{pool, shared, fixes_all_ ? segments::fixed : segments::on_pages_unless_fixed} {
+    if (pool.pool().checks() != nullptr) checked_.emplace(pool, private_, shared.contexts);
     pool.keeper = this;
   }
   torch_device(const torch_device&) = delete;
@@ -49,11 +51,17 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
   std::size_t sleep(const tag_choice& tags, contents what) {
     private_.is_capturing();  // A capture that has failed is no longer in the way.
     reclaim_unless_graphs_exist();
-    return private_.with_regions([&](regions& all) { return all.sleep(tags, what); });
+    std::size_t awake = 0;
+    const auto step = [&] {
+      awake = private_.with_regions([&](regions& all) { return all.sleep(tags, what); });
+    };
+    checked_ ? checked_->around_sleep(step) : step();
+    return awake;
   }
 
   void wake(const tag_choice& tags, backups afterwards) {
     private_.is_capturing();
+    if (checked_) checked_->checks.give_way(detail::waiting::allowed);
     private_.with_regions([&](regions& all) {
       all.wake(tags, afterwards, [&] {
         unless_capturing([&] { pool_.wait_for_device(); });
@@ -61,6 +69,11 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
         unless_capturing([&] { pool_.pool().trim_to(0); });
       });
     });
+    if (checked_) checked_->resume_if_awake();
+  }
+
+  std::vector<memory_fault> examine() override {
+    return checked_ ? checked_->checks.examine() : std::vector<memory_fault>{};
   }
 
   absent_bytes absent() override {
@@ -76,6 +89,8 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
 
   /// Empty if no live block of this device starts there.
   std::optional<receipt> free(void* pointer, const call_site& site) {
+    if (const std::optional<receipt> done = checked_ ? checked_->free(pointer, site) : std::nullopt)
+      return done;
     const std::optional<inventory::freed_block> freed = pool_.books().begin_free(address_of(pointer), site);
     if (!freed) return std::nullopt;
     if (freed->entry.in_arena) {
@@ -104,6 +119,7 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
   bool reclaim() override {
     if (private_.is_capturing()) return false;
     bool any = shared_.calls.collect_sent_tensors();
+    if (checked_) checked_->checks.give_way(detail::waiting::allowed);
     unless_capturing([&] { any = cached_.reclaim() || any; });
     return private_.release_unused(std::nullopt) || any;
   }
@@ -204,6 +220,11 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
   }
 
   receipt allocate_in(const destination& to, const request& wanted, overflow to_host) {
+    const auto take = [&](const request& sized) { return take_from(to, sized, to_host); };
+    return checked_ && to.pool == no_private_pool ? checked_->allocate(wanted, take) : take(wanted);
+  }
+
+  receipt take_from(const destination& to, const request& wanted, overflow to_host) {
     if (const std::optional<receipt> found = private_.allocate(to, wanted, overflow::forbidden))
       return *found;
     trim_to(0);
@@ -230,6 +251,7 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
   const bool fixes_all_;
   cached_tensors cached_;
   private_pools private_;
+  std::optional<checked_arenas> checked_;
 };
 
 }  // namespace cupool::python

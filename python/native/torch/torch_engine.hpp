@@ -42,7 +42,7 @@ class torch_engine final : public engine {
 
   std::optional<receipt> free(void* pointer, const call_site& site) override {
     std::optional<receipt> result;
-    if (!detail::driver_usable()) return result;
+    if (!detail::driver_usable()) return detail::note_late_free(pointer), result;
     if (!devices_.any([&](torch_device& on) { return (result = on.free(pointer, site)).has_value(); }))
       throw_unknown(pointer);
     return result;
@@ -144,7 +144,8 @@ class torch_engine final : public engine {
       if (freed) near.tensors.free(pointer, freed->entry);
       return freed.has_value();
     };
-    if (detail::driver_usable() && !pinned_.any(free_in)) throw_unknown(pointer);
+    if (!detail::driver_usable()) return detail::note_late_free(pointer);
+    if (!pinned_.any(free_in)) throw_unknown(pointer);
   }
 
   bool record_pinned(const void* pointer, torch_stream stream) override {

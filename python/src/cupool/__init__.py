@@ -14,6 +14,7 @@ from cupool import cupy as cupy
 from cupool import ipc as ipc
 from cupool import torch as torch
 from cupool._buffer import Buffer
+from cupool._checks import MemoryFault, MemoryFaultError, check
 from cupool._errors import CudaError, OutOfMemoryError, SharingError, SharingTimeoutError
 from cupool._frameworks import Statistics, backing, statistics, trim
 from cupool._pools import DeviceMemoryPool, ManagedMemoryPool, MemoryPool, PinnedMemoryPool, PoolStatistics
@@ -25,6 +26,8 @@ __all__ = [
     "CudaError",
     "DeviceMemoryPool",
     "ManagedMemoryPool",
+    "MemoryFault",
+    "MemoryFaultError",
     "MemoryPool",
     "OutOfMemoryError",
     "PinnedMemoryPool",
@@ -33,6 +36,7 @@ __all__ = [
     "SharingTimeoutError",
     "Statistics",
     "backing",
+    "check",
     "region",
     "sleep",
     "start_trace",

@@ -5,7 +5,7 @@ from typing import Any
 
 import cupy
 
-from cupool import _frameworks, _native
+from cupool import _checks, _frameworks, _native
 
 _NO_LIMIT = 2**64 - 1
 
@@ -78,6 +78,13 @@ def _announce_captures(kind: Any) -> None:
             stream._cupool_capture = None
 
     kind.begin_capture, kind.end_capture = announce_and_begin, end_and_say_so
+
+
+def watch_for_streams() -> None:
+    """A stream can be older than `install`."""
+    for kind in (cupy.cuda.Stream, cupy.cuda.ExternalStream):
+        for name in ("__init__", "__enter__", "use"):
+            _checks.watch_for_streams(kind, name, lambda stream, _: int(stream.ptr))
 
 
 def install(allocate_device: Any, allocate_pinned: Any) -> None:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any, Literal, NoReturn, SupportsIndex
 
-from cupool import _buffer, _native, _sending, _streams
+from cupool import _buffer, _checks, _native, _sending, _streams
 from cupool._arguments import LARGEST_ADDRESS, flag, in_range, ordinal, size_limit
 from cupool._errors import OutOfMemoryError
 from cupool._frameworks import Statistics
@@ -42,6 +42,7 @@ class MemoryPool:
     - `release_threshold` is the most that is kept for reuse. None is no limit.
     - Without `cache`, every buffer is its own driver allocation.
     - `backing` is where the memory comes from. "automatic" follows `CUPOOL_BACKING`, or is "driver_pool".
+    - `checks` finds overruns, uses after free and leaks, and "all" covers every byte of large buffers too.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class MemoryPool:
         release_threshold: int | None,
         cache: bool,
         backing: Backing,
+        checks: _checks.Checks,
         overflow_size: int | str | None = None,
     ) -> None:
         if not isinstance(backing, str) or backing not in _native.Backing.__members__:
@@ -64,6 +66,7 @@ class MemoryPool:
         self._shareable = flag("shareable", shareable)
         self._initial_pool_size = in_range("initial_pool_size", initial_pool_size)
         self._threshold = _threshold(release_threshold)
+        coverage = _checks.parse(checks)
         self._cache = flag("cache", cache)
         self._is_for_host = kind != Kind.device
         self._refusal = (
@@ -85,6 +88,7 @@ class MemoryPool:
                 self._cache,
                 _native.Backing[backing],
                 overflow,
+                *coverage,
             )
         except ValueError as error:
             arguments = placed_by if backing == "automatic" else f"{placed_by}, {backing=}"
@@ -130,6 +134,12 @@ class MemoryPool:
         _native.release_postponed()
         figures = self._pool.statistics()
         return PoolStatistics(*figures[:7], host_bytes=figures[7])
+
+    def check(self) -> None:
+        """As `cupool.check`, for this pool's buffers."""
+        _sending.free_closed()
+        _native.release_postponed()
+        _checks.raise_any(_native.check_pool(self._pool))
 
     def reset_peaks(self) -> None:
         self._pool.reset_peaks()
@@ -195,6 +205,12 @@ class MemoryPool:
         return self._cache
 
     @property
+    def checks(self) -> _checks.Checks:
+        """Those in effect, which `CUPOOL_CHECKS` has a say in."""
+        is_on, every_byte = self._pool.checks()
+        return "all" if every_byte else is_on
+
+    @property
     def backing(self) -> str:
         """The one in effect, which is never "automatic"."""
         return self._pool.backing().name
@@ -227,10 +243,11 @@ class DeviceMemoryPool(MemoryPool):
         release_threshold: int | None = None,
         cache: bool = True,
         backing: Backing = "automatic",
+        checks: _checks.Checks = False,
         overflow_size: int | str | None = None,
     ) -> None:
         place = (Place.none, 0) if device is None else (Place.device, ordinal("device", device))
-        properties = max_pool_size, shareable, initial_pool_size, release_threshold, cache, backing
+        properties = max_pool_size, shareable, initial_pool_size, release_threshold, cache, backing, checks
         super().__init__(Kind.device, place, f"{device=}", *properties, overflow_size)
 
     @property
@@ -268,9 +285,10 @@ class PinnedMemoryPool(MemoryPool):
         release_threshold: int | None = None,
         cache: bool = True,
         backing: Backing = "automatic",
+        checks: _checks.Checks = False,
     ) -> None:
         place = (Place.none, 0) if numa_id is None else (Place.numa, ordinal("numa_id", numa_id))
-        properties = max_pool_size, shareable, initial_pool_size, release_threshold, cache, backing
+        properties = max_pool_size, shareable, initial_pool_size, release_threshold, cache, backing, checks
         super().__init__(Kind.pinned, place, f"{numa_id=}", *properties)
 
     @property
@@ -306,9 +324,10 @@ class ManagedMemoryPool(MemoryPool):
         release_threshold: int | None = None,
         cache: bool = True,
         backing: Backing = "automatic",
+        checks: _checks.Checks = False,
     ) -> None:
         place = _preferred_place(preferred_location)
-        properties = max_pool_size, shareable, initial_pool_size, release_threshold, cache, backing
+        properties = max_pool_size, shareable, initial_pool_size, release_threshold, cache, backing, checks
         super().__init__(Kind.managed, place, f"{preferred_location=}", *properties)
 
     @property

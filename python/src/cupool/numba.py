@@ -6,7 +6,7 @@ from typing import Any
 
 from numba import cuda
 
-from cupool import _frameworks, _native
+from cupool import _checks, _frameworks, _native
 
 __all__ = ["MemoryManager", "install"]
 
@@ -59,15 +59,23 @@ class MemoryManager(cuda.GetIpcHandleMixin, cuda.HostOnlyCUDAMemoryManager):  # 
 _numba_memory_manager = MemoryManager
 
 
-def install(*, max_pool_size: int | str | None = None, overflow_size: int | str | None = None) -> None:
+def install(
+    *,
+    max_pool_size: int | str | None = None,
+    overflow_size: int | str | None = None,
+    checks: _checks.Checks = False,
+) -> None:
     """Makes cupool allocate Numba's device arrays. Raises `RuntimeError` if Numba has made a context already.
 
     `max_pool_size` limits each device's pool, in bytes or as a percentage such as "80%". 0 is no limit, and
     None leaves it as it is. `overflow_size` is given in the same way: the most host memory that may stand in
     for each device's when an allocation would otherwise fail. 0 is none.
+    `checks` finds overruns, uses after free and leaks: see `cupool.check`. "all" covers every byte of large
+    blocks too. False leaves it as it is.
     """
     contexts = [device.primary_context for device in cuda.cudadrv.driver.driver.devices.values()]
     if any(context and not isinstance(context.memory_manager, MemoryManager) for context in contexts):
         raise RuntimeError("cupool: too late to replace Numba's memory manager: call install() first")
+    _checks.switch_on(checks)
     _frameworks.set_sizes(max_pool_size, overflow_size)
     cuda.set_memory_manager(MemoryManager)

@@ -6,7 +6,7 @@ import threading
 import warnings
 from typing import Any
 
-from cupool import _frameworks, _native
+from cupool import _checks, _frameworks, _native
 
 __all__ = ["install"]
 
@@ -30,7 +30,12 @@ def _replace_allocator(torch: Any, backend: ctypes.CDLL) -> None:
     _frameworks.keep_nccl_from_registering_pages()
 
 
-def install(*, max_pool_size: int | str | None = None, overflow_size: int | str | None = None) -> None:
+def install(
+    *,
+    max_pool_size: int | str | None = None,
+    overflow_size: int | str | None = None,
+    checks: _checks.Checks = False,
+) -> None:
     """Makes cupool allocate every CUDA and pinned tensor, for the rest of the process.
 
     The first call for a PyTorch installation compiles the backend. If it cannot, it warns and leaves
@@ -39,6 +44,8 @@ def install(*, max_pool_size: int | str | None = None, overflow_size: int | str 
     `max_pool_size` limits each device's pool, in bytes or as a percentage such as "80%". 0 is no limit, and
     None leaves it as it is. `overflow_size` is given in the same way: the most host memory that may stand in
     for each device's when an allocation would otherwise fail. 0 is none.
+    `checks` finds overruns, uses after free and leaks: see `cupool.check`. "all" covers every byte of large
+    blocks too. False leaves it as it is.
     Raises `RuntimeError` if PyTorch has already started CUDA. Does not start it.
     """
     global _settled
@@ -51,6 +58,8 @@ def install(*, max_pool_size: int | str | None = None, overflow_size: int | str 
             f"cupool: PyTorch {torch.__version__} was built without CUDA: install a CUDA build"
         )
     with _lock:
+        if _checks.switch_on(checks):
+            _checks.watch_for_streams(torch.cuda.Stream, "__new__", lambda _, stream: int(stream.cuda_stream))
         _frameworks.set_sizes(max_pool_size, overflow_size)
         if _settled:
             return
@@ -60,6 +69,7 @@ def install(*, max_pool_size: int | str | None = None, overflow_size: int | str 
             backend = _torch_build.load(_torch_build.Target.of(torch))
         except _torch_build.UnavailableError as reason:
             limit = ", which max_pool_size does not limit" if max_pool_size else ""
+            limit += ", and nothing is checked" if checks else ""
             warnings.warn(
                 f"cupool: PyTorch keeps its own allocator{limit}. There is no backend, because {reason}.",
                 RuntimeWarning,

@@ -22,8 +22,7 @@ inline block& hold_live_block(cache_core& cache, const void* pointer, std::size_
       return *item;
     }
   }
-  throw std::invalid_argument{"cupool: " + (bytes > 1 ? std::to_string(bytes) + " bytes at " : "") +
-                              readable_address(pointer) + " is not inside a live block of this pool"};
+  refuse_outside_block(pointer, bytes);
 }
 
 /// A hold on the live block around a pointer, for a scope inside one that has the pool's mutex.
@@ -42,6 +41,21 @@ inline void record_use(cache_core& cache, const void* pointer, CUstream stream) 
   pool_lock lock{cache};
   const scoped_hold held{cache, pointer};
   stream_follower{lock, held.item}.follow(stream);
+}
+
+/// See `block_cache::has_other_users`.
+inline bool has_other_users(cache_core& cache, const void* pointer,
+                            unsigned long long stream_id) CUPOOL_UNLOCKED {
+  const relaxed_capture relaxed;
+  const pool_guard guard{cache};
+  cache.graphs.collect();
+  cache.heaps.catch_up(SIZE_MAX);
+  const scoped_hold held{cache, pointer};
+  stream_heap& owner = owner_of(held.item);
+  poll_fences(owner);
+  const heap_lock lock{owner};
+  // A use on its heap's own stream leaves only a stamp.
+  return held.item.hold_count != 1 || (owner.stream_id != stream_id && !owner.has_finished_with(held.item));
 }
 
 }  // namespace detail

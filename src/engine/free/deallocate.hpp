@@ -23,12 +23,12 @@ struct free_parts {
   shedder& shedding;
 };
 
-/// The block is withheld, and this has one hold of its own on it.
+/// This has one hold of its own on the block, which for either kind of `run` is withheld.
 class ordered_free {
  public:
   ordered_free(pool_lock& lock, const free_parts& parts, block& item) noexcept
       : lock_{lock}, parts_{parts}, cache_{lock.cache}, item_{item}, follower_{lock, item} {
-    CUPOOL_ASSERT(item.state == block::status::withheld);
+    CUPOOL_ASSERT(item.state != block::status::free);
   }
 
   /// The handle is null for a synchronous free.
@@ -72,6 +72,13 @@ class ordered_free {
       owner.blocks().stamp(item_);
     });
     drop_hold(item_);
+  }
+
+  void follow_recorded_streams(bool in_capture) noexcept CUPOOL_LOCKED {
+    parts_.recorded.take(item_, [&](const recorded_streams::entry& other) CUPOOL_LOCKED {
+      std::optional<bool> contested;  // A second try need not watch again.
+      persevere([&]() CUPOOL_LOCKED { follow_recorded(other, in_capture, contested); });
+    });
   }
 
   [[nodiscard]] bool in_host_function() const noexcept { return in_host_function_; }
@@ -135,13 +142,6 @@ class ordered_free {
     add_hold(item_);  // For good: a graph may use the block, and nothing will say when that graph is gone.
   }
 
-  void follow_recorded_streams(bool in_capture) noexcept CUPOOL_LOCKED {
-    parts_.recorded.take(item_, [&](const recorded_streams::entry& other) CUPOOL_LOCKED {
-      std::optional<bool> contested;  // A second try need not watch again.
-      persevere([&]() CUPOOL_LOCKED { follow_recorded(other, in_capture, contested); });
-    });
-  }
-
   void follow_recorded(const recorded_streams::entry& other, bool in_capture,
                        std::optional<bool>& contested) CUPOOL_LOCKED {
     const bool has_context = other.context.handle != nullptr;
@@ -195,6 +195,12 @@ inline std::optional<complaint> free_loosely_at(const free_parts& parts, unsigne
   if (const complaint* const problem = std::get_if<complaint>(&begun)) return *problem;
   ordered_free{lock, parts, **std::get_if<block*>(&begun)}.run_loosely(stream_id);
   return std::nullopt;
+}
+
+inline void hold_for_recorded_streams(const free_parts& parts, const void* pointer) CUPOOL_UNLOCKED {
+  pool_lock lock{parts.cache};
+  const scoped_hold held{parts.cache, pointer};
+  ordered_free{lock, parts, held.item}.follow_recorded_streams(/*in_capture=*/false);
 }
 
 inline std::optional<complaint> free_block_at(const free_parts& parts, given_stream stream,

@@ -9,10 +9,12 @@
 CUPOOL_BEGIN_NAMESPACE
 
 struct invalid_free;
+struct memory_fault;
 
 namespace detail {
 
 struct allocation_observer;
+struct exit_observer;
 class scope_table;
 struct stream_queries;
 
@@ -24,6 +26,8 @@ struct process_state {
   const stream_queries* streams = nullptr;  ///< Set before the first pool is made.
   std::atomic<allocation_observer*> observer{nullptr};
   std::atomic<void (*)(const invalid_free&)> invalid_free_handler{nullptr};
+  std::atomic<void (*)(const memory_fault&)> memory_fault_handler{nullptr};
+  std::atomic<exit_observer*> at_exit{nullptr};
   std::atomic<scope_table*> scopes{nullptr};  ///< Set before the first scope is made.
   std::atomic<std::uint64_t> pools{0};        ///< How many have been made.
   std::atomic<bool> watched{false};           ///< For exit and fork.

@@ -40,5 +40,10 @@ inline std::string readable_address(const void* address) {
   throw std::invalid_argument{"cupool: cannot " + action + ": " + reason};
 }
 
+[[noreturn]] inline void refuse_outside_block(const void* pointer, std::size_t bytes) {
+  throw std::invalid_argument{"cupool: " + (bytes > 1 ? std::to_string(bytes) + " bytes at " : "") +
+                              readable_address(pointer) + " is not inside a live block of this pool"};
+}
+
 }  // namespace detail
 CUPOOL_END_NAMESPACE

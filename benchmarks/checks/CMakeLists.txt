@@ -1,0 +1,1 @@
+cupool_add_executable(planted_bugs SOURCES bugs.cu)

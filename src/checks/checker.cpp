@@ -1,0 +1,315 @@
+// A checker's allocations and frees, and the facade's way into the rest.
+
+#include "checker.hpp"
+
+#include "../driver/capture_gate.hpp"
+#include "hub.hpp"
+
+CUPOOL_BEGIN_NAMESPACE
+namespace detail {
+
+checker::checker(block_keeper& keeper, service_context& service, const check_settings& settings)
+    : state_{std::make_unique<checker_state>(keeper, service, settings)} {
+  process_wide<stack_reader>();
+  hub().add(*state_);
+}
+
+checker::~checker() { hub().remove(*state_); }
+
+const check_settings& checker::settings() const noexcept { return state_->settings; }
+
+/// Sets the block's guard and addresses. False if there is no room.
+inline bool take_memory(checker_state& checks, passage& steps, const std::optional<venue>& here,
+                        const checked_request& wanted, const checker::taker& take, checked_block& block) {
+  const bool fits_guards = wanted.bytes <= largest_request / 2 && wanted.alignment <= largest_request / 4;
+  block.guard = here && fits_guards ? guard_for(wanted.bytes) : 0;
+  std::size_t front =
+      block.guard != 0 && checks.settings.guards_fronts ? std::max(block.guard, wanted.alignment) : 0;
+  const auto take_all = [&](waiting for_room) { return take(front + wanted.bytes + block.guard, for_room); };
+  void* base = take_all(waiting::forbidden);
+  if (base == nullptr) {
+    steps.dismiss_all(here);
+    // The last block that a limit has room for goes without guards.
+    if (!checks.keeper.has_room_for(front + wanted.bytes + block.guard)) front = block.guard = 0;
+    base = take_all(wanted.for_room);
+  }
+  block.base = reinterpret_cast<std::uintptr_t>(base);
+  block.address = block.base + front;
+  return base != nullptr;
+}
+
+void* checker::allocate(const checked_request& wanted, const taker& take) {
+  checker_state& checks = *state_;
+  const auto block = std::make_shared<checked_block>();
+  process_wide<stack_reader>().read(block->allocated_by);
+  block->bytes = wanted.bytes;
+  block->stream = wanted.stream;
+  block->tag = wanted.tag;
+  block->scope = label_of(wanted.tag);
+  hub().note_stream(wanted.stream, checks.service.device());
+
+  const std::shared_ptr<launch_log> log = checks.log();
+  // To a thread with no context, a default stream's block is usable on every stream.
+  const bool is_for_all = is_default_stream(wanted.stream) && current_context().handle == nullptr;
+  std::optional<venue> here;
+  if (checks.keeper.is_reachable()) here = checks.locate(*log, is_for_all ? nullptr : wanted.stream);
+  passage steps{checks, *log};
+  block->lane = here ? here->id : no_stream_id;
+  if (here) steps.admit(*here, *block, nullptr);
+  if (!take_memory(checks, steps, here, wanted, take, *block)) return nullptr;
+  try {
+    if (block->guard != 0) {
+      sweep_plan plan;
+      plan.fill(block->guards());
+      plan.fill(block->body(checks.settings.of_large_blocks));
+      block->armed = checks.run(*log, *here, plan);
+    }
+    const mutex_lock lock{checks.lock};
+    checks.blocks.add_live(block);
+  } catch (...) {
+    checks.keeper.release(here ? here->handle : wanted.stream, block->outer_pointer());
+    throw;
+  }
+  checks.report_findings(*log);
+  return block->pointer();
+}
+
+/// Gives a block that the keeper may have moved a new record. Earlier launches keep the old one.
+inline void enter_resized(checker_state& checks, launch_log& log, const venue& here, const block_ptr& block,
+                          void* base, std::size_t bytes) {
+  const std::size_t old_bytes = std::exchange(block->bytes, bytes);
+  block->address += reinterpret_cast<std::uintptr_t>(base) - block->base;
+  block->base = reinterpret_cast<std::uintptr_t>(base);
+  if (block->armed && bytes != old_bytes) {
+    try {
+      sweep_plan plan;
+      plan.fill(block->guards());
+      if (bytes > old_bytes) plan.fill(block->body(checks.settings.of_large_blocks, old_bytes));
+      block->armed = checks.run(log, here, plan);
+    } catch (const cuda_error&) {
+      block->last_launch = std::exchange(block->armed, std::nullopt);
+    }
+  }
+  const mutex_lock lock{checks.lock};
+  checks.blocks.add_live(block);
+}
+
+bool checker::resize(CUstream stream, void*& pointer, std::size_t bytes, const resizer& change) {
+  checker_state& checks = *state_;
+  const std::shared_ptr<launch_log> log = checks.log();
+  const std::optional<venue> here = checks.locate(*log, stream);
+  mutex_lock lock{checks.lock};
+  const block_ptr old = checks.blocks.live_at(pointer);
+  if (!here || !old || !passage{checks, *log}.is_ordered(*old, here->id)) return false;
+  // Its new guard could lie where they read.
+  if (old->has_borrowers && checks.keeper.is_held(old->outer_pointer(), here->id)) return false;
+  const auto block = std::make_shared<checked_block>(*old);
+  // Another thread can get its old addresses before this has the new ones.
+  checks.blocks.mark_freed(*old);
+  checks.blocks.remove(*old);
+  lock.unlock();
+
+  void* base = block->outer_pointer();
+  const auto enter = [&](std::size_t size) {
+    enter_resized(checks, *log, *here, block, base, size);
+    pointer = block->pointer();
+  };
+  bool is_done = false;
+  try {
+    if (old->armed) {
+      sweep_plan plan;
+      plan.verify(old->guards(), old);
+      block->armed = checks.run(*log, *here, plan);
+    }
+    is_done = change(base, block->outer_bytes() - block->bytes + bytes);
+  } catch (...) {
+    enter(old->bytes);
+    throw;
+  }
+  enter(is_done ? bytes : old->bytes);
+  return is_done;
+}
+
+void* checker::note_free(const void* pointer) noexcept {
+  checker_state& checks = *state_;
+  mutex_lock lock{checks.lock};
+  const block_ptr block = checks.blocks.live_at(pointer);
+  if (!block) return nullptr;
+  if (std::exchange(block->is_given_up, true)) return block->outer_pointer();
+  lock.unlock();
+  call_stack stack;
+  process_wide<stack_reader>().read(stack);
+  lock.lock();
+  block->freed_by = stack;
+  return block->outer_pointer();
+}
+
+/// Null unless a live block starts there. With no stream, the free counts as one on the block's own.
+inline block_ptr begin_checked_free(checker_state& checks, const void* pointer,
+                                    std::optional<CUstream> stream) noexcept {
+  const mutex_lock lock{checks.lock};
+  block_ptr block = checks.blocks.live_at(pointer);
+  if (!block) return nullptr;
+  checks.blocks.mark_freed(*block);
+  block->is_in_hand = true;
+  block->is_loose = !stream;
+  block->free_stream = stream.value_or(block->stream);
+  if (block->tag != block_tag::none) note_tagged_free(block->tag, block_ledger::counted_size(*block));
+  return block;
+}
+
+/// What a free can have: it goes on without the driver, as it must in a host function.
+struct free_site {
+  std::shared_ptr<launch_log> log;
+  std::optional<venue> here{};
+
+  free_site(checker_state& checks, CUstream stream) noexcept : log{checks.last_log()} {
+    try {
+      log = checks.log();
+      here = checks.locate(*log, stream);
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    }
+  }
+};
+
+bool checker::free(CUstream stream, void* pointer) noexcept {
+  checker_state& checks = *state_;
+  note_free(pointer);
+  const auto [log, here] = free_site{checks, stream};
+  const block_ptr block = begin_checked_free(checks, pointer, stream);
+  if (!block) return false;
+  passage steps{checks, *log};
+  if (!block->armed || (!here && stream != nullptr)) {
+    steps.pass_on(*block, stream, here ? here->id : no_stream_id);
+    return true;
+  }
+  if (block->has_borrowers) checks.keeper.hold_for_recorded_streams(block->outer_pointer());
+  block->lane = here ? here->id : log->kit().service().id;
+  here ? steps.admit(*here, *block, block) : steps.park(block);
+  if (here) checks.report_findings(*log);
+  return true;
+}
+
+/// Says whether it did. That is safe only while no other stream can be using the block.
+inline bool try_to_poison_at_once(checker_state& checks, launch_log& log, const block_ptr& block) noexcept
+    try {
+  if (hub().has_other_streams || log.kit().context.destroyed()) return false;
+  const context_guard guard{log.kit().context.handle};
+  const std::optional<venue> here = checks.locate(log, CU_STREAM_LEGACY);
+  if (!here || here->id != block->lane) return false;
+  passage{checks, log}.admit(*here, *block, block);
+  checks.report_findings(log);
+  return true;
+} catch (const std::exception&) {
+  return false;
+}
+
+bool checker::free_loosely(std::optional<unsigned long long> stream_id, void* pointer) noexcept {
+  checker_state& checks = *state_;
+  note_free(pointer);
+  const block_ptr block = begin_checked_free(checks, pointer, std::nullopt);
+  if (!block) return false;
+  const std::shared_ptr<launch_log> log = checks.last_log();
+  passage steps{checks, *log};
+  block->lane = stream_id.value_or(block->lane);
+  if (!block->armed || block->lane == no_stream_id) return steps.pass_on(*block, nullptr, block->lane), true;
+  if (block->has_borrowers) checks.keeper.hold_for_recorded_streams(block->outer_pointer());
+  if (!try_to_poison_at_once(checks, *log, block)) steps.park(block);
+  return true;
+}
+
+void checker::note_loan(const void* pointer, std::size_t bytes) {
+  hub().has_other_streams = true;
+  const mutex_lock lock{state_->lock};
+  const block_ptr block = state_->blocks.live_around(pointer);
+  if (!block ||
+      bytes > block->address + block_ledger::counted_size(*block) - reinterpret_cast<std::uintptr_t>(pointer))
+    refuse_outside_block(pointer, bytes);
+  block->has_borrowers = true;
+}
+
+const void* checker::live_block_around(const void* pointer) const {
+  const mutex_lock lock{state_->lock};
+  const block_ptr block = state_->blocks.live_around(pointer);
+  return block ? block->pointer() : nullptr;
+}
+
+void checker::amend(pool_statistics& figures) const {
+  const mutex_lock lock{state_->lock};
+  state_->blocks.amend(figures);
+}
+
+void checker::amend(pool_snapshot& snapshot) const {
+  const mutex_lock lock{state_->lock};
+  for (segment_info& segment : snapshot.segments) state_->blocks.amend(segment);
+}
+
+void checker::reset_peak() {
+  const mutex_lock lock{state_->lock};
+  state_->blocks.reset_peak();
+}
+
+std::vector<memory_fault> checker::examine() {
+  examine_all(*state_);
+  return state_->claim_faults();
+}
+
+inline bool has_loose_blocks(checker_state& checks) {
+  const mutex_lock lock{checks.lock};
+  const block_ledger::block_map& all = checks.blocks.all();
+  return std::any_of(all.begin(), all.end(), [](auto& entry) { return entry.second->is_loose; });
+}
+
+void checker::give_way(waiting for_devices) noexcept try {
+  checker_state& checks = *state_;
+  const std::shared_ptr<launch_log> log = checks.log();
+  if (for_devices == waiting::allowed && has_loose_blocks(checks)) {
+    if (const between_captures pass; pass) wait_for_all_writers();
+  }
+  passage{checks, *log}.dismiss_all(std::nullopt);
+  checks.report_findings(*log);
+} catch (
+    const std::exception&) {  // NOLINT(bugprone-empty-catch): the caller's own calls will show a failing GPU.
+}
+
+void checker::suspend() {
+  examine_all(*state_);
+  disarm_all(*state_);
+}
+
+void checker::resume() noexcept try {
+  rearm_all(*state_);
+} catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the blocks stay unchecked.
+}
+
+void checker::end() noexcept {
+  checker_state& checks = *state_;
+  const std::shared_ptr<launch_log> log = checks.last_log();
+  if (checks.settings.ends_with_context && !log->kit().context.surely_alive()) {
+    const mutex_lock lock{checks.lock};
+    checks.blocks.clear();
+  } else {
+    give_way(waiting::forbidden);
+  }
+  hub().report_leaks(checks);
+}
+
+bool checker::has_ended(waiting for_launches) noexcept try {
+  const std::shared_ptr<launch_log> log = state_->last_log();
+  const bool is_over = log->kit().context.destroyed() || log->poll() ||
+                       (for_launches == waiting::allowed && (wait_for_all_writers(), log->poll()));
+  log->salvage();
+  state_->report_findings(*log);
+  return is_over;
+} catch (const std::exception&) {
+  return false;
+}
+
+void expect_other_streams() noexcept { hub().has_other_streams = true; }
+
+void set_expected_leaks(bool (*is_expected)(const memory_fault&)) noexcept {
+  hub().is_expected_leak = is_expected;
+}
+
+}  // namespace detail
+CUPOOL_END_NAMESPACE

@@ -1,0 +1,114 @@
+// Checks on machines and at sizes that only the simulator has.
+#include <core/checked_stage.hpp>
+#include <core/simulated.hpp>
+
+using namespace cupool;
+using namespace cupool::test;
+
+TEST_CASE("a pool without checks loads no kernel and launches none") {
+  checked_machine machine;
+  const subject pool{{kind::device, true}};
+  pool.free(cpu, pool.allocate(cpu, KiB));
+  CHECK(pool.pool().check());
+  CHECK(machine.calls("cuLibraryLoadData") + machine.calls("cuLaunchKernel") +
+            machine.calls("cuMemFree_v2") ==
+        0);
+}
+
+TEST_CASE("an allocation and a free take one launch each, and the quarantine stays within its size") {
+  const expected_faults faults;
+  checked_machine machine;
+  const subject pool{on_pages, with_checks()};
+  CUstream stream = machine.create_stream();
+  machine.keep_busy(stream, 1'000'000);
+  for (std::size_t i = 0; i < 3000; ++i)
+    pool.free(stream, pool.allocate(stream, i % 2 == 0 ? 100 : 30 * MiB));
+  CHECK(machine.calls("cuLaunchKernel") == 6000);
+  CHECK(pool.statistics().peak_reserved_bytes <= 384 * MiB);
+}
+
+TEST_CASE("short-lived streams leave no more than the quarantine's size, and no events") {
+  const expected_faults faults;
+  checked_machine machine;
+  const subject pool{on_pages, with_checks()};
+  for (int i = 0; i < 2000; ++i) {
+    CUstream stream = machine.create_stream();
+    pool.free(stream, pool.allocate(stream, 16 * MiB));
+    machine.destroy_stream(stream);
+    machine.advance(1);
+  }
+  CHECK(pool.statistics().peak_reserved_bytes <= 1280 * MiB);
+  const simulator::census now = machine.count();
+  CHECK(now.events <= 2000);
+  CHECK(now.streams <= 8);
+}
+
+TEST_CASE("on a full card, the quarantine gives way to its own pool and to another") {
+  const expected_faults faults;
+  simulator::machine_description description;
+  description.gpus[0].memory = 1024 * MiB;
+  checked_machine machine{description};
+  const subject pool{{kind::device, true, GENERATE(backing::driver_pool, backing::pages)}, with_checks()};
+  const subject asking = GENERATE(true, false) ? pool : subject{on_pages};
+  CUstream stream = machine.create_stream(), other = machine.create_stream();
+  machine.keep_busy(stream, 100);
+  pool.free(stream, pool.allocate(stream, 800 * MiB));
+  asking.free(other, asking.allocate(other, 800 * MiB));
+}
+
+TEST_CASE("checks launch nothing on memory that the GPU cannot or must not touch") {
+  const expected_faults faults;
+  simulator::machine_description description = with_gpus(2);
+  description.gpus[0].concurrent_managed_access = false;
+  checked_machine machine{description};
+  const auto launches_for = [&](const subject& pool, CUstream stream) {
+    const std::uint64_t before = machine.calls("cuLaunchKernel");
+    pool.free(stream, pool.allocate(stream, KiB));
+    return machine.calls("cuLaunchKernel") - before;
+  };
+  CHECK(launches_for(subject{{kind::managed, true, backing::plain}, with_checks()}, cpu) == 0);
+  const subject on_device{{kind::device, true}, with_checks()};
+  machine.set_device(1);
+  CHECK(launches_for(on_device, machine.create_stream()) == 0);
+  machine.set_device(0);
+  const subject pinned{{kind::pinned, true, backing::driver_pool}, with_checks()};
+  void* const older = pinned.allocate(cpu, KiB);
+  pinned.pool().disable_access_from(0);
+  const std::uint64_t before = machine.calls("cuLaunchKernel");
+  pinned.free(cpu, older);
+  CHECK(launches_for(pinned, cpu) + machine.calls("cuLaunchKernel") == before);
+  pinned.pool().enable_access_from(0);
+  CHECK(launches_for(pinned, cpu) == 2);
+}
+
+TEST_CASE("checks go on after a device reset, and forget the blocks that it has destroyed") {
+  const expected_faults faults;
+  checked_machine machine;
+  const subject pool{{kind::device, true, backing::driver_pool}, with_checks()};
+  void* const survivor = pool.allocate(cpu, 100);
+  {
+    const subject plain{on_plain, with_checks()};
+    static_cast<void>(plain.allocate(cpu, 100));
+    plain.free(cpu, plain.allocate(cpu, 100));
+    machine.reset_device(0);
+    machine.set_device(0);
+  }
+  CUstream stream = machine.create_stream();
+  machine.write(stream, survivor, 101, 1);
+  pool.free(stream, survivor);
+  CHECK(faults.found_by_check(pool).pointer == survivor);
+}
+
+TEST_CASE("what checks have found before a kernel's crash is still reported") {
+  const expected_faults faults;
+  simulator::machine machine;
+  const subject pool{{kind::device, true}, with_checks()};
+  CUstream stream = machine.create_stream();
+  void* const block = pool.allocate(stream, 100);
+  machine.keep_busy(stream, 100);
+  machine.write(stream, block, 101, 1);
+  pool.free(stream, block);
+  machine.raise_sticky_error();
+  CHECK_THROWS_AS(pool.pool().check(), cuda_error);
+  CHECK(faults.only().pointer == block);
+}
