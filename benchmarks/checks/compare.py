@@ -167,9 +167,9 @@ def main():
     parser.add_argument("what", choices=["bugs", "programs", "training"])
     parser.add_argument("--bin", type=Path, default=Path("build/release/bin"), help="default: %(default)s")
     parser.add_argument("--backing", choices=["driver_pool", "pages", "plain"], default="driver_pool")
-    parser.add_argument("--no-sanitizer", action="store_true")
+    parser.add_argument("--without", action="append", default=[], choices=["every byte", *SANITIZER])
     options = parser.parse_args()
-    tools = [*SETTINGS, *([] if options.no_sanitizer else SANITIZER)]
+    tools = [tool for tool in (*SETTINGS, *SANITIZER) if tool not in options.without]
     if options.what == "bugs":
         compare_bugs(options.bin, tools)
     elif options.what == "training":

@@ -25,6 +25,11 @@ class block_ledger {
     return like.is_small() ? small_ : large_;
   }
 
+  /// Needs no lock.
+  [[nodiscard]] bool has_unpoisoned() const noexcept {
+    return small_.has_unpoisoned() || large_.has_unpoisoned();
+  }
+
   block_list empty_quarantines() {
     block_list leaving;
     large_.take_all(leaving);
@@ -88,7 +93,7 @@ class block_ledger {
     const auto add = [&](block_info part) {
       if (part.state == block_state::free && !parts.empty() && parts.back().state == block_state::free) {
         parts.back().size += part.size;
-      } else if (part.size != 0 && (lists_gaps || part.state != block_state::free)) {
+      } else if (part.size != 0) {
         parts.push_back(std::move(part));
       }
     };
@@ -101,11 +106,12 @@ class block_ledger {
         add({outer.address, outer.size, block_state::pending, outer.stream});
       } else {
         const std::size_t front = block.address - block.base, size = counted_size(block);
-        add({outer.address, front, block_state::free, outer.stream});
+        if (lists_gaps) add({outer.address, front, block_state::free, outer.stream});
         add({block.pointer(), size, block_state::live, outer.stream, block.scope,
              std::min(outer.host_bytes, size)});
-        add({reinterpret_cast<void*>(block.address + size), outer.size - front - size, block_state::free,
-             outer.stream});
+        if (lists_gaps)
+          add({reinterpret_cast<void*>(block.address + size), outer.size - front - size, block_state::free,
+               outer.stream});
       }
     }
     segment.blocks = std::move(parts);

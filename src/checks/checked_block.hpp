@@ -50,8 +50,9 @@ struct checked_block : block_origin {
   std::size_t guard = 0;  ///< Zero if no kernel touches the block, so that only a leak is found.
   block_tag tag = block_tag::none;
   bool is_live = true;
-  bool is_given_up = false;  ///< Its free has begun, or its leak was reported.
-  bool is_loose = false;     ///< Of its free.
+  bool is_given_up = false;  ///< Its free has begun.
+  bool is_known_leak = false;
+  bool is_loose = false;  ///< Of its free.
   /// One thread works on it with no lock, and no other looks at the fields below.
   bool is_in_hand = false;
 
@@ -74,7 +75,7 @@ struct checked_block : block_origin {
 
   /// Its bytes from `offset` on. A sample has the first and the last of them.
   [[nodiscard]] sweep body(coverage how, std::size_t offset = 0) const noexcept {
-    constexpr std::size_t largest_whole = 2 * mebibyte, window = 32 * kibibyte;
+    constexpr std::size_t largest_whole = mebibyte, window = 8 * kibibyte;
     constexpr std::uint32_t windows = 32;
     const std::size_t size = bytes - offset;
     if (how == coverage::every_byte || size <= largest_whole)

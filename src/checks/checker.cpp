@@ -41,19 +41,20 @@ inline bool take_memory(checker_state& checks, passage& steps, const std::option
 void* checker::allocate(const checked_request& wanted, const taker& take) {
   checker_state& checks = *state_;
   const auto block = std::make_shared<checked_block>();
-  process_wide<stack_reader>().read(block->allocated_by);
+  block->allocated_by = read_stack();
   block->bytes = wanted.bytes;
   block->stream = wanted.stream;
   block->tag = wanted.tag;
   block->scope = label_of(wanted.tag);
   hub().note_stream(wanted.stream, checks.service.device());
 
-  const std::shared_ptr<launch_log> log = checks.log();
   // To a thread with no context, a default stream's block is usable on every stream.
-  const bool is_for_all = is_default_stream(wanted.stream) && current_context().handle == nullptr;
+  const bool is_for_all = is_default_stream(wanted.stream) &&
+                          !is_current_context(checks.last_log().kit().context.handle) &&
+                          current_context().handle == nullptr;
   std::optional<venue> here;
-  if (checks.keeper.is_reachable()) here = checks.locate(*log, is_for_all ? nullptr : wanted.stream);
-  passage steps{checks, *log};
+  if (checks.keeper.is_reachable()) here = checks.locate(is_for_all ? nullptr : wanted.stream);
+  passage steps{checks};
   block->lane = here ? here->id : no_stream_id;
   if (here) steps.admit(*here, *block, nullptr);
   if (!take_memory(checks, steps, here, wanted, take, *block)) return nullptr;
@@ -62,7 +63,7 @@ void* checker::allocate(const checked_request& wanted, const taker& take) {
       sweep_plan plan;
       plan.fill(block->guards());
       plan.fill(block->body(checks.settings.of_large_blocks));
-      block->armed = checks.run(*log, *here, plan);
+      block->armed = checks.run(*here, plan);
     }
     const mutex_lock lock{checks.lock};
     checks.blocks.add_live(block);
@@ -70,13 +71,13 @@ void* checker::allocate(const checked_request& wanted, const taker& take) {
     checks.keeper.release(here ? here->handle : wanted.stream, block->outer_pointer());
     throw;
   }
-  checks.report_findings(*log);
+  checks.report_findings();
   return block->pointer();
 }
 
 /// Gives a block that the keeper may have moved a new record. Earlier launches keep the old one.
-inline void enter_resized(checker_state& checks, launch_log& log, const venue& here, const block_ptr& block,
-                          void* base, std::size_t bytes) {
+inline void enter_resized(checker_state& checks, const venue& here, const block_ptr& block, void* base,
+                          std::size_t bytes) {
   const std::size_t old_bytes = std::exchange(block->bytes, bytes);
   block->address += reinterpret_cast<std::uintptr_t>(base) - block->base;
   block->base = reinterpret_cast<std::uintptr_t>(base);
@@ -85,7 +86,7 @@ inline void enter_resized(checker_state& checks, launch_log& log, const venue& h
       sweep_plan plan;
       plan.fill(block->guards());
       if (bytes > old_bytes) plan.fill(block->body(checks.settings.of_large_blocks, old_bytes));
-      block->armed = checks.run(log, here, plan);
+      block->armed = checks.run(here, plan);
     } catch (const cuda_error&) {
       block->last_launch = std::exchange(block->armed, std::nullopt);
     }
@@ -96,11 +97,10 @@ inline void enter_resized(checker_state& checks, launch_log& log, const venue& h
 
 bool checker::resize(CUstream stream, void*& pointer, std::size_t bytes, const resizer& change) {
   checker_state& checks = *state_;
-  const std::shared_ptr<launch_log> log = checks.log();
-  const std::optional<venue> here = checks.locate(*log, stream);
+  const std::optional<venue> here = checks.locate(stream);
   mutex_lock lock{checks.lock};
   const block_ptr old = checks.blocks.live_at(pointer);
-  if (!here || !old || !passage{checks, *log}.is_ordered(*old, here->id)) return false;
+  if (!here || !old || !passage{checks}.is_ordered(*old, here->id)) return false;
   // Its new guard could lie where they read.
   if (old->has_borrowers && checks.keeper.is_held(old->outer_pointer(), here->id)) return false;
   const auto block = std::make_shared<checked_block>(*old);
@@ -111,7 +111,7 @@ bool checker::resize(CUstream stream, void*& pointer, std::size_t bytes, const r
 
   void* base = block->outer_pointer();
   const auto enter = [&](std::size_t size) {
-    enter_resized(checks, *log, *here, block, base, size);
+    enter_resized(checks, *here, block, base, size);
     pointer = block->pointer();
   };
   bool is_done = false;
@@ -119,7 +119,7 @@ bool checker::resize(CUstream stream, void*& pointer, std::size_t bytes, const r
     if (old->armed) {
       sweep_plan plan;
       plan.verify(old->guards(), old);
-      block->armed = checks.run(*log, *here, plan);
+      block->armed = checks.run(*here, plan);
     }
     is_done = change(base, block->outer_bytes() - block->bytes + bytes);
   } catch (...) {
@@ -132,24 +132,29 @@ bool checker::resize(CUstream stream, void*& pointer, std::size_t bytes, const r
 
 void* checker::note_free(const void* pointer) noexcept {
   checker_state& checks = *state_;
+  if (!checks.gets_notes.load(std::memory_order_relaxed)) checks.gets_notes = true;
   mutex_lock lock{checks.lock};
   const block_ptr block = checks.blocks.live_at(pointer);
   if (!block) return nullptr;
   if (std::exchange(block->is_given_up, true)) return block->outer_pointer();
   lock.unlock();
-  call_stack stack;
-  process_wide<stack_reader>().read(stack);
+  const call_stack stack = read_stack();
   lock.lock();
   block->freed_by = stack;
   return block->outer_pointer();
 }
 
 /// Null unless a live block starts there. With no stream, the free counts as one on the block's own.
-inline block_ptr begin_checked_free(checker_state& checks, const void* pointer,
+inline block_ptr begin_checked_free(checker& self, checker_state& checks, const void* pointer,
                                     std::optional<CUstream> stream) noexcept {
+  // Where no free has been noted, taking the stack needs no look at the block first.
+  std::optional<call_stack> stack;
+  checks.gets_notes.load(std::memory_order_relaxed) ? void(self.note_free(pointer))
+                                                    : void(stack = read_stack());
   const mutex_lock lock{checks.lock};
   block_ptr block = checks.blocks.live_at(pointer);
   if (!block) return nullptr;
+  if (stack) block->freed_by = *stack;
   checks.blocks.mark_freed(*block);
   block->is_in_hand = true;
   block->is_loose = !stream;
@@ -158,63 +163,50 @@ inline block_ptr begin_checked_free(checker_state& checks, const void* pointer,
   return block;
 }
 
-/// What a free can have: it goes on without the driver, as it must in a host function.
-struct free_site {
-  std::shared_ptr<launch_log> log;
-  std::optional<venue> here{};
-
-  free_site(checker_state& checks, CUstream stream) noexcept : log{checks.last_log()} {
-    try {
-      log = checks.log();
-      here = checks.locate(*log, stream);
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
-    }
-  }
-};
+/// A free goes on without the driver, as it must in a host function.
+inline std::optional<venue> try_to_locate(checker_state& checks, CUstream stream) noexcept try {
+  return checks.locate(stream);
+} catch (const std::exception&) {
+  return std::nullopt;
+}
 
 bool checker::free(CUstream stream, void* pointer) noexcept {
   checker_state& checks = *state_;
-  note_free(pointer);
-  const auto [log, here] = free_site{checks, stream};
-  const block_ptr block = begin_checked_free(checks, pointer, stream);
+  const std::optional<venue> here = try_to_locate(checks, stream);
+  const block_ptr block = begin_checked_free(*this, checks, pointer, stream);
   if (!block) return false;
-  passage steps{checks, *log};
+  passage steps{checks};
   if (!block->armed || (!here && stream != nullptr)) {
     steps.pass_on(*block, stream, here ? here->id : no_stream_id);
     return true;
   }
   if (block->has_borrowers) checks.keeper.hold_for_recorded_streams(block->outer_pointer());
-  block->lane = here ? here->id : log->kit().service().id;
+  block->lane = here ? here->id : checks.last_log().kit().service().id;
   here ? steps.admit(*here, *block, block) : steps.park(block);
-  if (here) checks.report_findings(*log);
+  if (here) checks.report_findings();
   return true;
 }
 
 /// Says whether it did. That is safe only while no other stream can be using the block.
-inline bool try_to_poison_at_once(checker_state& checks, launch_log& log, const block_ptr& block) noexcept
-    try {
-  if (hub().has_other_streams || log.kit().context.destroyed()) return false;
-  const context_guard guard{log.kit().context.handle};
-  const std::optional<venue> here = checks.locate(log, CU_STREAM_LEGACY);
+inline bool try_to_poison_at_once(checker_state& checks, const block_ptr& block) noexcept {
+  // A thread that has no context, or another, has another legacy stream.
+  const std::optional<venue> here =
+      hub().has_other_streams ? std::nullopt : try_to_locate(checks, CU_STREAM_LEGACY);
   if (!here || here->id != block->lane) return false;
-  passage{checks, log}.admit(*here, *block, block);
-  checks.report_findings(log);
+  passage{checks}.admit(*here, *block, block);
+  checks.report_findings();
   return true;
-} catch (const std::exception&) {
-  return false;
 }
 
 bool checker::free_loosely(std::optional<unsigned long long> stream_id, void* pointer) noexcept {
   checker_state& checks = *state_;
-  note_free(pointer);
-  const block_ptr block = begin_checked_free(checks, pointer, std::nullopt);
+  const block_ptr block = begin_checked_free(*this, checks, pointer, std::nullopt);
   if (!block) return false;
-  const std::shared_ptr<launch_log> log = checks.last_log();
-  passage steps{checks, *log};
   block->lane = stream_id.value_or(block->lane);
-  if (!block->armed || block->lane == no_stream_id) return steps.pass_on(*block, nullptr, block->lane), true;
+  if (!block->armed || block->lane == no_stream_id)
+    return passage{checks}.pass_on(*block, nullptr, block->lane), true;
   if (block->has_borrowers) checks.keeper.hold_for_recorded_streams(block->outer_pointer());
-  if (!try_to_poison_at_once(checks, *log, block)) steps.park(block);
+  if (!try_to_poison_at_once(checks, block)) passage{checks}.park(block);
   return true;
 }
 
@@ -250,26 +242,30 @@ void checker::reset_peak() {
 }
 
 std::vector<memory_fault> checker::examine() {
+  require_driver_usable();
   examine_all(*state_);
   return state_->claim_faults();
 }
 
-inline bool has_loose_blocks(checker_state& checks) {
+template <class Test>
+bool has_block_that(checker_state& checks, Test test) {
   const mutex_lock lock{checks.lock};
   const block_ledger::block_map& all = checks.blocks.all();
-  return std::any_of(all.begin(), all.end(), [](auto& entry) { return entry.second->is_loose; });
+  return std::any_of(all.begin(), all.end(), [&](auto& entry) { return test(*entry.second); });
 }
 
+/// If it fails, the caller's own calls will show a failing GPU.
 void checker::give_way(waiting for_devices) noexcept try {
   checker_state& checks = *state_;
-  const std::shared_ptr<launch_log> log = checks.log();
-  if (for_devices == waiting::allowed && has_loose_blocks(checks)) {
+  if (!has_block_that(checks, [](const checked_block& block) { return !block.is_live; })) return;
+  checks.log();
+  if (for_devices == waiting::allowed &&
+      has_block_that(checks, [](const checked_block& block) { return block.is_loose; })) {
     if (const between_captures pass; pass) wait_for_all_writers();
   }
-  passage{checks, *log}.dismiss_all(std::nullopt);
-  checks.report_findings(*log);
-} catch (
-    const std::exception&) {  // NOLINT(bugprone-empty-catch): the caller's own calls will show a failing GPU.
+  passage{checks}.dismiss_all(std::nullopt);
+  checks.report_findings();
+} catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
 }
 
 void checker::suspend() {
@@ -284,31 +280,37 @@ void checker::resume() noexcept try {
 
 void checker::end() noexcept {
   checker_state& checks = *state_;
-  const std::shared_ptr<launch_log> log = checks.last_log();
-  if (checks.settings.ends_with_context && !log->kit().context.surely_alive()) {
+  if (checks.settings.ends_with_context && !checks.last_log().kit().context.surely_alive()) {
     const mutex_lock lock{checks.lock};
     checks.blocks.clear();
   } else {
     give_way(waiting::forbidden);
   }
-  hub().report_leaks(checks);
+  report_leaks(checks);
+}
+
+std::vector<memory_fault> checker::live_blocks() const {
+  return group_live_blocks(*state_, [](const checked_block&) { return true; });
 }
 
 bool checker::has_ended(waiting for_launches) noexcept try {
-  const std::shared_ptr<launch_log> log = state_->last_log();
-  const bool is_over = log->kit().context.destroyed() || log->poll() ||
-                       (for_launches == waiting::allowed && (wait_for_all_writers(), log->poll()));
-  log->salvage();
-  state_->report_findings(*log);
-  return is_over;
+  give_way(for_launches);
+  launch_log& log = state_->last_log();
+  const bool is_over = log.kit().context.destroyed() || log.poll() ||
+                       (for_launches == waiting::allowed && (wait_for_all_writers(), log.poll()));
+  log.salvage();
+  state_->report_findings();
+  return is_over && !has_block_that(*state_, [](const checked_block& block) { return !block.is_live; });
 } catch (const std::exception&) {
   return false;
 }
 
 void expect_other_streams() noexcept { hub().has_other_streams = true; }
 
-void set_expected_leaks(bool (*is_expected)(const memory_fault&)) noexcept {
-  hub().is_expected_leak = is_expected;
+bool awaits_its_free(const void* pointer) noexcept { return hub().awaits_its_free(pointer); }
+
+void set_expected_faults(bool (*is_expected)(const memory_fault&)) noexcept {
+  process_wide<fault_filter>().is_expected = is_expected;
 }
 
 }  // namespace detail

@@ -111,6 +111,9 @@ class checker {
   /// Waits for the devices, and verifies every block. Gives the first faults since the last such call.
   std::vector<memory_fault> examine();
 
+  /// As they would be reported if they were leaks.
+  [[nodiscard]] std::vector<memory_fault> live_blocks() const;
+
   /// Empties the quarantine. If it may, it waits for the devices where a loose block could not be verified
   /// otherwise.
   void give_way(waiting for_devices) noexcept;
@@ -131,8 +134,11 @@ class checker {
 /// From now on, a loose free's block may be in use on another stream.
 void expect_other_streams() noexcept;
 
-/// `is_expected` picks the blocks that a framework keeps for good, which are no leaks.
-void set_expected_leaks(bool (*is_expected)(const memory_fault& leak)) noexcept;
+/// Whether any checker has a block around it whose free has not begun.
+bool awaits_its_free(const void* pointer) noexcept;
+
+/// `is_expected` picks the faults that are a framework's own, and so get no report.
+void set_expected_faults(bool (*is_expected)(const memory_fault& fault)) noexcept;
 
 }  // namespace detail
 CUPOOL_END_NAMESPACE

@@ -22,9 +22,10 @@ struct checker_state {
   block_keeper& keeper;
   service_context& service;
   const check_settings settings;
+  std::atomic<bool> gets_notes{false};  ///< Of frees.
 
   /// It comes before the launch log's locks and the keeper's. Only `examine` launches while it has it.
-  mutable mutex lock;
+  alignas(64) mutable mutex lock;
   block_ledger blocks CUPOOL_GUARDED_BY(lock);
 
   checker_state(block_keeper& of, service_context& in, const check_settings& wanted)
@@ -32,48 +33,57 @@ struct checker_state {
         service{in},
         settings{wanted},
         blocks{wanted.quarantine_size},
-        log_{std::make_shared<launch_log>(process_wide<device_kits>().of(in))} {}
-
-  /// It may be from before a device reset. Makes no driver call.
-  std::shared_ptr<launch_log> last_log() const {
-    const mutex_lock held{lock};
-    return log_;
+        logs_{std::make_unique<launch_log>(process_wide<device_kits>().of(in))} {
+    log_ = logs_[0].get();
   }
 
-  std::shared_ptr<launch_log> log() CUPOOL_UNLOCKED {
-    const std::shared_ptr<launch_log> last = last_log();
-    if (!last->kit().context.destroyed()) return last;
-    last->salvage();
-    report_findings(*last);
-    auto made = std::make_shared<launch_log>(process_wide<device_kits>().of(service));
+  /// It may be from before a device reset. Makes no driver call.
+  [[nodiscard]] launch_log& last_log() const noexcept { return *log_.load(std::memory_order_acquire); }
+
+  launch_log& log() CUPOOL_UNLOCKED {
+    launch_log& last = last_log();
+    if (!last.kit().context.destroyed()) return last;
+    last.salvage();
+    report_findings();
+    auto made = std::make_unique<launch_log>(process_wide<device_kits>().of(service));
     const mutex_lock held{lock};
-    if (log_ != last) return log_;
+    if (log_ != &last) return *log_;
     if (settings.ends_with_context) blocks.clear();
-    return log_ = std::move(made);
+    logs_ = {std::move(made), std::move(logs_[0])};
+    return *(log_ = logs_[0].get());
   }
 
   /// Empty where a launch would do harm: in a capture, whose forks could no longer be joined, and in another
-  /// context, which may not reach the memory.
-  std::optional<venue> locate(const launch_log& in, CUstream stream) const CUPOOL_UNLOCKED {
+  /// context, which may not reach the memory. Otherwise `last_log` is that of the present context.
+  std::optional<venue> locate(CUstream stream) CUPOOL_UNLOCKED {
+    unsigned long long id = 0;
+    if (stream != nullptr && surely_not_capturing(stream) && try_get_id(stream, id) && last_log().knows(id))
+      return venue{{stream, id}, /*is_synchronous=*/false};
+    const device_kit& kit = log().kit();
+    if (stream == nullptr) return venue{kit.service(), /*is_synchronous=*/true};
     const driver_scope scope{service};
-    if (stream == nullptr) return venue{in.kit().service(), /*is_synchronous=*/true};
     if (scope.borrowed_context() && is_default_stream(stream)) return std::nullopt;
     const stream_identity found = identify(stream);
-    if (!found.eager() || regular_context_of(stream).id != in.kit().context.id) return std::nullopt;
+    if (!found.eager() || regular_context_of(stream).id != kit.context.id) return std::nullopt;
     return venue{{stream, found.id}, /*is_synchronous=*/false};
   }
 
-  launch_mark run(launch_log& in, const venue& here, const sweep_plan& plan) const CUPOOL_UNLOCKED {
-    const driver_scope scope{service};
-    const launch_mark mark = in.run(here, plan);
-    if (here.is_synchronous) in.await(mark);
+  launch_mark run(const venue& here, const sweep_plan& plan) const CUPOOL_UNLOCKED {
+    const launch_mark mark = last_log().run(here, plan);
+    if (here.is_synchronous) last_log().await(mark);
     return mark;
   }
 
+  /// It spares most allocations the lock.
+  [[nodiscard]] bool blocks_await_poison() const noexcept CUPOOL_UNANALYSED {
+    return blocks.has_unpoisoned();
+  }
+
   /// With no lock held.
-  void report_findings(launch_log& in) noexcept try {
-    for (const finding& found : in.take_findings()) {
+  void report_findings() noexcept try {
+    for (const finding& found : last_log().take_findings()) {
       const memory_fault fault = bad_write_to(copy_of(*found.block), found.address);
+      if (is_expected(fault)) continue;
       report(fault);
       const mutex_lock held{lock};
       if (unclaimed_.size() < most_unclaimed) unclaimed_.push_back(fault);
@@ -94,8 +104,10 @@ struct checker_state {
  private:
   static constexpr std::size_t most_unclaimed = 100;
 
-  std::shared_ptr<launch_log> log_ CUPOOL_GUARDED_BY(lock);
+  /// The second is from before the last reset. Another thread may not have noticed that yet.
+  std::array<std::unique_ptr<launch_log>, 2> logs_ CUPOOL_GUARDED_BY(lock);
   std::vector<memory_fault> unclaimed_ CUPOOL_GUARDED_BY(lock);
+  alignas(64) std::atomic<launch_log*> log_{nullptr};
 };
 
 }  // namespace detail

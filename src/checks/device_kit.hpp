@@ -14,15 +14,13 @@
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
 
-/// What one launch tells the CPU.
-struct result_row {
-  shared_word started;  ///< The number of the last launch that had the row.
-  std::array<shared_word, most_sweeps> first_bad;
-};
-
+/// What one launch needs until it is known to have ended. Its words are in pinned memory.
 struct launch_slot {
+  using result_words = std::array<shared_word, most_sweeps>;
+
   CUevent event;
-  result_row* results;
+  shared_word* started;  ///< The number of the last launch that had the slot.
+  result_words* results;
 };
 
 struct eager_stream {
@@ -103,6 +101,10 @@ class device_kit {
   std::uint64_t next_number() noexcept { return ++launches_; }
 
  private:
+  struct alignas(64) result_row {
+    launch_slot::result_words results;
+    shared_word started;
+  };
   struct follower {
     eager_stream stream;
     unsigned long long leader;
@@ -131,7 +133,8 @@ class device_kit {
       if (events_.size() == rows_.size() * rows_per_block) add_rows();
       if (spare_.capacity() <= events_.size()) spare_.reserve(2 * events_.size() + 1);
       events_.push_back(std::move(event));
-      spare_.push_back({events_.back().get(), reinterpret_cast<result_row*>(rows_.back().span().base) + row});
+      result_row& words = reinterpret_cast<result_row*>(rows_.back().span().base)[row];
+      spare_.push_back({events_.back().get(), &words.started, &words.results});
     }
   }
 
@@ -144,8 +147,8 @@ class device_kit {
 
   const int device_;
   eager_stream service_{};
-  std::atomic<std::uint64_t> launches_{0};
-  mutex mutex_;
+  alignas(64) std::atomic<std::uint64_t> launches_{0};
+  alignas(64) mutex mutex_;
   std::list<host_block> rows_ CUPOOL_GUARDED_BY(mutex_);
   std::vector<unique_event> events_ CUPOOL_GUARDED_BY(mutex_);
   std::vector<unique_stream> streams_ CUPOOL_GUARDED_BY(mutex_);

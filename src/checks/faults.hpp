@@ -51,6 +51,17 @@ inline std::vector<memory_fault> leaks_among(std::vector<block_origin> blocks) {
   return leaks;
 }
 
+struct fault_filter {
+  static constexpr const char* process_wide_name = "fault filter";
+
+  std::atomic<bool (*)(const memory_fault&)> is_expected{nullptr};
+};
+
+inline bool is_expected(const memory_fault& fault) {
+  const auto test = process_wide<fault_filter>().is_expected.load();
+  return test != nullptr && test(fault);
+}
+
 /// A bug in a loop would otherwise bury all else.
 struct printed_faults {
   static constexpr const char* process_wide_name = "printed faults";

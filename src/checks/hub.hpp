@@ -16,7 +16,6 @@ class check_hub final : public exit_observer {
 
   /// Until it is set, all the frameworks' work is on the legacy stream of one GPU.
   std::atomic<bool> has_other_streams{false};
-  std::atomic<bool (*)(const memory_fault&)> is_expected_leak{nullptr};
 
   void add(checker_state& checks) {
     const std::lock_guard lock{mutex_};
@@ -37,12 +36,14 @@ class check_hub final : public exit_observer {
       has_other_streams = true;
   }
 
-  void report_leaks(checker_state& checks) noexcept try {
-    const auto is_expected = is_expected_leak.load();
-    for (const memory_fault& leak : take_leaks(checks)) {
-      if (is_expected == nullptr || !is_expected(leak)) report(leak);
-    }
-  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
+  bool awaits_its_free(const void* pointer) noexcept {
+    bool is_found = false;
+    for_each([&](checker_state& checks) {
+      const mutex_lock lock{checks.lock};
+      const block_ptr block = checks.blocks.live_around(pointer);
+      is_found = is_found || (block && !block->is_given_up);
+    });
+    return is_found;
   }
 
   void before_exit() noexcept override {
@@ -57,7 +58,7 @@ class check_hub final : public exit_observer {
   }
 
   void after_globals() noexcept override {
-    for_each([&](checker_state& checks) { report_leaks(checks); });
+    for_each([](checker_state& checks) { report_leaks(checks); });
   }
 
   /// For tests.

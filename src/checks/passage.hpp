@@ -12,12 +12,13 @@ namespace detail {
 /// One call's work. It has no lock between its methods.
 class passage {
  public:
-  passage(checker_state& checks, launch_log& log) noexcept : checks_{checks}, log_{log} {}
+  explicit passage(checker_state& checks) noexcept : checks_{checks}, log_{checks.last_log()} {}
 
   /// Poisons `freed`, if there is one, and the lane's blocks of that size whose time has come. Then it keeps
   /// the quarantine to its budget.
   void admit(const venue& here, const checked_block& like, const block_ptr& freed) noexcept CUPOOL_UNLOCKED
       try {
+    if (!freed && !checks_.blocks_await_poison()) return;
     block_list incoming, leaving;
     {
       const mutex_lock lock{checks_.lock};
@@ -34,9 +35,10 @@ class passage {
       take_in_hand(leaving);
     }
     block_list elsewhere = split_off_unordered(here, leaving);
-    exchange(here, incoming, leaving);
+    if (!try_to_launch(here, incoming, leaving)) incoming.clear(), leaving.clear();
     {
       const mutex_lock lock{checks_.lock};
+      for (const block_ptr& block : leaving) checks_.blocks.remove(*block);
       quarantine& waiting = checks_.blocks.quarantine_for(like);
       for (const block_ptr& block : incoming) {
         waiting.add(block);
@@ -45,7 +47,8 @@ class passage {
       waiting.take_excess(elsewhere);
       take_in_hand(elsewhere);
     }
-    dismiss_elsewhere(elsewhere, waiting::forbidden);
+    for (const block_ptr& block : leaving) hand_back(*block, here.for_release());
+    if (!elsewhere.empty()) dismiss_elsewhere(elsewhere, waiting::forbidden);
   } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the blocks in hand stay allocated.
   }
 
@@ -59,7 +62,7 @@ class passage {
 
   /// Empties the quarantine. With a venue, its stream can have its own blocks again at once.
   void dismiss_all(const std::optional<venue>& here) CUPOOL_UNLOCKED {
-    block_list leaving, none;
+    block_list leaving;
     {
       const mutex_lock lock{checks_.lock};
       leaving = checks_.blocks.empty_quarantines();
@@ -67,7 +70,7 @@ class passage {
     }
     if (!here) return dismiss_elsewhere(leaving, waiting::allowed);
     const block_list elsewhere = split_off_unordered(*here, leaving);
-    exchange(*here, none, leaving);
+    dismiss(*here, leaving);
     dismiss_elsewhere(elsewhere, waiting::allowed);
   }
 
@@ -123,24 +126,29 @@ class passage {
     if (!block->has_borrowers) plan.fill(poison);
   }
 
-  /// One launch poisons `incoming` and verifies `leaving`, which then go to the keeper. If it fails, so do
-  /// the others.
-  void exchange(const venue& here, block_list& incoming, const block_list& leaving) CUPOOL_UNLOCKED {
-    if (incoming.empty() && leaving.empty()) return;
+  /// One launch poisons `incoming` and verifies `leaving`. If it fails, they all go to the keeper.
+  bool try_to_launch(const venue& here, const block_list& incoming,
+                     const block_list& leaving) CUPOOL_UNLOCKED {
+    if (incoming.empty() && leaving.empty()) return true;
     try {
       sweep_plan plan;
       for (const block_ptr& block : incoming) plan_admission(plan, here, block);
       for (const block_ptr& block : leaving) plan_verification(plan, block);
-      const launch_mark mark = checks_.run(log_, here, plan);
+      const launch_mark mark = checks_.run(here, plan);
       for (const block_ptr& block : incoming) {
         block->last_launch = mark;
         block->is_poisoned = !block->has_borrowers;
       }
+      return true;
     } catch (const cuda_error&) {
-      for (const block_ptr& block : std::exchange(incoming, {})) abandon(*block, here);
+      for (const block_ptr& block : incoming) abandon(*block, here);
       for (const block_ptr& block : leaving) abandon(*block, here);
-      return;
+      return false;
     }
+  }
+
+  void dismiss(const venue& here, const block_list& leaving) CUPOOL_UNLOCKED {
+    if (!try_to_launch(here, {}, leaving)) return;
     for (const block_ptr& block : leaving) release(*block, here.for_release());
   }
 
@@ -153,7 +161,7 @@ class passage {
   /// Those that have finished are verified on the service stream, if the caller may wait for that. No event
   /// shows when the others of a loose free have, so those get no last check.
   void dismiss_elsewhere(const block_list& blocks, waiting for_service) CUPOOL_UNLOCKED {
-    block_list finished, none;
+    block_list finished;
     std::map<unsigned long long, block_list> by_lane;
     for (const block_ptr& block : blocks) {
       if ((block->is_loose || for_service == waiting::allowed) && is_ordered(*block, checker::no_stream_id)) {
@@ -164,10 +172,10 @@ class passage {
         by_lane[block->lane].push_back(block);
       }
     }
-    exchange({log_.kit().service(), /*is_synchronous=*/true}, none, finished);
+    dismiss({log_.kit().service(), /*is_synchronous=*/true}, finished);
     for (const auto& [lane, unfinished] : by_lane) {
       if (const std::optional<eager_stream> follower = try_to_follow(lane, unfinished)) {
-        exchange({*follower, /*is_synchronous=*/false}, none, unfinished);
+        dismiss({*follower, /*is_synchronous=*/false}, unfinished);
       } else {
         for (const block_ptr& block : unfinished) pass_on(*block, nullptr, checker::no_stream_id);
       }
@@ -210,6 +218,10 @@ class passage {
 
   void release(const checked_block& block, CUstream stream) const noexcept CUPOOL_UNLOCKED {
     forget(block);
+    hand_back(block, stream);
+  }
+
+  void hand_back(const checked_block& block, CUstream stream) const noexcept CUPOOL_UNLOCKED {
     block.is_loose ? checks_.keeper.release_loosely(block.lane, block.outer_pointer())
                    : checks_.keeper.release(stream, block.outer_pointer());
   }

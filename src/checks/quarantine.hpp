@@ -20,7 +20,13 @@ class quarantine {
  public:
   explicit quarantine(std::size_t budget) noexcept : budget_{budget} {}
 
+  /// Needs no lock.
+  [[nodiscard]] bool has_unpoisoned() const noexcept {
+    return unpoisoned_.load(std::memory_order_relaxed) != 0;
+  }
+
   void add(const block_ptr& block) {
+    if (!block->is_poisoned) ++unpoisoned_;
     lane& to = lanes_[block->lane];
     (block->is_poisoned ? to.poisoned : to.unpoisoned).push_back({++added_, block});
     to.bytes += weight_of(*block);
@@ -92,6 +98,7 @@ class quarantine {
   }
 
   const block_ptr& count_out(lane& from, const entry& one) noexcept {
+    if (!one.block->is_poisoned) --unpoisoned_;
     from.bytes -= weight_of(*one.block);
     bytes_ -= weight_of(*one.block);
     lane_by_age_.erase(one.age);
@@ -115,6 +122,7 @@ class quarantine {
   std::uint64_t added_ = 0;
   lane_map lanes_;  ///< None is empty.
   std::map<std::uint64_t, unsigned long long> lane_by_age_;
+  alignas(64) std::atomic<std::size_t> unpoisoned_{0};
 };
 
 }  // namespace detail

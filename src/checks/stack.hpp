@@ -139,5 +139,11 @@ class stack_reader {
   std::array<seat, all_seats> seats_;
 };
 
+inline call_stack read_stack() noexcept {
+  call_stack stack;
+  process_wide<stack_reader>().read(stack);
+  return stack;
+}
+
 }  // namespace detail
 CUPOOL_END_NAMESPACE

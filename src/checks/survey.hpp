@@ -14,9 +14,9 @@ inline void wait_for_all_writers() CUPOOL_UNLOCKED {
 
 /// Queues the verification of each block whose launches have ended. Its caller keeps the lock until that has
 /// run, so that no block goes to the keeper meanwhile.
-inline launch_mark verify_all(checker_state& checks, launch_log& log)
-    CUPOOL_REQUIRES(checks.lock) CUPOOL_UNLOCKED {
-  const passage steps{checks, log};
+inline launch_mark verify_all(checker_state& checks) CUPOOL_REQUIRES(checks.lock) CUPOOL_UNLOCKED {
+  launch_log& log = checks.last_log();
+  const passage steps{checks};
   sweep_plan plan;
   log.poll();
   for (const auto& [base, block] : checks.blocks.all()) {
@@ -27,19 +27,18 @@ inline launch_mark verify_all(checker_state& checks, launch_log& log)
 }
 
 inline void examine_all(checker_state& checks) CUPOOL_UNLOCKED {
-  std::shared_ptr<launch_log> log = checks.last_log();
   try {
-    log = checks.log();
+    launch_log& log = checks.log();
     const driver_scope scope{checks.service};
     wait_for_all_writers();
     const mutex_lock lock{checks.lock};
-    log->await(verify_all(checks, *log));
+    log.await(verify_all(checks));
   } catch (const cuda_error&) {  // What was found before a crash may be its cause.
-    log->salvage();
-    checks.report_findings(*log);
+    checks.last_log().salvage();
+    checks.report_findings();
     throw;
   }
-  checks.report_findings(*log);
+  checks.report_findings();
 }
 
 /// Says whether all launches have ended within about two seconds.
@@ -53,27 +52,27 @@ inline bool await_launches_briefly(launch_log& log) CUPOOL_UNLOCKED {
 
 /// A program may exit while a kernel runs on, so this waits for nothing without a bound.
 inline void examine_before_exit(checker_state& checks) noexcept CUPOOL_UNLOCKED {
-  const std::shared_ptr<launch_log> log = checks.last_log();
+  launch_log& log = checks.last_log();
   try {
-    if (!log->kit().context.destroyed()) {
-      const context_scope scope{log->kit().context.handle};
-      await_launches_briefly(*log);
+    if (!log.kit().context.destroyed()) {
+      const context_scope scope{log.kit().context.handle};
+      await_launches_briefly(log);
       const mutex_lock lock{checks.lock};
-      verify_all(checks, *log);
-      await_launches_briefly(*log);
+      verify_all(checks);
+      await_launches_briefly(log);
     } else if (checks.settings.ends_with_context) {
       const mutex_lock lock{checks.lock};
       checks.blocks.clear();
     }
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
   }
-  log->salvage();
-  checks.report_findings(*log);
+  log.salvage();
+  checks.report_findings();
 }
 
 /// When it returns, no launch that is still to be queued touches a block that exists now.
 inline void disarm_all(checker_state& checks) CUPOOL_UNLOCKED {
-  const std::shared_ptr<launch_log> log = checks.log();
+  checks.log();
   mutex_lock lock{checks.lock};
   const std::uint64_t last = checks.blocks.last_serial();
   for (bool has_more = true; has_more;) {
@@ -84,17 +83,17 @@ inline void disarm_all(checker_state& checks) CUPOOL_UNLOCKED {
       if (block->is_live && block->armed) block->last_launch = std::exchange(block->armed, std::nullopt);
     }
     lock.unlock();
-    passage{checks, *log}.dismiss_all(std::nullopt);
+    passage{checks}.dismiss_all(std::nullopt);
     if (has_more) pause_for_gpu();
     lock.lock();
   }
 }
 
 inline void rearm_all(checker_state& checks) CUPOOL_UNLOCKED {
-  const std::shared_ptr<launch_log> log = checks.log();
+  launch_log& log = checks.log();
   const driver_scope scope{checks.service};
   const mutex_lock lock{checks.lock};
-  const passage steps{checks, *log};
+  const passage steps{checks};
   block_list dormant;
   sweep_plan plan;
   for (const auto& [base, block] : checks.blocks.all()) {
@@ -104,21 +103,30 @@ inline void rearm_all(checker_state& checks) CUPOOL_UNLOCKED {
     dormant.push_back(block);
     plan.fill(block->guards());
   }
-  const launch_mark mark = log->run(log->kit().service(), plan);
+  const launch_mark mark = log.run(log.kit().service(), plan);
   for (const block_ptr& block : dormant) block->armed = mark;
-  log->await(mark);
+  log.await(mark);
 }
 
-/// Each block is reported once. Makes no driver call.
-inline std::vector<memory_fault> take_leaks(checker_state& checks) {
-  std::vector<block_origin> leaked;
+/// Of those that `is_wanted` accepts. Makes no driver call.
+template <class IsWanted>
+std::vector<memory_fault> group_live_blocks(checker_state& checks, IsWanted is_wanted) {
+  std::vector<block_origin> found;
   {
     const mutex_lock lock{checks.lock};
     for (const auto& [base, block] : checks.blocks.all()) {
-      if (block->is_live && !std::exchange(block->is_given_up, true)) leaked.push_back(*block);
+      if (block->is_live && !block->is_given_up && is_wanted(*block)) found.push_back(*block);
     }
   }
-  return leaks_among(std::move(leaked));
+  return leaks_among(std::move(found));
+}
+
+inline void report_leaks(checker_state& checks) noexcept try {
+  const auto is_new = [](checked_block& block) { return !std::exchange(block.is_known_leak, true); };
+  for (const memory_fault& leak : group_live_blocks(checks, is_new)) {
+    if (!is_expected(leak)) report(leak);
+  }
+} catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
 }
 
 }  // namespace detail

@@ -178,7 +178,7 @@ class sweep_kernel {
 
   /// Runs the first `count` sweeps, side by side.
   void launch(CUstream stream, sweep_order& order, std::size_t count) const CUPOOL_UNLOCKED {
-    constexpr unsigned threads = 256, bytes_per_group = threads * 32, most_groups = 1024;
+    constexpr unsigned threads = 256, bytes_per_group = threads * 16, most_groups = 1024;
     std::uint64_t largest = 0;
     for (std::size_t i = 0; i < count; ++i)
       largest = std::max(largest, order.sweeps[i].window * order.sweeps[i].count);

@@ -48,6 +48,10 @@ void* pool_access::allocate_on_device(CUstream stream, std::size_t bytes) const 
 
 checker* pool_access::checks() const noexcept { return state().checks ? &state().checks->of_cache : nullptr; }
 
+std::vector<checker*> pool_access::checkers() const {
+  return state().checks ? std::vector{checks(), &state().checks->of_dedicated} : std::vector<checker*>{};
+}
+
 overflow_pages* pool_access::overflow() const noexcept {
   return state().host ? &state().host->overflow : nullptr;
 }

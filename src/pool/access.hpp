@@ -95,6 +95,8 @@ class pool_access : public memory_pool_base {
   void note_free(const void* pointer) const noexcept {
     if (state().checks) checks()->note_free(pointer);
   }
+  /// With that of its dedicated blocks.
+  [[nodiscard]] std::vector<checker*> checkers() const;
   /// As `check`, but it gives the first faults.
   [[nodiscard]] std::vector<memory_fault> examine() const { return state().check(); }
 

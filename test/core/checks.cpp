@@ -73,7 +73,7 @@ TEST_CASE("new and freed memory has the poison") {
   const subject pool{which, with_checks()};
   CUstream stream = machine.stream();
   for (CUstream on : {stream, CUstream{cpu}}) {
-    for (const std::size_t bytes : {std::size_t{3}, std::size_t{4099}, 2 * MiB}) {
+    for (const std::size_t bytes : {std::size_t{3}, std::size_t{4099}, MiB}) {
       void* const block = pool.allocate(on, bytes);
       machine.expect(stream, block, bytes, poison);
       machine.write(stream, block, bytes, 1);

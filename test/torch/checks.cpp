@@ -14,7 +14,9 @@ struct checked_torch : expected_faults, torch_stage {
 
   std::vector<memory_fault> check() {
     std::vector<memory_fault> found;
-    device().pool().examine(found);
+    for (detail::checker* checks : device().pool().checkers()) {
+      for (memory_fault& one : checks->examine()) found.push_back(std::move(one));
+    }
     CHECK(take().size() == found.size());
     return found;
   }

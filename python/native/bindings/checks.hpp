@@ -1,16 +1,11 @@
 // The native half of `_checks.py`.
 #pragma once
 
+#include "../frameworks/expected_faults.hpp"
 #include "frames.hpp"
 #include "framework_pools.hpp"
 
 namespace cupool::python {
-
-/// PyTorch frees some of its own memory never, or only with the process.
-inline bool is_kept_by_pytorch(const memory_fault& leak) {
-  const auto is_keeper = [](const std::string& frame) { return frame.find("CUDABlas") != std::string::npos; };
-  return std::any_of(leak.allocation_stack.begin(), leak.allocation_stack.end(), is_keeper);
-}
 
 inline nb::object text_from(const std::string& bytes) {
   return nb::steal(
@@ -36,22 +31,50 @@ inline nb::list as_tuples(const std::vector<memory_fault>& faults) {
   return all;
 }
 
+/// It is needed until the very end.
+inline expected_faults& expectations() {
+  static auto* const only = new expected_faults;
+  return *only;
+}
+
+/// Of the frameworks' pools. It drops the GIL.
+template <class Ask>
+std::vector<memory_fault> from_all_checkers(Ask ask) {
+  std::vector<memory_fault> all;
+  const gil_released released;
+  for (const memory_kind kind : {memory_kind::device, memory_kind::pinned}) {
+    pools().for_each(kind, [&](framework_pool& pool) {
+      for (detail::checker* checks : pool.checkers()) {
+        for (memory_fault& fault : ask(*checks)) all.push_back(std::move(fault));
+      }
+    });
+  }
+  return all;
+}
+
 inline void bind_checks(nb::module_& module) {
   detail::process_wide<detail::stack_reader>().interpreter = &add_python_frames;
-  detail::set_expected_leaks(&is_kept_by_pytorch);
+  detail::set_expected_faults([](const memory_fault& fault) { return expectations().covers(fault); });
 
   module.def("require_checks", [](bool every_byte) { pools().require_checks(every_byte); }, unlocked{});
   module.def("requires_checks", [] { return pools().requires_checks(); });
+  module.def("has_had_checks", [] { return detail::observer_of_exit() != nullptr; });
   module.def("expect_other_streams", &detail::expect_other_streams);
+  module.def("note_reachable", [](std::vector<std::uintptr_t> addresses) {
+    expectations().note_reachable(std::move(addresses));
+  });
+  module.def("leak_report", [] {
+    std::vector<memory_fault> groups =
+        from_all_checkers([](detail::checker& checks) { return checks.live_blocks(); });
+    std::stable_sort(groups.begin(), groups.end(), [](auto& a, auto& b) { return a.bytes > b.bytes; });
+    std::string text;
+    for (const memory_fault& group : groups) text += group.report();
+    return text_from(text);
+  });
   module.def("check_pool",
              [](bound_pool& pool) { return as_tuples(without_gil([&] { return pool->examine(); })); });
   module.def("check", [] {
-    std::vector<memory_fault> faults;
-    without_gil([&] {
-      for (const memory_kind kind : {memory_kind::device, memory_kind::pinned})
-        pools().for_each(kind, [&](framework_pool& pool) { pool.examine(faults); });
-    });
-    return as_tuples(faults);
+    return as_tuples(from_all_checkers([](detail::checker& checks) { return checks.examine(); }));
   });
 }
 

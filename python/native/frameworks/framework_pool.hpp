@@ -22,8 +22,8 @@ struct memory_keeper {
   virtual absent_bytes absent() = 0;
   /// Lets in the devices that the cache has let in since.
   virtual void follow_peers() = 0;
-  /// As `pool_access::examine`.
-  virtual std::vector<memory_fault> examine() = 0;
+  /// Null unless the pool has checks.
+  virtual detail::checker* checks() = 0;
 
  protected:
   ~memory_keeper() = default;
@@ -172,12 +172,12 @@ class framework_pool {
     trim_host_pages();
   }
 
-  void examine(std::vector<memory_fault>& faults) {
-    const auto add = [&](const std::vector<memory_fault>& more) {
-      faults.insert(faults.end(), more.begin(), more.end());
-    };
-    add(pool_.examine());
-    if (memory_keeper* const backend = keeper) add(backend->examine());
+  std::vector<detail::checker*> checkers() {
+    std::vector<detail::checker*> all = pool_.checkers();
+    memory_keeper* const backend = keeper;
+    if (detail::checker* const beside = backend != nullptr ? backend->checks() : nullptr)
+      all.push_back(beside);
+    return all;
   }
 
   void trim_host_pages() {

@@ -72,9 +72,7 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
     if (checked_) checked_->resume_if_awake();
   }
 
-  std::vector<memory_fault> examine() override {
-    return checked_ ? checked_->checks.examine() : std::vector<memory_fault>{};
-  }
+  detail::checker* checks() override { return checked_ ? &checked_->checks : nullptr; }
 
   absent_bytes absent() override {
     absent_bytes sum;

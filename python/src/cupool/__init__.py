@@ -9,12 +9,12 @@ import os as _os
 import pathlib as _pathlib
 import typing as _typing
 
-from cupool import _native, _torch_receiving
+from cupool import _native, _reachable, _torch_receiving
 from cupool import cupy as cupy
 from cupool import ipc as ipc
 from cupool import torch as torch
 from cupool._buffer import Buffer
-from cupool._checks import MemoryFault, MemoryFaultError, check
+from cupool._checks import MemoryFault, MemoryFaultError, check, leak_report
 from cupool._errors import CudaError, OutOfMemoryError, SharingError, SharingTimeoutError
 from cupool._frameworks import Statistics, backing, statistics, trim
 from cupool._pools import DeviceMemoryPool, ManagedMemoryPool, MemoryPool, PinnedMemoryPool, PoolStatistics
@@ -37,6 +37,7 @@ __all__ = [
     "Statistics",
     "backing",
     "check",
+    "leak_report",
     "region",
     "sleep",
     "start_trace",
@@ -47,6 +48,7 @@ __all__ = [
 ]
 
 _torch_receiving.install()
+_reachable.note_at_exit()
 
 if _typing.TYPE_CHECKING:
     from cupool import cuda_core as cuda_core

@@ -56,6 +56,15 @@ def check() -> None:
     raise_any(_native.check())
 
 
+def leak_report() -> str:
+    """The live blocks of the frameworks' pools by the stacks that allocated them, the most bytes first.
+
+    Without checks, it is empty.
+    """
+    _native.release_postponed()
+    return _native.leak_report()
+
+
 def parse(checks: object) -> tuple[bool, bool]:
     """Whether they are on, and whether for every byte."""
     if isinstance(checks, int) and checks in (False, True):
