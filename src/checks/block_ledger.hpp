@@ -38,9 +38,11 @@ class block_ledger {
   }
 
   void add_live(const block_ptr& block) {
-    // A block of another context ends with that, and the driver hands its address out again.
-    if (const block_ptr lost = std::exchange(blocks_[block->base], block)) live_ -= counted_size(*lost);
-    block->serial = ++serial_;
+    // That is a spare, or a block of another context that has ended with it.
+    const block_ptr earlier = std::exchange(blocks_[block->base], block);
+    if (earlier && earlier->is_live) live_ -= counted_size(*earlier);
+    // A resized block keeps its number.
+    if (block->serial == 0) block->serial = ++serial_;
     peak_ = std::max(peak_, live_ += counted_size(*block));
   }
 
@@ -79,6 +81,7 @@ class block_ledger {
     const std::size_t idle_on_host = saturating_minus(figures.host_bytes, live_);
     figures.cached_bytes = saturating_minus(figures.cached_bytes + figures.live_bytes, live_ + idle_on_host);
     figures.live_bytes = live_;
+    figures.allocations = serial_;
     figures.peak_live_bytes = peak_;
     figures.host_bytes -= idle_on_host;
   }

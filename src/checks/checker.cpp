@@ -28,7 +28,10 @@ inline bool take_memory(checker_state& checks, passage& steps, const std::option
   const auto take_all = [&](waiting for_room) { return take(front + wanted.bytes + block.guard, for_room); };
   void* base = take_all(waiting::forbidden);
   if (base == nullptr) {
-    steps.dismiss_all(here);
+    const auto end = [](std::atomic<int>* shortages) { --*shortages; };
+    const std::unique_ptr<std::atomic<int>, decltype(end)> at_return{&checks.shortages, end};
+    ++checks.shortages;
+    wanted.for_room == waiting::allowed ? steps.dismiss_all_with_care(here) : steps.dismiss_all(here);
     // The last block that a limit has room for goes without guards.
     if (!checks.keeper.has_room_for(front + wanted.bytes + block.guard)) front = block.guard = 0;
     base = take_all(wanted.for_room);
@@ -36,6 +39,37 @@ inline bool take_memory(checker_state& checks, passage& steps, const std::option
   block.base = reinterpret_cast<std::uintptr_t>(base);
   block.address = block.base + front;
   return base != nullptr;
+}
+
+/// Says whether there was one. The launch that has verified it stands for the one that would arm it.
+inline bool take_spare(checker_state& checks, const venue& here, const checked_request& wanted,
+                       const block_ptr& block) {
+  if (!checks.keeper.allows_reuse()) return false;
+  const mutex_lock lock{checks.lock};
+  const block_ptr spare =
+      checks.blocks.quarantine_for(*block).take_spare(here.id, wanted.bytes, wanted.alignment);
+  if (!spare) return false;
+  block->base = spare->base;
+  block->address = spare->address;
+  block->guard = spare->guard;
+  block->armed = spare->last_launch;
+  checks.blocks.add_live(block);
+  return true;
+}
+
+/// If it throws, the keeper has the memory again.
+inline void arm(checker_state& checks, const std::optional<venue>& here, const block_ptr& block) try {
+  if (block->guard != 0) {
+    sweep_plan plan;
+    plan.fill(block->guards());
+    plan.fill(block->body(checks.settings.of_large_blocks));
+    block->armed = checks.run(*here, plan);
+  }
+  const mutex_lock lock{checks.lock};
+  checks.blocks.add_live(block);
+} catch (...) {
+  checks.keeper.release(here ? here->handle : block->stream, block->outer_pointer());
+  throw;
 }
 
 void* checker::allocate(const checked_request& wanted, const taker& take) {
@@ -57,19 +91,9 @@ void* checker::allocate(const checked_request& wanted, const taker& take) {
   passage steps{checks};
   block->lane = here ? here->id : no_stream_id;
   if (here) steps.admit(*here, *block, nullptr);
-  if (!take_memory(checks, steps, here, wanted, take, *block)) return nullptr;
-  try {
-    if (block->guard != 0) {
-      sweep_plan plan;
-      plan.fill(block->guards());
-      plan.fill(block->body(checks.settings.of_large_blocks));
-      block->armed = checks.run(*here, plan);
-    }
-    const mutex_lock lock{checks.lock};
-    checks.blocks.add_live(block);
-  } catch (...) {
-    checks.keeper.release(here ? here->handle : wanted.stream, block->outer_pointer());
-    throw;
+  if (!(here && take_spare(checks, *here, wanted, block))) {
+    if (!take_memory(checks, steps, here, wanted, take, *block)) return nullptr;
+    arm(checks, here, block);
   }
   checks.report_findings();
   return block->pointer();
@@ -183,7 +207,9 @@ bool checker::free(CUstream stream, void* pointer) noexcept {
   if (block->has_borrowers) checks.keeper.hold_for_recorded_streams(block->outer_pointer());
   block->lane = here ? here->id : checks.last_log().kit().service().id;
   here ? steps.admit(*here, *block, block) : steps.park(block);
-  if (here) checks.report_findings();
+  if (!here) return true;
+  steps.yield_to_shortage(here);
+  checks.report_findings();
   return true;
 }
 
@@ -207,6 +233,7 @@ bool checker::free_loosely(std::optional<unsigned long long> stream_id, void* po
     return passage{checks}.pass_on(*block, nullptr, block->lane), true;
   if (block->has_borrowers) checks.keeper.hold_for_recorded_streams(block->outer_pointer());
   if (!try_to_poison_at_once(checks, block)) passage{checks}.park(block);
+  passage{checks}.yield_to_shortage(std::nullopt);
   return true;
 }
 
@@ -257,13 +284,16 @@ bool has_block_that(checker_state& checks, Test test) {
 /// If it fails, the caller's own calls will show a failing GPU.
 void checker::give_way(waiting for_devices) noexcept try {
   checker_state& checks = *state_;
+  if (for_devices == waiting::allowed) checks.hands.await_others();
   if (!has_block_that(checks, [](const checked_block& block) { return !block.is_live; })) return;
   checks.log();
   if (for_devices == waiting::allowed &&
       has_block_that(checks, [](const checked_block& block) { return block.is_loose; })) {
     if (const between_captures pass; pass) wait_for_all_writers();
   }
-  passage{checks}.dismiss_all(std::nullopt);
+  passage steps{checks};
+  for_devices == waiting::allowed ? steps.dismiss_all_with_care(std::nullopt)
+                                  : steps.dismiss_all(std::nullopt);
   checks.report_findings();
 } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
 }

@@ -40,6 +40,9 @@ class block_keeper {
   /// False if its limit leaves too little beside the live blocks.
   [[nodiscard]] virtual bool has_room_for(std::size_t /*bytes*/) const { return true; }
 
+  /// Whether a freed block may serve a request that the keeper never sees.
+  [[nodiscard]] virtual bool allows_reuse() const noexcept { return false; }
+
   /// A null stream means a synchronous call.
   virtual void release(CUstream stream, void* base) noexcept = 0;
   virtual void release_loosely(unsigned long long /*stream_id*/, void* base) noexcept {

@@ -5,6 +5,7 @@
 #include "checker.hpp"
 #include "faults.hpp"
 #include "launch_log.hpp"
+#include "turns.hpp"
 
 CUPOOL_BEGIN_NAMESPACE
 namespace detail {
@@ -23,6 +24,8 @@ struct checker_state {
   service_context& service;
   const check_settings settings;
   std::atomic<bool> gets_notes{false};  ///< Of frees.
+  std::atomic<int> shortages{0};        ///< The requests that have found no room at first.
+  turns hands;
 
   /// It comes before the launch log's locks and the keeper's. Only `examine` launches while it has it.
   alignas(64) mutable mutex lock;

@@ -19,7 +19,8 @@ class passage {
   void admit(const venue& here, const checked_block& like, const block_ptr& freed) noexcept CUPOOL_UNLOCKED
       try {
     if (!freed && !checks_.blocks_await_poison()) return;
-    block_list incoming, leaving;
+    const turns::turn own_turn{checks_.hands};
+    block_list incoming, leaving, released;
     {
       const mutex_lock lock{checks_.lock};
       quarantine& waiting = checks_.blocks.quarantine_for(like);
@@ -31,23 +32,20 @@ class passage {
       if (freed && freed->has_borrowers) is_rid_of_borrowers(*freed);
       if (freed) incoming.push_back(freed);
       leaving = waiting.make_room(here.id, incoming);
-      take_in_hand(incoming);
-      take_in_hand(leaving);
     }
     block_list elsewhere = split_off_unordered(here, leaving);
     if (!try_to_launch(here, incoming, leaving)) incoming.clear(), leaving.clear();
+    const bool keeps_spares = checks_.keeper.allows_reuse();
     {
       const mutex_lock lock{checks_.lock};
-      for (const block_ptr& block : leaving) checks_.blocks.remove(*block);
       quarantine& waiting = checks_.blocks.quarantine_for(like);
-      for (const block_ptr& block : incoming) {
-        waiting.add(block);
-        block->is_in_hand = false;
-      }
+      for (const block_ptr& block : leaving)
+        keeps_spares && block->is_poisoned ? waiting.add_spare(block, released) : released.push_back(block);
+      for (const block_ptr& block : released) checks_.blocks.remove(*block);
+      for (const block_ptr& block : incoming) waiting.add(block);
       waiting.take_excess(elsewhere);
-      take_in_hand(elsewhere);
     }
-    for (const block_ptr& block : leaving) hand_back(*block, here.for_release());
+    for (const block_ptr& block : released) hand_back(*block, here.for_release());
     if (!elsewhere.empty()) dismiss_elsewhere(elsewhere, waiting::forbidden);
   } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the blocks in hand stay allocated.
   }
@@ -56,22 +54,34 @@ class passage {
   void park(const block_ptr& freed) noexcept try {
     const mutex_lock lock{checks_.lock};
     checks_.blocks.quarantine_for(*freed).add(freed);
-    freed->is_in_hand = false;
   } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
   }
 
   /// Empties the quarantine. With a venue, its stream can have its own blocks again at once.
   void dismiss_all(const std::optional<venue>& here) CUPOOL_UNLOCKED {
+    const turns::turn own_turn{checks_.hands};
     block_list leaving;
     {
       const mutex_lock lock{checks_.lock};
       leaving = checks_.blocks.empty_quarantines();
-      take_in_hand(leaving);
     }
     if (!here) return dismiss_elsewhere(leaving, waiting::allowed);
     const block_list elsewhere = split_off_unordered(*here, leaving);
     dismiss(*here, leaving);
     dismiss_elsewhere(elsewhere, waiting::allowed);
+  }
+
+  /// The same, with the blocks that other threads have in hand.
+  void dismiss_all_with_care(const std::optional<venue>& here) CUPOOL_UNLOCKED {
+    dismiss_all(here);
+    checks_.hands.await_others();
+    dismiss_all(here);
+  }
+
+  /// Ends a free. Its block must not take the room that another thread has just made for itself.
+  void yield_to_shortage(const std::optional<venue>& here) noexcept CUPOOL_UNLOCKED try {
+    if (checks_.shortages != 0) dismiss_all(here);
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
   }
 
   /// Frees a block with no check, behind the launches that it has had. If they cannot be followed, it stays
@@ -96,10 +106,6 @@ class passage {
   }
 
  private:
-  static void take_in_hand(const block_list& blocks) noexcept {
-    for (const block_ptr& block : blocks) block->is_in_hand = true;
-  }
-
   bool is_rid_of_borrowers(checked_block& block) const {
     block.has_borrowers = checks_.keeper.is_held(block.outer_pointer(), block.lane);
     return !block.has_borrowers;
@@ -139,6 +145,7 @@ class passage {
         block->last_launch = mark;
         block->is_poisoned = !block->has_borrowers;
       }
+      for (const block_ptr& block : leaving) block->last_launch = mark;
       return true;
     } catch (const cuda_error&) {
       for (const block_ptr& block : incoming) abandon(*block, here);

@@ -13,9 +13,13 @@ namespace detail {
 
 using block_list = std::vector<block_ptr>;
 
-/// For one size of block. Each stream has a *lane*, whose own calls keep it to its share, because only they
-/// can check a block and give it back in that stream's order. The oldest blocks of any lane leave once all
-/// lanes together are over the budget. The newest block stays whatever its size.
+/// For one size of block. What it gives out is in the caller's hand. Each stream has a *lane*, whose own
+/// calls keep it to its share, because only they can check a block and give it back in that stream's order.
+/// The oldest blocks of any lane leave once all lanes together are over the budget. The newest block stays
+/// whatever its size.
+///
+/// A block that has left its lane and was verified can stay a little longer as a *spare*. It has the patterns
+/// of a new block, so a request of just its size needs no launch.
 class quarantine {
  public:
   explicit quarantine(std::size_t budget) noexcept : budget_{budget} {}
@@ -26,13 +30,34 @@ class quarantine {
   }
 
   void add(const block_ptr& block) {
-    if (!block->is_poisoned) ++unpoisoned_;
     lane& to = lanes_[block->lane];
-    (block->is_poisoned ? to.poisoned : to.unpoisoned).push_back({++added_, block});
-    to.bytes += weight_of(*block);
-    bytes_ += weight_of(*block);
-    lane_by_age_.emplace(added_, block->lane);
+    count_in(block->is_poisoned ? to.poisoned : to.unpoisoned, block);
     newest_weight_ = weight_of(*block);
+  }
+
+  /// `leaving` gets the spares that make way.
+  void add_spare(const block_ptr& block, block_list& leaving) {
+    if (weight_of(*block) > share() / 2) return leaving.push_back(block);
+    lane& to = lanes_[block->lane];
+    count_in(to.spares, block);
+    while (to.spares.bytes > share() / 2 || to.spares.entries.size() > most_spares)
+      take_first(to.spares, leaving);
+  }
+
+  /// Null if there is none.
+  block_ptr take_spare(unsigned long long id, std::size_t bytes, std::size_t alignment) {
+    const auto found = lanes_.find(id);
+    if (found == lanes_.end()) return nullptr;
+    queue& spares = found->second.spares;
+    const auto fits = [&](const entry& one) {
+      return one.bytes == bytes && one.block->address % alignment == 0;
+    };
+    const auto best = std::find_if(spares.entries.begin(), spares.entries.end(), fits);
+    if (best == spares.entries.end()) return nullptr;
+    block_ptr taken = count_out(spares, *best);
+    spares.entries.erase(best);
+    erase_if_empty(found);
+    return taken;
   }
 
   /// Those of a lane that have no poison yet, and that `is_due` accepts.
@@ -41,13 +66,13 @@ class quarantine {
     block_list taken;
     const auto found = lanes_.find(id);
     if (found == lanes_.end()) return taken;
-    std::deque<entry>& waiting = found->second.unpoisoned;
+    std::deque<entry>& waiting = found->second.unpoisoned.entries;
     taken.reserve(waiting.size());
     const auto take = [&](const entry& one) {
-      return is_due(*one.block) && (taken.push_back(count_out(found->second, one)), true);
+      return is_due(*one.block) && (taken.push_back(count_out(found->second.unpoisoned, one)), true);
     };
     waiting.erase(std::remove_if(waiting.begin(), waiting.end(), take), waiting.end());
-    if (found->second.bytes == 0) lanes_.erase(found);
+    erase_if_empty(found);
     return taken;
   }
 
@@ -55,15 +80,16 @@ class quarantine {
   block_list make_room(unsigned long long id, block_list& incoming) {
     block_list leaving;
     if (incoming.empty()) return leaving;
-    // The shares take half of the budget, and leave the rest to the newest blocks and to idle streams.
-    const std::size_t share = budget_ / 2 / std::clamp<std::size_t>(lanes_.size(), 2, 16);
     std::size_t added = 0;
     for (const block_ptr& block : incoming) added += block != incoming.back() ? weight_of(*block) : 0;
-    for (auto own = lanes_.find(id); own != lanes_.end() && own->second.bytes + added > share;
-         own = lanes_.find(id))
-      take_oldest(own, leaving);
+    if (const auto found = lanes_.find(id); found != lanes_.end()) {
+      lane& own = found->second;
+      while (own.waiting_bytes() != 0 && own.waiting_bytes() + added > share())
+        take_first(older_of(own.poisoned, own.unpoisoned), leaving);
+      erase_if_empty(found);
+    }
     auto kept = incoming.begin();
-    for (; added > share; ++kept) {
+    for (; added > share(); ++kept) {
       leaving.push_back(*kept);
       added -= weight_of(**kept);
     }
@@ -84,11 +110,17 @@ class quarantine {
  private:
   struct entry {
     std::uint64_t age;
+    std::size_t bytes;
     block_ptr block;
   };
-  struct lane {
-    std::deque<entry> poisoned, unpoisoned;  ///< Oldest first.
+  struct queue {
+    std::deque<entry> entries;  ///< Oldest first.
     std::size_t bytes = 0;
+  };
+  struct lane {
+    queue poisoned, unpoisoned, spares;
+
+    [[nodiscard]] std::size_t waiting_bytes() const noexcept { return poisoned.bytes + unpoisoned.bytes; }
   };
   using lane_map = std::map<unsigned long long, lane>;
 
@@ -97,24 +129,50 @@ class quarantine {
     return std::max(block.outer_bytes(), 32 * kibibyte);
   }
 
-  const block_ptr& count_out(lane& from, const entry& one) noexcept {
+  /// A search of more would take as long as a launch.
+  static constexpr std::size_t most_spares = 128;
+
+  /// The shares take half of the budget, and leave the rest to spares, the newest blocks and idle streams.
+  [[nodiscard]] std::size_t share() const noexcept {
+    return budget_ / 2 / std::clamp<std::size_t>(lanes_.size(), 2, 16);
+  }
+
+  static queue& older_of(queue& a, queue& b) noexcept {
+    return b.entries.empty() || (!a.entries.empty() && a.entries.front().age < b.entries.front().age) ? a : b;
+  }
+
+  void count_in(queue& to, const block_ptr& block) {
+    to.entries.push_back({++added_, block->bytes, block});
+    if (!block->is_poisoned) ++unpoisoned_;
+    to.bytes += weight_of(*block);
+    bytes_ += weight_of(*block);
+    lane_by_age_.emplace_hint(lane_by_age_.end(), added_, block->lane);
+    block->is_in_hand = false;
+  }
+
+  const block_ptr& count_out(queue& from, const entry& one) noexcept {
     if (!one.block->is_poisoned) --unpoisoned_;
     from.bytes -= weight_of(*one.block);
     bytes_ -= weight_of(*one.block);
     lane_by_age_.erase(one.age);
+    one.block->is_in_hand = true;
     return one.block;
+  }
+
+  void take_first(queue& from, block_list& leaving) {
+    leaving.push_back(from.entries.front().block);
+    count_out(from, from.entries.front());
+    from.entries.pop_front();
   }
 
   void take_oldest(lane_map::iterator found, block_list& leaving) {
     lane& from = found->second;
-    const bool is_poisoned =
-        from.unpoisoned.empty() ||
-        (!from.poisoned.empty() && from.poisoned.front().age < from.unpoisoned.front().age);
-    std::deque<entry>& queue = is_poisoned ? from.poisoned : from.unpoisoned;
-    leaving.push_back(queue.front().block);
-    count_out(from, queue.front());
-    queue.pop_front();
-    if (from.bytes == 0) lanes_.erase(found);
+    take_first(older_of(from.spares, older_of(from.poisoned, from.unpoisoned)), leaving);
+    erase_if_empty(found);
+  }
+
+  void erase_if_empty(lane_map::iterator found) noexcept {
+    if (found->second.waiting_bytes() + found->second.spares.bytes == 0) lanes_.erase(found);
   }
 
   const std::size_t budget_;

@@ -8,7 +8,9 @@
 #include <cupool/detail/base/process.hpp>
 #include <cupool/detail/base/sizes.hpp>
 #include <cupool/detail/base/spin_lock.hpp>
+#include <deque>
 #include <mutex>
+#include <optional>
 #include <tuple>
 #include <unordered_map>
 
@@ -62,6 +64,12 @@ class unwinder {
     }
   };
 
+  struct known_frame {
+    std::uintptr_t address;
+    std::uintptr_t callers_stack_pointer;  ///< Zero for the outermost.
+    known_frame* last_caller;              ///< It spares most steps a search.
+  };
+
   struct walk {
     frame first;
     std::array<frame, std::tuple_size_v<addresses>> frames{};
@@ -85,32 +93,45 @@ class unwinder {
     return *(reinterpret_cast<const std::uintptr_t*>(stack_pointer) - 1);
   }
 
-  bool recall(frame next, addresses& found) const noexcept {
+  bool recall(const frame& first, addresses& found) noexcept {
+    known_frame* known = find(first);
     for (std::uintptr_t& address : found) {
-      address = next.address;
-      if (&address == &found.back()) break;
-      const auto known = callers_.find(next);
-      if (known == callers_.end()) return false;
-      if (known->second == 0) break;
-      next = {word_below(known->second), known->second};
+      if (known == nullptr) return false;
+      address = known->address;
+      if (&address == &found.back() || known->callers_stack_pointer == 0) break;
+      const frame caller{word_below(known->callers_stack_pointer), known->callers_stack_pointer};
+      if (&address + 1 == &found.back()) return found.back() = caller.address, true;
+      if (known->last_caller == nullptr || known->last_caller->address != caller.address)
+        known->last_caller = find(caller);
+      known = known->last_caller;
     }
     return true;
   }
 
+  known_frame* find(const frame& wanted) noexcept {
+    const auto found = known_.find(wanted);
+    return found != known_.end() ? found->second : nullptr;
+  }
+
   void learn(const walk& all) {
-    if (callers_.size() > most_frames_known) callers_.clear();
+    if (frames_.size() > most_frames_known) known_.clear(), frames_.clear();
+    const auto note = [&](const frame& callee, std::uintptr_t callers_stack_pointer) {
+      known_frame* known = find(callee);
+      if (known == nullptr) known_.emplace(callee, known = &frames_.emplace_back());
+      *known = {callee.address, callers_stack_pointer, nullptr};
+    };
     for (std::size_t i = 1; i < all.count; ++i) {
       const frame& caller = all.frames[i];
       if (caller.stack_pointer <= all.frames[i - 1].stack_pointer ||
           word_below(caller.stack_pointer) != caller.address)
         return;
-      callers_[all.frames[i - 1]] = caller.stack_pointer;
+      note(all.frames[i - 1], caller.stack_pointer);
     }
-    if (all.count != 0 && all.count < all.frames.size()) callers_[all.frames[all.count - 1]] = 0;
+    if (all.count != 0 && all.count < all.frames.size()) note(all.frames[all.count - 1], 0);
   }
 
-  /// The stack pointer of each frame's caller. Zero for the outermost.
-  std::unordered_map<frame, std::uintptr_t, frame_hash> callers_;
+  std::deque<known_frame> frames_;  ///< Those of one stack lie side by side.
+  std::unordered_map<frame, known_frame*, frame_hash> known_;
 };
 
 /// Thread-safe.
@@ -126,14 +147,15 @@ class stack_reader {
     if (auto* const add_frames = interpreter.load()) add_frames(stack.interpreted);
     seat& own = seats_[own_seat()];
     const std::lock_guard lock{own.lock};
-    own.frames.unwind(stack.native);
+    if (!own.frames) own.frames.emplace();
+    own.frames->unwind(stack.native);
   } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
   }
 
  private:
   struct alignas(64) seat {
     spin_lock lock;
-    unwinder frames;
+    std::optional<unwinder> frames;
   };
 
   std::array<seat, all_seats> seats_;

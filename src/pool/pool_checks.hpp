@@ -20,6 +20,11 @@ class cache_keeper final : public block_keeper {
     return cache_.could_ever_fit(round_up(bytes, granule)) || can_overflow();
   }
 
+  /// The cache must count each request while it has more than its limit, and what has overflowed is slow.
+  [[nodiscard]] bool allows_reuse() const noexcept override {
+    return !cache_.is_metered() && !can_overflow();
+  }
+
   void release(CUstream stream, void* base) noexcept override {
     const bool is_hit =
         stream != nullptr ? hits_.try_deallocate_if_eager(stream, base) : hits_.try_deallocate_sync(base);

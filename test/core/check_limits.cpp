@@ -22,9 +22,41 @@ TEST_CASE("an allocation and a free take one launch each, and the quarantine sta
   CUstream stream = machine.create_stream();
   machine.keep_busy(stream, 1'000'000);
   for (std::size_t i = 0; i < 3000; ++i)
-    pool.free(stream, pool.allocate(stream, i % 2 == 0 ? 100 : 30 * MiB));
+    pool.free(stream, pool.allocate(stream, i + (i % 2 == 0 ? 100 : 30 * MiB)));
   CHECK(machine.calls("cuLaunchKernel") == 6000);
-  CHECK(pool.statistics().peak_reserved_bytes <= 384 * MiB);
+  CHECK(pool.statistics().peak_reserved_bytes <= 512 * MiB);
+}
+
+TEST_CASE(
+    "a request of the size of a block that has left the quarantine takes no launch, and has its patterns") {
+  const expected_faults faults;
+  checked_machine machine;
+  const subject pool{on_pages, with_checks()};
+  CUstream stream = machine.create_stream();
+  constexpr std::size_t bytes = MiB - 3;
+  for (int i = 0; i < 1000; ++i) {
+    void* const block = pool.allocate(stream, bytes, i % 100 == 99 ? MiB : 256);
+    CHECK(reinterpret_cast<std::uintptr_t>(block) % (i % 100 == 99 ? MiB : 256) == 0);
+    machine.expect(stream, block, bytes, poison);
+    machine.write(stream, block, bytes + (i == 900 ? 1 : 0), 1);
+    pool.free(stream, block);
+  }
+  CHECK(machine.calls("cuLaunchKernel") < 1100);
+  CHECK(pool.statistics().allocations == 1000);
+  CHECK(faults.found_by_check(pool).offset == bytes);
+}
+
+TEST_CASE("a block that waits in quarantine takes no live bytes beyond a lowered limit") {
+  const expected_faults faults;
+  checked_machine machine;
+  const subject pool{on_pages, with_checks()};
+  CUstream stream = machine.create_stream();
+  std::vector<void*> blocks(200);
+  for (void*& block : blocks) block = pool.allocate(stream, MiB);
+  pool.pool().set_max_pool_size(8 * MiB);
+  for (; blocks.size() > 20; blocks.pop_back()) pool.free(stream, blocks.back());
+  CHECK(pool.try_allocate(stream, MiB) == nullptr);
+  for (void* block : blocks) pool.free(stream, block);
 }
 
 TEST_CASE("short-lived streams leave no more than the quarantine's size, and no events") {

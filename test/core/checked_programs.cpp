@@ -202,3 +202,25 @@ TEST_CASE("threads that share a checked pool, its streams and its checks keep th
   CHECK(pool.pool().check());
   CHECK(pool.drains());
 }
+
+TEST_CASE("threads that keep within a limit between them never run out because of the quarantine") {
+  const expected_faults faults;
+  checked_rig machine;
+  const subject pool = cached_pool_on(backing::driver_pool, with_checks(capped_at(160 * MiB)));
+  std::atomic<int> refusals{0};
+  const auto work = [&](std::size_t number) {
+    machine.adopt_thread();
+    CUstream own = machine.stream();
+    for (std::size_t turn = 0; turn < 300; ++turn) {
+      try {
+        pool.free(own, pool.allocate(own, 30 * MiB - (turn * 4 + number) * KiB));
+      } catch (const out_of_memory&) {
+        ++refusals;
+      }
+    }
+  };
+  std::vector<std::thread> threads;
+  for (std::size_t number = 0; number < 4; ++number) threads.emplace_back(work, number);
+  for (std::thread& thread : threads) thread.join();
+  CHECK(refusals == 0);
+}

@@ -3,9 +3,10 @@
 
 #include <frameobject.h>
 
+#include <map>
 #include <src/checks/stack.hpp>
-#include <unordered_map>
 
+#include "../frameworks/blocking.hpp"
 #include "interpreter.hpp"
 
 namespace cupool::python {
@@ -25,12 +26,17 @@ class frame_reader {
   }
 
  private:
-  struct known_code {
+  /// A code object and an instruction, which is quicker to ask for than a line.
+  using place = std::pair<PyObject*, std::size_t>;
+
+  struct known_line {
     nb::object code;
-    std::unordered_map<int, std::string> lines;  ///< By instruction, which is quicker to ask for.
+    std::string text;
   };
 
-  static int instruction_of(PyFrameObject* frame) noexcept {
+  static constexpr unsigned recent_bits = 12;
+
+  static std::size_t instruction_of(PyFrameObject* frame) noexcept {
 #if PY_VERSION_HEX >= 0x030b0000
     return PyFrame_GetLasti(frame);
 #else
@@ -47,17 +53,25 @@ class frame_reader {
 
   const char* line_of(PyFrameObject* frame) {
     const nb::object code = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
-    known_code& known = known_[code.ptr()];
-    if (!known.code.is_valid()) known.code = code;
-    const int instruction = instruction_of(frame);
-    if (const auto found = known.lines.find(instruction); found != known.lines.end())
-      return found->second.c_str();
-    std::string line = text_in(code, "co_name") + " (" + text_in(code, "co_filename") + ":" +
-                       std::to_string(PyFrame_GetLineNumber(frame)) + ")";
-    return known.lines.emplace(instruction, std::move(line)).first->second.c_str();
+    const place wanted{code.ptr(), instruction_of(frame)};
+    const std::size_t hash = (address_of(wanted.first) + wanted.second) * detail::fibonacci_hash;
+    auto& [recent, text] = recent_[hash >> (64 - recent_bits)];
+    if (recent != wanted) {
+      text = look_up(wanted, code, frame);
+      recent = wanted;
+    }
+    return text;
   }
 
-  std::unordered_map<PyObject*, known_code> known_;
+  const char* look_up(const place& wanted, const nb::object& code, PyFrameObject* frame) {
+    if (const auto found = lines_.find(wanted); found != lines_.end()) return found->second.text.c_str();
+    known_line made{code, text_in(code, "co_name") + " (" + text_in(code, "co_filename") + ":" +
+                              std::to_string(PyFrame_GetLineNumber(frame)) + ")"};
+    return lines_.emplace(wanted, std::move(made)).first->second.text.c_str();
+  }
+
+  std::map<place, known_line> lines_;
+  std::array<std::pair<place, const char*>, std::size_t{1} << recent_bits> recent_{};
 };
 
 /// Takes the GIL, unless Python does not know the thread.
