@@ -140,7 +140,7 @@ def test_every_planted_bug_shows_and_no_fixed_program_gets_a_report():
 
 
 @pytest.mark.gpu("torch", "transformers", "cupy")
-@pytest.mark.parametrize("job", ["train", "translate", "graph", "sort_fft"])
+@pytest.mark.parametrize("job", ["train", "generate", "graph", "sort_fft"])
 def test_a_job_that_exits_with_its_model_alive_gets_no_report(job):
     script = f"""
         import sys
@@ -174,3 +174,26 @@ def test_a_training_step_has_the_same_results_and_figures_with_checks():
         print(loss.item(), torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated())
     """
     assert run_script(script, env=CHECKED) == run_script(script)
+
+
+@pytest.mark.gpu("torch")
+def test_at_exit_a_tensor_is_a_leak_only_if_python_has_freed_all_that_it_could_reach():
+    script = """
+        import ctypes, sys, threading, torch, cupool
+
+        cupool.torch.install()
+        kept = torch.ones(100, device="cuda")
+
+        def lose_a_reference():
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(torch.empty(1000, device="cuda")))
+
+        lose_a_reference()
+        print(cupool.leak_report())
+        if sys.argv[1] == "with a thread":
+            threading.Thread(target=lambda held: threading.Event().wait(), args=[kept], daemon=True).start()
+    """
+    clean, unclean = (run_checked("-c", textwrap.dedent(script), how) for how in ("alone", "with a thread"))
+    assert clean.stdout.count("cupool: ") == 2
+    assert clean.stderr.startswith("cupool: a leak of 4000 bytes in 1 block")
+    assert clean.stderr.count("cupool: ") == clean.stderr.count("lose_a_reference (") == 1
+    assert unclean.stderr == ""

@@ -133,3 +133,16 @@ def test_at_exit_only_what_nothing_frees_is_a_leak_and_a_last_overrun_is_printed
         "cupool: a leak of 1024 bytes in 2 blocks, the first",
     ], ended.stderr
     assert ended.stderr.count("lose_some (<string>:") == 2
+
+
+@pytest.mark.needs("cupy")
+def test_a_framework_that_was_installed_without_checks_may_have_a_second_stream():
+    with machine() as gpu:
+        cupy = cupy_on_cupool()
+        cupool._checks.switch_on(True)
+        address = cupy.cuda.alloc(100).ptr
+        gpu.fill(LEGACY_STREAM, address, 100, 1)
+        cupool.check()
+        assert "alloc" not in cupool.leak_report()
+        kept = cupy.cuda.alloc(300)
+        assert cupool.leak_report().startswith(f"cupool: a leak of 300 bytes in 1 block, at {kept.ptr:#x}")

@@ -25,9 +25,16 @@ class block_ledger {
     return like.is_small() ? small_ : large_;
   }
 
-  /// Needs no lock.
-  [[nodiscard]] bool has_unpoisoned() const noexcept {
-    return small_.has_unpoisoned() || large_.has_unpoisoned();
+  /// `test` needs no lock.
+  [[nodiscard]] bool any(bool (quarantine::*test)() const noexcept) const noexcept {
+    return (small_.*test)() || (large_.*test)();
+  }
+
+  block_list take_excess() {
+    block_list leaving;
+    large_.take_excess(leaving, quarantine::newest::goes);
+    small_.take_excess(leaving, quarantine::newest::goes);
+    return leaving;
   }
 
   block_list empty_quarantines() {
@@ -38,9 +45,7 @@ class block_ledger {
   }
 
   void add_live(const block_ptr& block) {
-    // That is a spare, or a block of another context that has ended with it.
-    const block_ptr earlier = std::exchange(blocks_[block->base], block);
-    if (earlier && earlier->is_live) live_ -= counted_size(*earlier);
+    if (!std::exchange(blocks_[block->base], block)) taken_ += taken_size(*block);  // Or it replaces a spare.
     // A resized block keeps its number.
     if (block->serial == 0) block->serial = ++serial_;
     peak_ = std::max(peak_, live_ += counted_size(*block));
@@ -51,22 +56,25 @@ class block_ledger {
     live_ -= counted_size(block);
   }
 
-  void remove(const checked_block& block) noexcept { blocks_.erase(block.base); }
+  void remove(const checked_block& block) noexcept {
+    if (blocks_.erase(block.base) != 0) taken_ -= taken_size(block);
+  }
 
   /// For blocks whose memory has gone.
   void clear() {
     empty_quarantines();
     blocks_.clear();
-    live_ = 0;
+    live_ = taken_ = 0;
   }
+
+  [[nodiscard]] bool spans(const void* pointer) const noexcept { return around(pointer) != nullptr; }
 
   /// Null unless `pointer` lies in a live block. As in any pool, that ends at a multiple of the granule.
   [[nodiscard]] block_ptr live_around(const void* pointer) const noexcept {
-    const auto address = reinterpret_cast<std::uintptr_t>(pointer);
-    const auto after = blocks_.upper_bound(address);
-    if (after == blocks_.begin()) return nullptr;
-    const block_ptr& found = std::prev(after)->second;
-    return found->is_live && address - found->address < counted_size(*found) ? found : nullptr;
+    const block_ptr* const found = around(pointer);
+    if (found == nullptr || !(*found)->is_live) return nullptr;
+    return reinterpret_cast<std::uintptr_t>(pointer) - (*found)->address < counted_size(**found) ? *found
+                                                                                                 : nullptr;
   }
 
   [[nodiscard]] block_ptr live_at(const void* pointer) const noexcept {
@@ -77,12 +85,13 @@ class block_ledger {
   void reset_peak() noexcept { peak_ = live_; }
 
   /// Guards and quarantined blocks count as cached.
-  void amend(pool_statistics& figures) const noexcept {
-    const std::size_t idle_on_host = saturating_minus(figures.host_bytes, live_);
-    figures.cached_bytes = saturating_minus(figures.cached_bytes + figures.live_bytes, live_ + idle_on_host);
-    figures.live_bytes = live_;
-    figures.allocations = serial_;
-    figures.peak_live_bytes = peak_;
+  void amend(pool_statistics& figures, bool sees_all_blocks) const noexcept {
+    const std::size_t live = live_ + (sees_all_blocks ? 0 : saturating_minus(figures.live_bytes, taken_));
+    const std::size_t idle_on_host = saturating_minus(figures.host_bytes, live);
+    figures.cached_bytes = saturating_minus(figures.cached_bytes + figures.live_bytes, live + idle_on_host);
+    figures.live_bytes = live;
+    figures.allocations = std::max(figures.allocations, serial_);
+    figures.peak_live_bytes = std::max(peak_, live);
     figures.host_bytes -= idle_on_host;
   }
 
@@ -125,10 +134,23 @@ class block_ledger {
   }
 
  private:
+  static std::size_t taken_size(const checked_block& block) noexcept {
+    return round_up(block.outer_bytes(), granule);
+  }
+
+  const block_ptr* around(const void* pointer) const noexcept {
+    const auto address = reinterpret_cast<std::uintptr_t>(pointer);
+    const auto after = blocks_.upper_bound(address);
+    if (after == blocks_.begin()) return nullptr;
+    const block_ptr& found = std::prev(after)->second;
+    return address - found->base < taken_size(*found) ? &found : nullptr;
+  }
+
   block_map blocks_;
   quarantine small_, large_;
   std::uint64_t serial_ = 0;
   std::size_t live_ = 0, peak_ = 0;
+  std::size_t taken_ = 0;  ///< From the keeper.
 };
 
 }  // namespace detail

@@ -61,6 +61,7 @@ struct checked_block : block_origin {
   std::optional<launch_mark> last_launch;  ///< Since then.
   unsigned long long lane = 0;             ///< The id of the stream that has allocated it, or freed it.
   bool has_borrowers = false;              ///< Other streams or processes may use it.
+  bool was_resized = false;                ///< So `armed` does not poison all of it.
   bool is_poisoned = false;
 
   [[nodiscard]] void* outer_pointer() const noexcept { return reinterpret_cast<void*>(base); }

@@ -25,16 +25,19 @@ inline bool take_memory(checker_state& checks, passage& steps, const std::option
   block.guard = here && fits_guards ? guard_for(wanted.bytes) : 0;
   std::size_t front =
       block.guard != 0 && checks.settings.guards_fronts ? std::max(block.guard, wanted.alignment) : 0;
-  const auto take_all = [&](waiting for_room) { return take(front + wanted.bytes + block.guard, for_room); };
-  void* base = take_all(waiting::forbidden);
+  const auto take_all = [&](checker::attempt which) {
+    return take(front + wanted.bytes + block.guard, which);
+  };
+  void* base = take_all(checker::attempt::first);
   if (base == nullptr) {
     const auto end = [](std::atomic<int>* shortages) { --*shortages; };
     const std::unique_ptr<std::atomic<int>, decltype(end)> at_return{&checks.shortages, end};
     ++checks.shortages;
-    wanted.for_room == waiting::allowed ? steps.dismiss_all_with_care(here) : steps.dismiss_all(here);
+    steps.give_way(here, wanted.for_room == waiting::allowed ? give_way_depth::all_with_waits
+                                                             : give_way_depth::finished);
     // The last block that a limit has room for goes without guards.
     if (!checks.keeper.has_room_for(front + wanted.bytes + block.guard)) front = block.guard = 0;
-    base = take_all(wanted.for_room);
+    base = take_all(checker::attempt::last);
   }
   block.base = reinterpret_cast<std::uintptr_t>(base);
   block.address = block.base + front;
@@ -44,7 +47,7 @@ inline bool take_memory(checker_state& checks, passage& steps, const std::option
 /// Says whether there was one. The launch that has verified it stands for the one that would arm it.
 inline bool take_spare(checker_state& checks, const venue& here, const checked_request& wanted,
                        const block_ptr& block) {
-  if (!checks.keeper.allows_reuse()) return false;
+  if (!checks.has_spares() || !checks.keeper.allows_reuse()) return false;
   const mutex_lock lock{checks.lock};
   const block_ptr spare =
       checks.blocks.quarantine_for(*block).take_spare(here.id, wanted.bytes, wanted.alignment);
@@ -90,7 +93,7 @@ void* checker::allocate(const checked_request& wanted, const taker& take) {
   if (checks.keeper.is_reachable()) here = checks.locate(is_for_all ? nullptr : wanted.stream);
   passage steps{checks};
   block->lane = here ? here->id : no_stream_id;
-  if (here) steps.admit(*here, *block, nullptr);
+  if (here) steps.precede_allocation(*here, *block);
   if (!(here && take_spare(checks, *here, wanted, block))) {
     if (!take_memory(checks, steps, here, wanted, take, *block)) return nullptr;
     arm(checks, here, block);
@@ -128,6 +131,7 @@ bool checker::resize(CUstream stream, void*& pointer, std::size_t bytes, const r
   // Its new guard could lie where they read.
   if (old->has_borrowers && checks.keeper.is_held(old->outer_pointer(), here->id)) return false;
   const auto block = std::make_shared<checked_block>(*old);
+  block->was_resized = true;
   // Another thread can get its old addresses before this has the new ones.
   checks.blocks.mark_freed(*old);
   checks.blocks.remove(*old);
@@ -253,9 +257,16 @@ const void* checker::live_block_around(const void* pointer) const {
   return block ? block->pointer() : nullptr;
 }
 
-void checker::amend(pool_statistics& figures) const {
+bool checker::spans(const void* pointer) const {
+  state_->forget_lost_blocks();
   const mutex_lock lock{state_->lock};
-  state_->blocks.amend(figures);
+  return state_->blocks.spans(pointer);
+}
+
+void checker::amend(pool_statistics& figures) const {
+  state_->forget_lost_blocks();
+  const mutex_lock lock{state_->lock};
+  state_->blocks.amend(figures, state_->settings.sees_all_blocks);
 }
 
 void checker::amend(pool_snapshot& snapshot) const {
@@ -282,18 +293,15 @@ bool has_block_that(checker_state& checks, Test test) {
 }
 
 /// If it fails, the caller's own calls will show a failing GPU.
-void checker::give_way(waiting for_devices) noexcept try {
+void checker::give_way(give_way_depth depth) noexcept try {
   checker_state& checks = *state_;
-  if (for_devices == waiting::allowed) checks.hands.await_others();
-  if (!has_block_that(checks, [](const checked_block& block) { return !block.is_live; })) return;
-  checks.log();
-  if (for_devices == waiting::allowed &&
+  checks.forget_lost_blocks();
+  if (has_block_that(checks, [](const checked_block& block) { return !block.is_live; })) checks.log();
+  if (depth == give_way_depth::all_with_waits &&
       has_block_that(checks, [](const checked_block& block) { return block.is_loose; })) {
     if (const between_captures pass; pass) wait_for_all_writers();
   }
-  passage steps{checks};
-  for_devices == waiting::allowed ? steps.dismiss_all_with_care(std::nullopt)
-                                  : steps.dismiss_all(std::nullopt);
+  passage{checks}.give_way(std::nullopt, depth);
   checks.report_findings();
 } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
 }
@@ -309,14 +317,8 @@ void checker::resume() noexcept try {
 }
 
 void checker::end() noexcept {
-  checker_state& checks = *state_;
-  if (checks.settings.ends_with_context && !checks.last_log().kit().context.surely_alive()) {
-    const mutex_lock lock{checks.lock};
-    checks.blocks.clear();
-  } else {
-    give_way(waiting::forbidden);
-  }
-  report_leaks(checks);
+  give_way(give_way_depth::all);
+  report_leaks(*state_);
 }
 
 std::vector<memory_fault> checker::live_blocks() const {
@@ -324,7 +326,7 @@ std::vector<memory_fault> checker::live_blocks() const {
 }
 
 bool checker::has_ended(waiting for_launches) noexcept try {
-  give_way(for_launches);
+  give_way(give_way_depth::all);
   launch_log& log = state_->last_log();
   const bool is_over = log.kit().context.destroyed() || log.poll() ||
                        (for_launches == waiting::allowed && (wait_for_all_writers(), log.poll()));

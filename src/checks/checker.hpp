@@ -22,6 +22,12 @@ struct checker_state;
 
 enum class coverage { sampled, every_byte };
 
+enum class give_way_depth {
+  finished,  ///< A stream keeps the blocks that it may still use, since no other could have them yet.
+  all,
+  all_with_waits,  ///< For other threads, and for the devices if a loose block cannot be verified otherwise.
+};
+
 struct check_settings {
   coverage of_large_blocks = coverage::sampled;
   std::size_t quarantine_size = 0;
@@ -29,6 +35,8 @@ struct check_settings {
   bool guards_fronts = true;
   /// A device reset destroys the blocks.
   bool ends_with_context = false;
+  /// If not, the keeper has live blocks that the checker knows nothing of.
+  bool sees_all_blocks = true;
 };
 
 /// Whose memory a checker hands out. `base` is what it has given the checker. Only `is_held` is called under
@@ -73,8 +81,10 @@ struct checked_request {
 /// Thread-safe. Any call can run the handler, and one that takes a stack can take Python's GIL.
 class checker {
  public:
-  /// Gets that many bytes from the keeper. Unless it may wait, null means that there is no room.
-  using taker = std::function<void*(std::size_t bytes, waiting for_room)>;
+  /// Between the two, the quarantine gives way.
+  enum class attempt { first, last };
+  /// Gets that many bytes from the keeper. Null if there is no room, unless the last attempt throws.
+  using taker = std::function<void*(std::size_t bytes, attempt which)>;
   /// As `block_cache::resize`.
   using resizer = std::function<bool(void*& base, std::size_t bytes)>;
 
@@ -106,6 +116,8 @@ class checker {
 
   /// The start of the live block that has `pointer`, or null.
   [[nodiscard]] const void* live_block_around(const void* pointer) const;
+  /// Whether it has a block, live or not, that has `pointer` or whose guards do.
+  [[nodiscard]] bool spans(const void* pointer) const;
   /// Makes the keeper's figures those of the program's own requests.
   void amend(pool_statistics& figures) const;
   void amend(pool_snapshot& snapshot) const;
@@ -117,9 +129,8 @@ class checker {
   /// As they would be reported if they were leaks.
   [[nodiscard]] std::vector<memory_fault> live_blocks() const;
 
-  /// Empties the quarantine. If it may, it waits for the devices where a loose block could not be verified
-  /// otherwise.
-  void give_way(waiting for_devices) noexcept;
+  /// Gives the keeper what is in quarantine.
+  void give_way(give_way_depth depth) noexcept;
 
   /// Verifies all blocks, and then touches none of them until `resume`, which writes their guards anew.
   void suspend();

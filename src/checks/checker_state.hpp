@@ -56,6 +56,13 @@ struct checker_state {
     return *(log_ = logs_[0].get());
   }
 
+  /// Unlike `log`, it does not start the context again.
+  void forget_lost_blocks() noexcept {
+    if (!settings.ends_with_context) return;
+    const mutex_lock held{lock};
+    if (last_log().kit().context.status() == CUDA_ERROR_CONTEXT_IS_DESTROYED) blocks.clear();
+  }
+
   /// Empty where a launch would do harm: in a capture, whose forks could no longer be joined, and in another
   /// context, which may not reach the memory. Otherwise `last_log` is that of the present context.
   std::optional<venue> locate(CUstream stream) CUPOOL_UNLOCKED {
@@ -77,9 +84,15 @@ struct checker_state {
     return mark;
   }
 
-  /// It spares most allocations the lock.
-  [[nodiscard]] bool blocks_await_poison() const noexcept CUPOOL_UNANALYSED {
-    return blocks.has_unpoisoned();
+  // These spare most allocations the lock.
+  [[nodiscard]] bool has_unpoisoned() const noexcept CUPOOL_UNANALYSED {
+    return blocks.any(&quarantine::has_unpoisoned);
+  }
+  [[nodiscard]] bool has_spares() const noexcept CUPOOL_UNANALYSED {
+    return blocks.any(&quarantine::has_spares);
+  }
+  [[nodiscard]] bool is_over_budget() const noexcept CUPOOL_UNANALYSED {
+    return blocks.any(&quarantine::is_over_budget);
   }
 
   /// With no lock held.

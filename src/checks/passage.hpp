@@ -18,7 +18,6 @@ class passage {
   /// the quarantine to its budget.
   void admit(const venue& here, const checked_block& like, const block_ptr& freed) noexcept CUPOOL_UNLOCKED
       try {
-    if (!freed && !checks_.blocks_await_poison()) return;
     const turns::turn own_turn{checks_.hands};
     block_list incoming, leaving, released;
     {
@@ -43,44 +42,36 @@ class passage {
         keeps_spares && block->is_poisoned ? waiting.add_spare(block, released) : released.push_back(block);
       for (const block_ptr& block : released) checks_.blocks.remove(*block);
       for (const block_ptr& block : incoming) waiting.add(block);
-      waiting.take_excess(elsewhere);
+      waiting.take_excess(elsewhere, quarantine::newest::stays);
     }
     for (const block_ptr& block : released) hand_back(*block, here.for_release());
     if (!elsewhere.empty()) dismiss_elsewhere(elsewhere, waiting::forbidden);
   } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the blocks in hand stay allocated.
   }
 
-  /// For a free that can launch nothing. A later call poisons the block.
+  /// Launches nothing. If the block has no poison yet, a later call sees to that.
   void park(const block_ptr& freed) noexcept try {
     const mutex_lock lock{checks_.lock};
     checks_.blocks.quarantine_for(*freed).add(freed);
   } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
   }
 
-  /// Empties the quarantine. With a venue, its stream can have its own blocks again at once.
-  void dismiss_all(const std::optional<venue>& here) CUPOOL_UNLOCKED {
-    const turns::turn own_turn{checks_.hands};
-    block_list leaving;
-    {
-      const mutex_lock lock{checks_.lock};
-      leaving = checks_.blocks.empty_quarantines();
-    }
-    if (!here) return dismiss_elsewhere(leaving, waiting::allowed);
-    const block_list elsewhere = split_off_unordered(*here, leaving);
-    dismiss(*here, leaving);
-    dismiss_elsewhere(elsewhere, waiting::allowed);
+  void precede_allocation(const venue& here, const checked_block& like) CUPOOL_UNLOCKED {
+    if (checks_.is_over_budget()) dismiss_from(&block_ledger::take_excess, here, give_way_depth::all);
+    if (checks_.has_unpoisoned()) admit(here, like, nullptr);
   }
 
-  /// The same, with the blocks that other threads have in hand.
-  void dismiss_all_with_care(const std::optional<venue>& here) CUPOOL_UNLOCKED {
-    dismiss_all(here);
+  /// With a venue, its stream can have its own blocks again at once.
+  void give_way(const std::optional<venue>& here, give_way_depth depth) CUPOOL_UNLOCKED {
+    dismiss_from(&block_ledger::empty_quarantines, here, depth);
+    if (depth != give_way_depth::all_with_waits) return;
     checks_.hands.await_others();
-    dismiss_all(here);
+    dismiss_from(&block_ledger::empty_quarantines, here, depth);
   }
 
   /// Ends a free. Its block must not take the room that another thread has just made for itself.
   void yield_to_shortage(const std::optional<venue>& here) noexcept CUPOOL_UNLOCKED try {
-    if (checks_.shortages != 0) dismiss_all(here);
+    if (checks_.shortages != 0) give_way(here, give_way_depth::all);
   } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
   }
 
@@ -106,6 +97,25 @@ class passage {
   }
 
  private:
+  void dismiss_from(block_list (block_ledger::*take)(), const std::optional<venue>& here,
+                    give_way_depth depth) CUPOOL_UNLOCKED {
+    const turns::turn own_turn{checks_.hands};
+    mutex_lock lock{checks_.lock};
+    block_list own = (checks_.blocks.*take)();
+    lock.unlock();
+    block_list elsewhere = here ? split_off_unordered(*here, own) : std::exchange(own, {});
+    if (here) dismiss(*here, own);
+    if (depth == give_way_depth::finished) {
+      const auto first_kept =
+          std::stable_partition(elsewhere.begin(), elsewhere.end(), [&](const block_ptr& block) {
+            return block->is_loose || is_ordered(*block, checker::no_stream_id);
+          });
+      std::for_each(first_kept, elsewhere.end(), [&](const block_ptr& block) { park(block); });
+      elsewhere.erase(first_kept, elsewhere.end());
+    }
+    dismiss_elsewhere(elsewhere, waiting::allowed);
+  }
+
   bool is_rid_of_borrowers(checked_block& block) const {
     block.has_borrowers = checks_.keeper.is_held(block.outer_pointer(), block.lane);
     return !block.has_borrowers;
@@ -124,12 +134,14 @@ class passage {
   /// stream still uses. Only the kernel can tell, so it leaves the poison to that stream's launch then.
   void plan_admission(sweep_plan& plan, const venue& here, const block_ptr& block) const {
     sweep poison = block->body(checks_.settings.of_large_blocks);
-    if (is_ordered(*block, here.id)) {
+    const bool follows_arming = is_ordered(*block, here.id);
+    if (follows_arming) {
       plan.verify(block->guards(), block);
     } else {
       poison.only_after = log_.start_of(*block->armed);
     }
-    if (!block->has_borrowers) plan.fill(poison);
+    block->is_poisoned = !block->has_borrowers && (follows_arming || !block->was_resized);
+    if (block->is_poisoned) plan.fill(poison);
   }
 
   /// One launch poisons `incoming` and verifies `leaving`. If it fails, they all go to the keeper.
@@ -141,10 +153,7 @@ class passage {
       for (const block_ptr& block : incoming) plan_admission(plan, here, block);
       for (const block_ptr& block : leaving) plan_verification(plan, block);
       const launch_mark mark = checks_.run(here, plan);
-      for (const block_ptr& block : incoming) {
-        block->last_launch = mark;
-        block->is_poisoned = !block->has_borrowers;
-      }
+      for (const block_ptr& block : incoming) block->last_launch = mark;
       for (const block_ptr& block : leaving) block->last_launch = mark;
       return true;
     } catch (const cuda_error&) {

@@ -16,7 +16,7 @@ using block_list = std::vector<block_ptr>;
 /// For one size of block. What it gives out is in the caller's hand. Each stream has a *lane*, whose own
 /// calls keep it to its share, because only they can check a block and give it back in that stream's order.
 /// The oldest blocks of any lane leave once all lanes together are over the budget. The newest block stays
-/// whatever its size.
+/// whatever its size, until the next allocation.
 ///
 /// A block that has left its lane and was verified can stay a little longer as a *spare*. It has the patterns
 /// of a new block, so a request of just its size needs no launch.
@@ -24,9 +24,17 @@ class quarantine {
  public:
   explicit quarantine(std::size_t budget) noexcept : budget_{budget} {}
 
-  /// Needs no lock.
+  enum class newest { stays, goes };
+
+  // These three need no lock.
   [[nodiscard]] bool has_unpoisoned() const noexcept {
-    return unpoisoned_.load(std::memory_order_relaxed) != 0;
+    return signs_.load(std::memory_order_relaxed) & unpoisoned_sign;
+  }
+  [[nodiscard]] bool has_spares() const noexcept {
+    return signs_.load(std::memory_order_relaxed) & spares_sign;
+  }
+  [[nodiscard]] bool is_over_budget() const noexcept {
+    return signs_.load(std::memory_order_relaxed) & excess_sign;
   }
 
   void add(const block_ptr& block) {
@@ -37,7 +45,9 @@ class quarantine {
 
   /// `leaving` gets the spares that make way.
   void add_spare(const block_ptr& block, block_list& leaving) {
-    if (weight_of(*block) > share() / 2) return leaving.push_back(block);
+    // Where sizes seldom repeat, a few are kept, to notice when they begin to.
+    const bool is_wanted = --spare_credit_ >= 0 || spare_credit_ % 64 == 0;
+    if (!is_wanted || weight_of(*block) > share() / 2) return leaving.push_back(block);
     lane& to = lanes_[block->lane];
     count_in(to.spares, block);
     while (to.spares.bytes > share() / 2 || to.spares.entries.size() > most_spares)
@@ -54,6 +64,8 @@ class quarantine {
     };
     const auto best = std::find_if(spares.entries.begin(), spares.entries.end(), fits);
     if (best == spares.entries.end()) return nullptr;
+    spare_credit_ =
+        std::min<std::int64_t>(std::max<std::int64_t>(spare_credit_, 0) + spares_per_use, most_spares);
     block_ptr taken = count_out(spares, *best);
     spares.entries.erase(best);
     erase_if_empty(found);
@@ -98,8 +110,10 @@ class quarantine {
   }
 
   /// What is over the budget.
-  void take_excess(block_list& leaving) {
-    while (lane_by_age_.size() > 1 && saturating_minus(bytes_, newest_weight_) > budget_)
+  void take_excess(block_list& leaving, newest last) {
+    const bool keeps_one = last == newest::stays;
+    while (lane_by_age_.size() > (keeps_one ? 1 : 0) &&
+           saturating_minus(bytes_, keeps_one ? newest_weight_ : 0) > budget_)
       take_oldest(lanes_.find(lane_by_age_.begin()->second), leaving);
   }
 
@@ -114,11 +128,12 @@ class quarantine {
     block_ptr block;
   };
   struct queue {
-    std::deque<entry> entries;  ///< Oldest first.
+    bool has_spares = false;
+    std::deque<entry> entries{};  ///< Oldest first.
     std::size_t bytes = 0;
   };
   struct lane {
-    queue poisoned, unpoisoned, spares;
+    queue poisoned, unpoisoned, spares{/*has_spares=*/true};
 
     [[nodiscard]] std::size_t waiting_bytes() const noexcept { return poisoned.bytes + unpoisoned.bytes; }
   };
@@ -131,6 +146,9 @@ class quarantine {
 
   /// A search of more would take as long as a launch.
   static constexpr std::size_t most_spares = 128;
+  /// A launch that is saved pays for the memory of this many.
+  static constexpr std::int64_t spares_per_use = 6;
+  static constexpr unsigned unpoisoned_sign = 1, spares_sign = 2, excess_sign = 4;
 
   /// The shares take half of the budget, and leave the rest to spares, the newest blocks and idle streams.
   [[nodiscard]] std::size_t share() const noexcept {
@@ -143,20 +161,31 @@ class quarantine {
 
   void count_in(queue& to, const block_ptr& block) {
     to.entries.push_back({++added_, block->bytes, block});
-    if (!block->is_poisoned) ++unpoisoned_;
+    unpoisoned_ += block->is_poisoned ? 0 : 1;
+    spares_ += to.has_spares ? 1 : 0;
     to.bytes += weight_of(*block);
     bytes_ += weight_of(*block);
     lane_by_age_.emplace_hint(lane_by_age_.end(), added_, block->lane);
     block->is_in_hand = false;
+    show_signs();
   }
 
   const block_ptr& count_out(queue& from, const entry& one) noexcept {
-    if (!one.block->is_poisoned) --unpoisoned_;
+    unpoisoned_ -= one.block->is_poisoned ? 0 : 1;
+    spares_ -= from.has_spares ? 1 : 0;
     from.bytes -= weight_of(*one.block);
     bytes_ -= weight_of(*one.block);
     lane_by_age_.erase(one.age);
     one.block->is_in_hand = true;
+    show_signs();
     return one.block;
+  }
+
+  /// Other threads keep their copy of the word unless it changes.
+  void show_signs() noexcept {
+    const unsigned now = (unpoisoned_ != 0 ? unpoisoned_sign : 0) | (spares_ != 0 ? spares_sign : 0) |
+                         (bytes_ > budget_ ? excess_sign : 0);
+    if (signs_.load(std::memory_order_relaxed) != now) signs_.store(now, std::memory_order_relaxed);
   }
 
   void take_first(queue& from, block_list& leaving) {
@@ -180,7 +209,9 @@ class quarantine {
   std::uint64_t added_ = 0;
   lane_map lanes_;  ///< None is empty.
   std::map<std::uint64_t, unsigned long long> lane_by_age_;
-  alignas(64) std::atomic<std::size_t> unpoisoned_{0};
+  std::size_t unpoisoned_ = 0, spares_ = 0;
+  std::int64_t spare_credit_ = most_spares;
+  alignas(64) std::atomic<unsigned> signs_{0};
 };
 
 }  // namespace detail

@@ -53,6 +53,7 @@ inline bool await_launches_briefly(launch_log& log) CUPOOL_UNLOCKED {
 /// A program may exit while a kernel runs on, so this waits for nothing without a bound.
 inline void examine_before_exit(checker_state& checks) noexcept CUPOOL_UNLOCKED {
   launch_log& log = checks.last_log();
+  checks.forget_lost_blocks();
   try {
     if (!log.kit().context.destroyed()) {
       const context_scope scope{log.kit().context.handle};
@@ -60,9 +61,6 @@ inline void examine_before_exit(checker_state& checks) noexcept CUPOOL_UNLOCKED 
       const mutex_lock lock{checks.lock};
       verify_all(checks);
       await_launches_briefly(log);
-    } else if (checks.settings.ends_with_context) {
-      const mutex_lock lock{checks.lock};
-      checks.blocks.clear();
     }
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
   }
@@ -83,7 +81,7 @@ inline void disarm_all(checker_state& checks) CUPOOL_UNLOCKED {
       if (block->is_live && block->armed) block->last_launch = std::exchange(block->armed, std::nullopt);
     }
     lock.unlock();
-    passage{checks}.dismiss_all(std::nullopt);
+    passage{checks}.give_way(std::nullopt, give_way_depth::all);
     if (has_more) pause_for_gpu();
     lock.lock();
   }

@@ -166,9 +166,12 @@ class exhaustion {
   const std::uint64_t refused_before_ = refused_mappings();
 };
 
+enum class when_exhausted { give_up, reclaim };
+
 /// A null `stream` asks for memory that is usable at once.
 inline void* allocate_or_null(engine& cache, CUstream stream, std::size_t bytes, std::size_t alignment,
-                              waiting for_work) CUPOOL_UNLOCKED {
+                              waiting for_work,
+                              when_exhausted then = when_exhausted::reclaim) CUPOOL_UNLOCKED {
   CUPOOL_ASSERT(bytes != 0 && alignment != 0 && (alignment & (alignment - 1)) == 0);
   if (bytes > largest_request || alignment > largest_request) return nullptr;
   watch_exit_and_fork();
@@ -189,7 +192,7 @@ inline void* allocate_or_null(engine& cache, CUstream stream, std::size_t bytes,
       if (void* found = find_or_grow(current, *cache.supplies)) return admitted.make_live(), found;
     }
   }
-  return exhaustion{cache, wanted}.run();
+  return then == when_exhausted::reclaim ? exhaustion{cache, wanted}.run() : nullptr;
 }
 
 /// Memory that is charged to the pool counts as live.

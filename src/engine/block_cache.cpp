@@ -36,6 +36,11 @@ void* block_cache::try_allocate_on_miss(CUstream stream, std::size_t bytes, std:
   return allocate_or_null(*state_, stream, bytes, alignment, waiting::forbidden);
 }
 
+void* block_cache::allocate_if_room(CUstream stream, std::size_t bytes, std::size_t alignment,
+                                    waiting for_work) {
+  return allocate_or_null(*state_, stream, bytes, alignment, for_work, when_exhausted::give_up);
+}
+
 void* block_cache::allocate_overflow(CUstream stream, std::size_t bytes, std::size_t alignment,
                                      overflow_mapper& mapper) {
   return detail::allocate_overflow(*state_, stream, bytes, alignment, mapper);

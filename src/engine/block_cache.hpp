@@ -32,6 +32,8 @@ class block_cache {
   void* allocate_on_miss(CUstream stream, std::size_t bytes, std::size_t alignment);
   /// Null where that would wait or throw `out_of_memory`.
   void* try_allocate_on_miss(CUstream stream, std::size_t bytes, std::size_t alignment);
+  /// Null where either would take the steps of exhaustion.
+  void* allocate_if_room(CUstream stream, std::size_t bytes, std::size_t alignment, waiting for_work);
   /// For a request that has thrown: a block of all the device memory that can be had, and host memory for the
   /// rest. It can wait for the device. Null if `mapper` has no room.
   void* allocate_overflow(CUstream stream, std::size_t bytes, std::size_t alignment, overflow_mapper& mapper);

@@ -85,7 +85,10 @@ class pool_access : public memory_pool_base {
   }
   void deallocate_loosely(CUstream stream, unsigned long long id, void* pointer,
                           std::size_t bytes) const noexcept;
-  void fence_loose_memory() const { state().cache.fence_loose_memory(); }
+  void fence_loose_memory() const {
+    state().give_way();
+    state().cache.fence_loose_memory();
+  }
 
   /// Of its cache. Null unless the pool has checks.
   [[nodiscard]] checker* checks() const noexcept;

@@ -81,6 +81,7 @@ std::size_t memory_pool_base::try_trim_to(std::size_t bytes) const {
 
 void memory_pool_base::sleep(contents what) const {
   detail::pool_state& pool = state_of(state_);
+  pool.require_usable();
   if (pool.host && pool.dedicated_statistics().live_bytes != 0)
     detail::refuse("sleep", "the blocks from cupool::malloc are not on pages: free them first");
   pool.sleep({}, what);

@@ -17,7 +17,10 @@ class cache_keeper final : public block_keeper {
 
   [[nodiscard]] bool is_reachable() const override { return is_open_to_device; }
   [[nodiscard]] bool has_room_for(std::size_t bytes) const override {
-    return cache_.could_ever_fit(round_up(bytes, granule)) || can_overflow();
+    return fits_limit(bytes) || can_overflow();
+  }
+  [[nodiscard]] bool fits_limit(std::size_t bytes) const {
+    return cache_.could_ever_fit(round_up(bytes, granule));
   }
 
   /// The cache must count each request while it has more than its limit, and what has overflowed is slow.
@@ -52,10 +55,18 @@ class dedicated_keeper final : public block_keeper {
   dedicated_keeper(dedicated_blocks& blocks, const cache_keeper& cache, service_context& service) noexcept
       : blocks_{blocks}, cache_{cache}, service_{service} {}
 
+  [[nodiscard]] dedicated_blocks& blocks() const noexcept { return blocks_; }
+
   /// A block belongs to the context that is current.
   [[nodiscard]] bool is_reachable() const override {
     CUcontext current = current_context().handle;
     return cache_.is_reachable() && (current == nullptr || current == service_.context());
+  }
+
+  [[nodiscard]] bool has_room_for(std::size_t bytes) const override {
+    const std::size_t idle =
+        blocks_.inspect([](const dedicated_table& table) { return table.figures().cached_bytes; });
+    return cache_.fits_limit(saturating_minus(bytes, idle));
   }
 
   void release(CUstream stream, void* base) noexcept override try {
@@ -76,6 +87,8 @@ class pool_checks final : public reclaimer {
 
  public:
   checker of_cache, of_dedicated;
+  /// Held for the whole of a sleep or a wake, so that no block is armed while it sleeps.
+  std::mutex sleeping;
 
   pool_checks(block_cache& cache, stream_caches& hits, dedicated_blocks& dedicated,
               const check_settings& settings, bool is_open_to_device, std::function<bool()> can_overflow)
@@ -85,15 +98,25 @@ class pool_checks final : public reclaimer {
         of_dedicated{dedicated_keeper_,
                      cache.source().service,
                      {settings.of_large_blocks, settings.quarantine_size, /*guards_fronts=*/false,
-                      /*ends_with_context=*/true}} {
+                      /*ends_with_context=*/true, /*sees_all_blocks=*/false}} {
     cache_keeper_.can_overflow = std::move(can_overflow);
   }
 
   bool reclaim(occasion why) noexcept override {
     if (why != occasion::exhaustion_or_trim) return false;
-    of_cache.give_way(waiting::allowed);
-    of_dedicated.give_way(waiting::allowed);
+    of_cache.give_way(give_way_depth::all_with_waits);
+    of_dedicated.give_way(give_way_depth::all_with_waits);
     return false;
+  }
+
+  /// A block that no kernel may touch goes past the checker, which could not tell when its context ends.
+  void* allocate_dedicated(std::size_t bytes) {
+    dedicated_blocks& blocks = dedicated_keeper_.blocks();
+    if (!dedicated_keeper_.is_reachable()) return blocks.allocate(bytes);
+    return of_dedicated.allocate({nullptr, bytes}, [&](std::size_t size, checker::attempt which) {
+      return which == checker::attempt::last || dedicated_keeper_.has_room_for(size) ? blocks.allocate(size)
+                                                                                     : nullptr;
+    });
   }
 
   std::vector<memory_fault> examine() {

@@ -94,12 +94,14 @@ void* pool_state::serve(const checked_request& wanted, overflow_use to_host) {
     if (found != nullptr && wanted.tag != block_tag::none) cache.set_tag(found, wanted.tag);
     return found;
   }
-  return checks->of_cache.allocate(wanted, [&](std::size_t bytes, waiting for_room) {
+  return checks->of_cache.allocate(wanted, [&](std::size_t bytes, checker::attempt which) {
+    if (which == checker::attempt::last)
+      return take_on_miss({wanted.stream, bytes, wanted.alignment, block_tag::none, wanted.for_room},
+                          to_host);
     const bool is_sane = bytes <= largest_request && wanted.alignment <= largest_request;
     void* const hit = is_sane ? checked_hits->try_allocate(wanted.stream, bytes, wanted.alignment) : nullptr;
-    return hit != nullptr
-               ? hit
-               : take_on_miss({wanted.stream, bytes, wanted.alignment, block_tag::none, for_room}, to_host);
+    return hit != nullptr ? hit
+                          : cache.allocate_if_room(wanted.stream, bytes, wanted.alignment, wanted.for_room);
   });
 }
 
@@ -120,7 +122,8 @@ block_cache& pool_state::cache_for_loan(const void* pointer, std::size_t bytes) 
 
 void pool_state::sleep(const sleepers& who, contents what) {
   host_side& pages = require_pages("sleep");
-  if (!checks || !who.has_pool || is_asleep) return pages.sleep(who, what);
+  if (!checks || !who.has_pool) return pages.sleep(who, what);
+  const std::lock_guard lock{checks->sleeping};
   try {
     checks->of_cache.suspend();
     pages.sleep(who, what);
@@ -132,13 +135,15 @@ void pool_state::sleep(const sleepers& who, contents what) {
 
 void pool_state::wake(const sleepers& who, backups afterwards) {
   host_side& pages = require_pages("wake");
+  if (!checks) return pages.wake(who, afterwards);
+  const std::lock_guard lock{checks->sleeping};
   give_way();
   pages.wake(who, afterwards);
-  if (checks && !is_asleep) checks->of_cache.resume();
+  if (!is_asleep) checks->of_cache.resume();
 }
 
 void pool_state::give_way() const noexcept {
-  if (checks) checks->of_cache.give_way(waiting::forbidden);
+  if (checks) checks->of_cache.give_way(give_way_depth::finished);
 }
 
 std::vector<memory_fault> pool_state::check() const {
@@ -239,10 +244,8 @@ void* pool_state::allocate_dedicated(std::size_t bytes) {
   if (bytes == 0) return nullptr;
   require_usable();
   require_awake();
-  return observed(id, bytes, nullptr, block_tag::none, [&] {
-    const auto take = [&](std::size_t size, waiting /*for_room*/) { return dedicated->allocate(size); };
-    return checks ? checks->of_dedicated.allocate({nullptr, bytes}, take) : dedicated->allocate(bytes);
-  });
+  return observed(id, bytes, nullptr, block_tag::none,
+                  [&] { return checks ? checks->allocate_dedicated(bytes) : dedicated->allocate(bytes); });
 }
 
 void pool_state::observe_dedicated_free(void* pointer, CUstream stream) {
@@ -252,7 +255,12 @@ void pool_state::observe_dedicated_free(void* pointer, CUstream stream) {
 
 bool pool_state::free_dedicated(void* pointer, CUstream stream) {
   observe_dedicated_free(pointer, stream);
-  return checks ? free_checked_dedicated(pointer, stream) : dedicated->free(pointer, stream);
+  return is_checked_dedicated(pointer) ? free_checked_dedicated(pointer, stream)
+                                       : dedicated->free(pointer, stream);
+}
+
+bool pool_state::is_checked_dedicated(const void* pointer) const {
+  return checks && checks->of_dedicated.spans(pointer);
 }
 
 bool pool_state::free_checked_dedicated(void* pointer, CUstream stream) {
@@ -270,7 +278,8 @@ bool pool_state::free_checked_dedicated(void* pointer, CUstream stream) {
 
 bool pool_state::free_dedicated_later(void* pointer) {
   observe_dedicated_free(pointer, nullptr);
-  return checks ? free_checked_dedicated(pointer, nullptr) : dedicated->free_later(pointer);
+  return is_checked_dedicated(pointer) ? free_checked_dedicated(pointer, nullptr)
+                                       : dedicated->free_later(pointer);
 }
 
 pool_statistics pool_state::dedicated_statistics() const {
@@ -297,15 +306,14 @@ bool pool_state::has_block_at(const void* pointer) const {
 }
 
 bool pool_state::owns(const void* pointer) const {
-  if (checks && driver_usable()) {
-    return checks->of_cache.live_block_around(pointer) != nullptr ||
-           (has_dedicated_around(pointer) && checks->of_dedicated.live_block_around(pointer) != nullptr);
-  }
   const auto is_live = [address = reinterpret_cast<std::uintptr_t>(pointer)](const dedicated_table& table) {
     const dedicated_allocation* const found = table.around(address);
     return found != nullptr && address - found->span.base < found->live_size;
   };
-  return driver_usable() && (cache.owns(pointer) || (dedicated->was_used() && dedicated->inspect(is_live)));
+  if (!driver_usable()) return false;
+  if (is_checked_dedicated(pointer)) return checks->of_dedicated.live_block_around(pointer) != nullptr;
+  const bool in_cache = checks ? checks->of_cache.live_block_around(pointer) != nullptr : cache.owns(pointer);
+  return in_cache || (dedicated->was_used() && dedicated->inspect(is_live));
 }
 
 bool pool_state::is_lost() const noexcept {

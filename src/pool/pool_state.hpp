@@ -76,7 +76,7 @@ class pool_state : public pool_front {
   void sleep(const sleepers& who, contents what);
   void wake(const sleepers& who, backups afterwards);
 
-  /// Empties the quarantine, if it has one, with no wait for any work.
+  /// The quarantine, if it has one, gives up what needs no wait for any work.
   void give_way() const noexcept;
   /// See `checker::examine`.
   [[nodiscard]] std::vector<memory_fault> check() const;
@@ -114,6 +114,7 @@ class pool_state : public pool_front {
   std::shared_ptr<pool_checks> make_checks(const memory_pool_properties& properties);
   void* take_on_miss(const checked_request& wanted, overflow_use to_host);
   void observe_dedicated_free(void* pointer, CUstream stream);
+  [[nodiscard]] bool is_checked_dedicated(const void* pointer) const;
   bool free_checked_dedicated(void* pointer, CUstream stream);
 
   void (*const after_last_handle_)(pool_state*) noexcept;

@@ -1,6 +1,7 @@
 // Checks on machines and at sizes that only the simulator has.
 #include <core/checked_stage.hpp>
 #include <core/simulated.hpp>
+#include <thread>
 
 using namespace cupool;
 using namespace cupool::test;
@@ -143,4 +144,51 @@ TEST_CASE("what checks have found before a kernel's crash is still reported") {
   machine.raise_sticky_error();
   CHECK_THROWS_AS(pool.pool().check(), cuda_error);
   CHECK(faults.only().pointer == block);
+}
+
+TEST_CASE("a wake on another thread arms no block that a sleep is about to unmap") {
+  const expected_faults faults;
+  checked_machine machine;
+  const subject pool = cached_pool_on(backing::pages, with_checks());
+  void* const block = pool.allocate(cpu, KiB);
+  for (int round = 0; round < 300; ++round) {
+    std::thread waking{[&] { machine.set_device(0), pool.pool().wake(), pool.pool().wake(); }};
+    pool.pool().sleep(contents::discard);
+    waking.join();
+    CHECK(pool.pool().check());
+  }
+  pool.free(cpu, block);
+}
+
+TEST_CASE("a block that is larger than the quarantine leaves it at the next allocation") {
+  const expected_faults faults;
+  checked_machine machine;
+  const subject pool{{kind::device, true, GENERATE(backing::driver_pool, backing::pages)}, with_checks()};
+  CUstream stream = machine.create_stream();
+  machine.keep_busy(stream, 1'000'000);
+  for (int i = 0; i < 5; ++i) pool.free(stream, pool.allocate(stream, 8192 * MiB));
+  CHECK(pool.statistics().peak_reserved_bytes <= 8300 * MiB);
+}
+
+TEST_CASE("a dedicated block can fill a limit, and its figures end with its context") {
+  const expected_faults faults;
+  checked_machine machine;
+  const subject pool{{kind::device, true}, with_checks(capped_at(256 * MiB))};
+  const detail::pool_access access = pool.access();
+  for (int i = 0; i < 2; ++i) {
+    CHECK(access.free_dedicated_later(access.allocate_dedicated(MiB)));
+    CHECK(access.free_dedicated_later(access.allocate_dedicated(256 * MiB)));
+  }
+  static_cast<void>(access.allocate_dedicated(MiB));
+  CUcontext own = machine.create_context();
+  machine.set_context(own);
+  void* const freed = access.allocate_dedicated(2 * MiB);
+  static_cast<void>(access.allocate_dedicated(4 * MiB));
+  CHECK(pool.statistics().live_bytes == 7 * MiB);
+  machine.reset_device(0);
+  CHECK(pool.statistics().live_bytes == 6 * MiB);
+  CHECK(access.free_dedicated_later(freed));
+  machine.set_device(0);
+  machine.destroy_context(own);
+  CHECK(pool.statistics().live_bytes == 0);
 }

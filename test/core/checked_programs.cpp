@@ -63,7 +63,6 @@ TEST_CASE("an unused block may be freed on a stream that has not waited for it, 
   machine.block(owner);
   machine.expect(owner, earlier, KiB, 1);
   pool.free(owner, earlier);
-  pool.free(owner, pool.allocate(owner, 64 * KiB));
   void* const unused = pool.allocate(owner, KiB);
   CHECK(unused == earlier);
   pool.free(freeing, unused);
@@ -223,4 +222,33 @@ TEST_CASE("threads that keep within a limit between them never run out because o
   for (std::size_t number = 0; number < 4; ++number) threads.emplace_back(work, number);
   for (std::thread& thread : threads) thread.join();
   CHECK(refusals == 0);
+}
+
+TEST_CASE("a call that may not wait leaves a busy stream its own quarantined memory") {
+  const expected_faults faults;
+  checked_rig machine;
+  const subject pool = cached_device_pool(with_checks(capped_at(256 * MiB)));
+  CUstream busy = machine.stream(), other = machine.stream();
+  void* const block = pool.allocate(busy, 200 * MiB);
+  machine.block(busy);
+  pool.free(busy, block);
+  CHECK(pool.try_allocate(other, 200 * MiB) == nullptr);
+  static_cast<void>(pool.pool().try_trim_to(0));
+  pool.free(busy, pool.allocate(busy, 200 * MiB));
+  CHECK(machine.is_busy(busy));
+  machine.unblock();
+}
+
+TEST_CASE("a resized block that an unordered stream frees gets no report") {
+  const expected_faults faults;
+  checked_rig machine;
+  const subject pool = cached_pool_on(backing::pages, with_checks());
+  CUstream owner = machine.stream(), other = machine.stream();
+  void* block = pool.allocate(owner, 8 * MiB);
+  machine.write(owner, block, 8 * MiB, 1);
+  machine.synchronize(owner);
+  machine.busy(owner);
+  REQUIRE(pool.resize(owner, block, 8 * MiB, 4 * MiB));
+  pool.free(other, block);
+  CHECK(pool.pool().check());
 }

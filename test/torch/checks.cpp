@@ -128,3 +128,23 @@ TEST_CASE("checks cannot be switched on after the first allocation") {
   stage.allocate({stage.main}, KiB);
   CHECK_THROWS_SAYING(stage.pools.require_checks(/*every_byte=*/false), std::runtime_error, "too late");
 }
+
+TEST_CASE("streams that take turns share what has left the quarantine") {
+  checked_torch stage;
+  for (int turn = 0; turn < 12; ++turn) {
+    CUstream stream = stage.machine.create_stream();
+    stage.free(stage.fill({stream}, 1024 * MiB));
+    stage.machine.synchronize(stream);
+  }
+  CHECK(stage.reserved() <= 3200 * MiB);
+}
+
+TEST_CASE("a capture can have the memory that was in quarantine before it") {
+  checked_torch stage;
+  stage.pools.set_max_pool_size(256 * MiB);
+  stage.free(stage.fill({stage.main}, 200 * MiB));
+  stage.machine.synchronize_all();
+  stage.destroy(
+      stage.capture(stage.main, graph_pool, [&] { stage.free(stage.fill({stage.main}, 200 * MiB)); }),
+      graph_pool);
+}

@@ -23,7 +23,7 @@ class checked_arenas final : private detail::block_keeper {
   receipt allocate(request wanted, Take take) {
     const stream_scope on{contexts_, wanted.stream};
     receipt result;
-    void* const pointer = checks.allocate({on.get(), wanted.bytes}, [&](std::size_t bytes, detail::waiting) {
+    void* const pointer = checks.allocate({on.get(), wanted.bytes}, [&](std::size_t bytes, auto /*attempt*/) {
       wanted.bytes = bytes;
       return (result = take(wanted)).pointer;
     });
@@ -47,12 +47,19 @@ class checked_arenas final : private detail::block_keeper {
   /// The blocks that exist now have no checks for as long as any region sleeps.
   template <class Sleep>
   void around_sleep(Sleep sleep) {
+    const std::lock_guard lock{sleeping_};
     const auto resume = [](checked_arenas* self) { self->resume_if_awake(); };
     const std::unique_ptr<checked_arenas, decltype(resume)> at_return{this, resume};
     checks.suspend();
     sleep();
   }
 
+  void after_wake() {
+    const std::lock_guard lock{sleeping_};
+    resume_if_awake();
+  }
+
+ private:
   void resume_if_awake() {
     arenas_.with_regions([&](regions& all) {
       bool is_awake = true;
@@ -61,7 +68,6 @@ class checked_arenas final : private detail::block_keeper {
     });
   }
 
- private:
   void release(CUstream /*stream*/, void* base) noexcept override try {
     // Only an allocation that fails comes here with no free.
     pool_.books().begin_free(address_of(base));
@@ -73,6 +79,7 @@ class checked_arenas final : private detail::block_keeper {
   framework_pool& pool_;
   private_pools& arenas_;
   primary_contexts& contexts_;
+  std::mutex sleeping_;  ///< It comes before the lock of the private pools.
 };
 
 }  // namespace cupool::python

@@ -61,7 +61,7 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
 
   void wake(const tag_choice& tags, backups afterwards) {
     private_.is_capturing();
-    if (checked_) checked_->checks.give_way(detail::waiting::allowed);
+    if (checked_) checked_->checks.give_way(detail::give_way_depth::all_with_waits);
     private_.with_regions([&](regions& all) {
       all.wake(tags, afterwards, [&] {
         unless_capturing([&] { pool_.wait_for_device(); });
@@ -69,7 +69,7 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
         unless_capturing([&] { pool_.pool().trim_to(0); });
       });
     });
-    if (checked_) checked_->resume_if_awake();
+    if (checked_) checked_->after_wake();
   }
 
   detail::checker* checks() override { return checked_ ? &checked_->checks : nullptr; }
@@ -117,7 +117,7 @@ class torch_device final : public reporting<device_memory>, public memory_keeper
   bool reclaim() override {
     if (private_.is_capturing()) return false;
     bool any = shared_.calls.collect_sent_tensors();
-    if (checked_) checked_->checks.give_way(detail::waiting::allowed);
+    if (checked_) checked_->checks.give_way(detail::give_way_depth::all_with_waits);
     unless_capturing([&] { any = cached_.reclaim() || any; });
     return private_.release_unused(std::nullopt) || any;
   }

@@ -79,7 +79,10 @@ def switch_on(checks: Checks) -> bool:
     is_on, every_byte = parse(checks)
     if is_on:
         _native.require_checks(every_byte)
-    return is_on or _native.requires_checks() or os.environ.get("CUPOOL_CHECKS", "") not in ("", "0")
+    is_on = _native.requires_checks() or os.environ.get("CUPOOL_CHECKS", "") not in ("", "0")
+    if not is_on:
+        _native.expect_other_streams()  # Nothing will watch for them, should checks be switched on later.
+    return is_on
 
 
 def watch_for_streams(kind: Any, name: str, handle_of: Callable[[Any, Any], int]) -> None:

@@ -16,6 +16,7 @@ _HOLDERS: tuple[tuple[str, str, Callable[[Any], Any]], ...] = (
     ("cupy", "ndarray", operator.attrgetter("data.ptr")),
     ("cupy.cuda", "MemoryPointer", operator.attrgetter("ptr")),
     ("cupy.cuda", "PinnedMemoryPointer", operator.attrgetter("ptr")),
+    ("numpy", "ndarray", lambda array: array.__array_interface__["data"][0]),
     ("cuda.core", "Buffer", operator.attrgetter("handle")),
     ("cupool", "Buffer", operator.attrgetter("ptr")),
 )

@@ -28,6 +28,7 @@ class MemoryManager(cuda.GetIpcHandleMixin, cuda.HostOnlyCUDAMemoryManager):  # 
         return int(self.context.device.id)
 
     def initialize(self) -> None:
+        _native.expect_other_streams()
         _frameworks.keep_nccl_from_registering_pages()
 
     def memalloc(self, size: int) -> Any:
