@@ -35,3 +35,15 @@ endif()
 
 add_test(NAME "headers: each layer uses only what it may" COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/layers.py)
 set_tests_properties("headers: each layer uses only what it may" PROPERTIES LABELS host)
+
+# Otherwise only a GPU's driver would compile this text.
+set(kernel ${PROJECT_SOURCE_DIR}/src/driver/sweep_kernel.hpp)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${kernel})
+file(READ ${kernel} text)
+string(REGEX REPLACE ".*R\"ptx[(](.*)[)]ptx\".*" "\\1" text "${text}")
+file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/sweep.ptx "${text}")
+foreach(gpu sm_75 sm_120)
+  set(name "headers: the kernel of the checks compiles for ${gpu}")
+  add_test(NAME "${name}" COMMAND ${CMAKE_CUDA_COMPILER} -cubin -arch=${gpu} -Xptxas --warning-as-error sweep.ptx -o ${gpu}.cubin)
+  set_tests_properties("${name}" PROPERTIES LABELS host)
+endforeach()
