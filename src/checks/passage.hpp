@@ -204,7 +204,7 @@ class passage {
                                             const Blocks& blocks) const CUPOOL_UNLOCKED try {
     std::map<unsigned long long, std::uint64_t> latest;
     for (const auto& block : blocks) {
-      for (const std::optional<launch_mark>& mark : {block->armed, block->last_launch}) {
+      for (const std::optional<launch_mark>& mark : std::array{block->armed, block->last_launch}) {
         if (mark) latest[mark->stream_id] = std::max(latest[mark->stream_id], mark->number);
       }
     }
