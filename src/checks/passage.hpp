@@ -26,7 +26,9 @@ class passage {
       bool asks = true;  // Holds end in their order, as a rule.
       incoming = waiting.take_unpoisoned(here.id, [&](checked_block& block) {
         if (block.is_loose && freed) return false;
-        return !block.has_borrowers || (asks = asks && is_rid_of_borrowers(block));
+        if (!block.has_borrowers) return true;
+        asks = asks && is_rid_of_borrowers(block);
+        return asks;
       });
       if (freed && freed->has_borrowers) is_rid_of_borrowers(*freed);
       if (freed) incoming.push_back(freed);

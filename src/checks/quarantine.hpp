@@ -46,7 +46,8 @@ class quarantine {
   /// `leaving` gets the spares that make way.
   void add_spare(const block_ptr& block, block_list& leaving) {
     // Where sizes seldom repeat, a few are kept, to notice when they begin to.
-    const bool is_wanted = --spare_credit_ >= 0 || spare_credit_ % 64 == 0;
+    --spare_credit_;
+    const bool is_wanted = spare_credit_ >= 0 || spare_credit_ % 64 == 0;
     if (!is_wanted || weight_of(*block) > share() / 2) return leaving.push_back(block);
     lane& to = lanes_[block->lane];
     count_in(to.spares, block);

@@ -219,6 +219,7 @@ TEST_CASE("threads that keep within a limit between them never run out because o
     }
   };
   std::vector<std::thread> threads;
+  threads.reserve(4);
   for (std::size_t number = 0; number < 4; ++number) threads.emplace_back(work, number);
   for (std::thread& thread : threads) thread.join();
   CHECK(refusals == 0);
