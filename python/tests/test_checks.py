@@ -141,9 +141,10 @@ def test_every_planted_bug_shows_and_no_fixed_program_gets_a_report():
 
 @pytest.mark.gpu("torch", "transformers", "cupy")
 @pytest.mark.parametrize("job", ["train", "generate", "graph", "sort_fft"])
-def test_a_job_that_exits_with_its_model_alive_gets_no_report(job):
+@pytest.mark.parametrize("ending", ["pass", "del step, results; gc.collect()"])
+def test_a_job_gets_no_report_whether_or_not_its_model_is_alive_at_exit(job, ending):
     script = f"""
-        import sys
+        import gc, sys
         sys.path.insert(0, {os.path.dirname(bugs.__file__)!r})
         import cupool, workloads
 
@@ -151,8 +152,23 @@ def test_a_job_that_exits_with_its_model_alive_gets_no_report(job):
         step = (workloads.TORCH | workloads.CUPY)[{job!r}](full=False)
         results = [step() for _ in range(3)]
         assert all((value == value).all() for value in results[-1])
+        {ending}
     """
     assert "cupool" not in run_checked("-c", textwrap.dedent(script)).stderr
+
+
+@pytest.mark.gpu("torch")
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "x.exp().sum().backward(); x.grad",
+        "x = x.exp().grad_fn",
+        "x = torch.utils.dlpack.to_dlpack(x.detach())",
+    ],
+)
+def test_a_tensor_that_only_pytorch_holds_at_exit_is_no_leak(ending):
+    script = "import torch, cupool; cupool.torch.install(); x = torch.ones(9).cuda().requires_grad_()"
+    assert run_checked("-c", f"{script}; {ending}").stderr == ""
 
 
 @pytest.mark.gpu("torch")

@@ -9,9 +9,17 @@ from typing import Any
 
 from cupool import _native
 
+
+def _start_of(tensor: Any) -> Any:
+    """Once a storage has a Python object, PyTorch does not free it at exit."""
+    if tensor.numel() == 0:
+        return tensor.untyped_storage().data_ptr()
+    return tensor.data_ptr() - tensor.storage_offset() * tensor.element_size()
+
+
 # The objects that hold a block: their module, their class, and their way to its address.
 _HOLDERS: tuple[tuple[str, str, Callable[[Any], Any]], ...] = (
-    ("torch", "Tensor", lambda tensor: tensor.untyped_storage().data_ptr()),
+    ("torch", "Tensor", _start_of),
     ("torch", "UntypedStorage", operator.methodcaller("data_ptr")),
     ("cupy", "ndarray", operator.attrgetter("data.ptr")),
     ("cupy.cuda", "MemoryPointer", operator.attrgetter("ptr")),
@@ -22,17 +30,28 @@ _HOLDERS: tuple[tuple[str, str, Callable[[Any], Any]], ...] = (
 )
 
 
-def _addresses() -> Iterator[int]:
-    held = gc.get_referents(*gc.get_objects())
+def _instances(items: list[Any], module: str, name: str) -> list[Any]:
+    holder = getattr(sys.modules.get(module), name, None)
+    wanted = {kind for kind in set(map(type, items)) if holder and issubclass(kind, holder)}
+    return list({id(item): item for item in items if type(item) in wanted}.values())
+
+
+def _held() -> list[Any]:
+    """Not what has only a lost reference. PyTorch's C++ holds objects too, such as gradients."""
+    tracked = gc.get_objects()
+    held = gc.get_referents(*tracked) + _instances(tracked, "torch", "UntypedStorage")
+    held += [tensor for tensor in _instances(tracked, "torch", "Tensor") if tensor._use_count() > 1]
     for frame in sys._current_frames().values():
         while frame is not None:
             held += frame.f_locals.values()
             frame = frame.f_back  # type: ignore[assignment]
-    kinds = set(map(type, held))
+    return held
+
+
+def _addresses() -> Iterator[int]:
+    held = _held()
     for module, name, address_of in _HOLDERS:
-        holder = getattr(sys.modules.get(module), name, None)
-        wanted = {kind for kind in kinds if holder and issubclass(kind, holder)}
-        for item in {id(item): item for item in held if type(item) in wanted}.values():
+        for item in _instances(held, module, name):
             try:
                 yield int(address_of(item))
             except Exception:  # A closed buffer has none, and nor has a sparse tensor.
