@@ -47,6 +47,23 @@ TEST_CASE(
   CHECK(faults.found_by_check(pool).offset == bytes);
 }
 
+TEST_CASE("a block that leaves the quarantine while another stream still uses it serves no request") {
+  const expected_faults faults;
+  checked_machine machine;
+  const subject pool{on_pages, with_checks()};
+  CUstream stream = machine.create_stream(), reader = machine.create_stream();
+  constexpr std::size_t bytes = MiB - 3;
+  void* const used = pool.allocate(stream, bytes);
+  machine.keep_busy(reader, 1'000'000);
+  pool.record_stream(used, reader);
+  pool.free(stream, used);
+  for (int i = 0; i < 200; ++i) {
+    void* const block = pool.allocate(stream, bytes);
+    REQUIRE(block != used);
+    pool.free(stream, block);
+  }
+}
+
 TEST_CASE("a block that waits in quarantine takes no live bytes beyond a lowered limit") {
   const expected_faults faults;
   checked_machine machine;

@@ -71,7 +71,10 @@ TEST_CASE("a freed tensor is poisoned by its stream's next allocation of its siz
   checked_torch stage;
   const tagged_if tagging{GENERATE(false, true)};
   void* const tensor = stage.fill({stage.main}, KiB, 1);
+  const detail::pool_access& pool = stage.device().pool().pool();
+  void* const buffer = pool.allocate(stage.main, KiB);
   stage.free(tensor);
+  pool.deallocate(stage.main, buffer, KiB);
   stage.free(stage.allocate({stage.main}, 2 * MiB));
   stage.free(stage.allocate({stage.side}, KiB));
   CHECK(stage.check().empty());
