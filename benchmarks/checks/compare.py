@@ -31,7 +31,10 @@ def environment_for(tool):
 
 
 def prefix_for(tool, kind=None):
-    return [] if tool in SETTINGS else SANITIZER + SANITIZER_OPTIONS.get(kind, [])
+    """The sanitizer would go on for long to count a bug's million errors."""
+    if tool in SETTINGS:
+        return []
+    return ["timeout", "55", *SANITIZER, *SANITIZER_OPTIONS.get(kind, [])] if kind else SANITIZER
 
 
 def output_of(command, tool="no tool", kind=None):
@@ -51,11 +54,11 @@ def print_table(heads, rows):
 
 
 def signs_in(output):
-    """What a run shows, and the sanitizer's number of errors."""
+    """What a run shows, and the sanitizer's number of errors, or of those that it had time for."""
     errors = re.search(r"ERROR SUMMARY: (\d+)", output)
     result = re.search(r"^result: (.*)", output, re.MULTILINE)
     sign = "report" if re.search(r"^cupool: a ", output, re.MULTILINE) else result[1] if result else "crash"
-    return sign, int(errors[1]) if errors else 0
+    return sign, int(errors[1]) if errors else output.count("Saved host backtrace")
 
 
 def verdict(command, kind, tool):
@@ -110,9 +113,10 @@ def time_programs(folder, tool, backing):
     return {name: tuple(map(statistics.median, zip(*figures, strict=True))) for name, figures in runs.items()}
 
 
-def time_training(tools):
-    """Each tool has a process, and they take turns on the same inputs."""
+def time_training(tools, count, steps):
+    """Each tool has a process, and they take turns on the same inputs, for `count` rounds of `steps`."""
     command = [sys.executable, str(PYTHON_BENCHMARKS / "compare.py"), "train", "--serve", "cupool"]
+    command += ["--steps", str(steps)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     workers = {
         tool: subprocess.Popen(prefix_for(tool) + command, env=environment_for(tool), **pipes)
@@ -129,21 +133,24 @@ def time_training(tools):
     with ThreadPoolExecutor() as together:
         list(together.map(lambda worker: (answer_of(worker), round_of(worker)), workers.values()))
     rounds = {tool: [] for tool in tools}
-    for number in range(12):
+    for _ in range(count):
         for tool, worker in workers.items():
-            if tool in SETTINGS or number < 2:
-                rounds[tool].append(round_of(worker))
+            rounds[tool].append(round_of(worker))
     for worker in workers.values():
         worker.communicate()
-
-    def mean_of(tool, count=None):
-        return 1000 * statistics.fmean(one["seconds"] for one in rounds[tool][:count])
-
-    # The sanitizer has only the first rounds, and so is scaled by those.
     return {
-        tool: (mean_of(tool) * mean_of(tools[0]) / mean_of(tools[0], len(own)), own[-1]["reserved"] / 2**20)
+        tool: (1000 * statistics.fmean(one["seconds"] for one in own), own[-1]["reserved"] / 2**20)
         for tool, own in rounds.items()
     }
+
+
+def compare_training(tools):
+    """The sanitizer is too slow for many steps, so its figure is scaled from a comparison of a few."""
+    figures = time_training([tool for tool in tools if tool in SETTINGS], count=12, steps=5)
+    if tools[-1] in SANITIZER:
+        (without, _), (under, peak) = time_training([tools[0], tools[-1]], count=2, steps=1).values()
+        figures[tools[-1]] = figures[tools[0]][0] * under / without, peak
+    print_times({"GPT-2 training": figures}, tools)
 
 
 def print_times(figures, tools):
@@ -173,7 +180,7 @@ def main():
     if options.what == "bugs":
         compare_bugs(options.bin, tools)
     elif options.what == "training":
-        print_times({"GPT-2 training": time_training(tools)}, tools)
+        compare_training(tools)
     else:
         times = {tool: time_programs(options.bin, tool, options.backing) for tool in tools}
         print_times({name: {tool: times[tool][name] for tool in tools} for name in times[tools[0]]}, tools)

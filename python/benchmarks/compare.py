@@ -66,23 +66,24 @@ def peaks(workload, allocator):
     return {"reserved": reserved, "live": cuda.memory_stats()["requested_bytes.all.peak"]}
 
 
-def rounds_of(workload, allocator, synchronize):
+def rounds_of(workload, allocator, synchronize, steps):
     if workload in patterns.ALL:
         run = patterns.ALL[workload]()
         while True:
             yield run()
     step = (workloads.TORCH | workloads.CUPY)[workload](full=True)
+    steps = steps or STEPS_PER_ROUND[workload]
     while True:
         synchronize()
         start = time.perf_counter()
-        for _ in range(STEPS_PER_ROUND[workload]):
+        for _ in range(steps):
             step()
         synchronize()
-        seconds = (time.perf_counter() - start) / STEPS_PER_ROUND[workload]
+        seconds = (time.perf_counter() - start) / steps
         yield {"seconds": seconds, **peaks(workload, allocator)}
 
 
-def serve(workload, allocator):
+def serve(workload, allocator, steps):
     """Answers each line on standard input by running a round, and writing a line of JSON."""
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
@@ -102,7 +103,7 @@ def serve(workload, allocator):
         install()
     print("{}", file=replies)
 
-    rounds = rounds_of(workload, allocator, synchronize)
+    rounds = rounds_of(workload, allocator, synchronize, steps)
     for _ in sys.stdin:
         print(json.dumps(next(rounds)), file=replies)
 
@@ -207,11 +208,12 @@ def main():
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(NAMES)}; by default all")
     parser.add_argument("--rounds", type=int, default=12, help="at least 2")
     parser.add_argument("--serve", help=argparse.SUPPRESS)
+    parser.add_argument("--steps", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if not set(arguments.workloads) <= set(NAMES) or arguments.rounds < 2:
         parser.error("unknown workload, or too few rounds")
     if arguments.serve:
-        return serve(arguments.workloads[0], arguments.serve)
+        return serve(arguments.workloads[0], arguments.serve, arguments.steps)
 
     # All start together, because importing takes longer than measuring. None touches the GPU before its turn.
     everyone = {}
