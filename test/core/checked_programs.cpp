@@ -150,6 +150,7 @@ TEST_CASE("checks add nothing to a graph, and break no capture") {
 
 TEST_CASE(
     "checks work in a green context and in a host function, and leave another context's streams alone") {
+  if (detail::under_compute_sanitizer()) SKIP("the tool stops at the overrun of a block that has no guard");
   const expected_faults faults;
   checked_rig machine;
   const subject pool{{kind::device, true, backing::driver_pool}, with_checks()};
