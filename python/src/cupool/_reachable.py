@@ -4,6 +4,7 @@ import atexit
 import gc
 import operator
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -30,16 +31,24 @@ _HOLDERS: tuple[tuple[str, str, Callable[[Any], Any]], ...] = (
 )
 
 
-def _instances(items: list[Any], module: str, name: str) -> list[Any]:
+def _by_type(items: list[Any]) -> dict[type, list[Any]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[type(item)].append(item)
+    return groups
+
+
+def _instances(groups: dict[type, list[Any]], module: str, name: str) -> list[Any]:
     holder = getattr(sys.modules.get(module), name, None)
-    wanted = {kind for kind in set(map(type, items)) if holder and issubclass(kind, holder)}
-    return list({id(item): item for item in items if type(item) in wanted}.values())
+    wanted = [kind for kind in groups if holder and issubclass(kind, holder)]
+    return list({id(item): item for kind in wanted for item in groups[kind]}.values())
 
 
 def _held() -> list[Any]:
     """Not what has only a lost reference. PyTorch's C++ holds objects too, such as gradients."""
-    tracked = gc.get_objects()
-    held = gc.get_referents(*tracked) + _instances(tracked, "torch", "UntypedStorage")
+    objects = gc.get_objects()
+    tracked = _by_type(objects)
+    held = gc.get_referents(*objects) + _instances(tracked, "torch", "UntypedStorage")
     held += [tensor for tensor in _instances(tracked, "torch", "Tensor") if tensor._use_count() > 1]
     for frame in sys._current_frames().values():
         while frame is not None:
@@ -49,7 +58,7 @@ def _held() -> list[Any]:
 
 
 def _addresses() -> Iterator[int]:
-    held = _held()
+    held = _by_type(_held())
     for module, name, address_of in _HOLDERS:
         for item in _instances(held, module, name):
             try:
