@@ -96,6 +96,7 @@ class pool_succession {
   }
 
   std::atomic<CUmemoryPool> present_{nullptr}, former_{nullptr};
+  /// Guards the settings of both pools.
   mutex settings_mutex_;
   high_water reserved_, used_;  ///< Of the sums.
 };

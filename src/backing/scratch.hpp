@@ -3,6 +3,12 @@
 // Nothing says at an allocation whether its block will outlive the capture, and nothing tells of the
 // capture's end. So every block starts on a page of its own. If the capture frees it, shared pages take that
 // page's place. This is safe because no graph can run before its capture has ended.
+//
+// Handing out shared pages at the allocation would save that work. But a block that then outlived its capture
+// would lie in an earlier graph's scratch, and that graph's next launch would overwrite it. So no live block
+// is ever on a shared page, which test/core/groups.cpp checks.
+//
+// A captured copy or set uses whatever is mapped at its launch. A GPU test pins that.
 #pragma once
 
 #include <algorithm>

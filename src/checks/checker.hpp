@@ -1,5 +1,10 @@
 // The checks' facade. A checker stands between a program and one keeper of memory: it adds guards to each
 // request, and delays each free.
+//
+// An allocation makes one launch, which writes the guards and the poison. So does a free, which verifies the
+// guards, writes the poison, and verifies the stream's oldest blocks in quarantine. Launches take most of the
+// time that checks cost, but neither can wait for a later call: the program may use a block right after its
+// allocation, and destroy the stream right after a free.
 #pragma once
 
 #include <cuda.h>

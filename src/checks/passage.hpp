@@ -2,6 +2,13 @@
 //
 // No launch here makes a user's stream wait. One runs on that stream only if all earlier launches on its
 // blocks are on it too, or have ended. Any other runs on a stream of the checker's own.
+//
+// A kernel touches a block only behind that block's earlier launches, and the block returns to its keeper
+// only behind them all. test/core/checked_programs.cpp checks that.
+//
+// A block that others may still use gets no poison until the keeper says that they have finished. A loose
+// free leaves the poison to its stream's next allocation, which is when the framework would have reused the
+// block.
 #pragma once
 
 #include "checker_state.hpp"

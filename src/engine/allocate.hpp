@@ -1,4 +1,9 @@
 // The steps from a miss to `out_of_memory`.
+//
+// Exhaustion first asks whether the request could fit at all, beside the live blocks of this pool and, on a
+// full card, of its neighbours. If so, it searches every heap, tries the margin, takes the neighbours'
+// finished memory, waits for fences, for the whole device and for other processes, and trims the neighbours.
+// The user's handler comes last. A request that may not wait ends after the neighbours' finished memory.
 #pragma once
 
 #include "../base/surroundings.hpp"

@@ -2,6 +2,9 @@
 //
 // Outside a capture they are in a heap that no hit and no search reaches, and go back as soon as they are
 // idle. So no request gets host memory by chance.
+//
+// That heap belongs to no stream, so each free there on a stream leaves a hold. test/core/overflow.cpp checks
+// that no ordinary request gets memory in such a segment.
 #pragma once
 
 #include "allocate.hpp"

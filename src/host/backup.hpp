@@ -1,4 +1,8 @@
 // The host memory that has the contents of sleeping pages.
+//
+// It is not pinned unless it is kept for the next sleep. On driver 580, unpinning takes as long as the copy,
+// waits for the device, and holds up other threads' calls. So it can be neither overlapped nor left to the
+// background.
 #pragma once
 
 #include <deque>

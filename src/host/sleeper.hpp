@@ -1,5 +1,11 @@
 // Pages that sleep and wake together. They stay in their maps, so nothing else need know: a sleeping page can
 // be unmapped like any other.
+//
+// Frees and trims go on as ever, and only the pool's front refuses requests. To other processes a woken page
+// is a new one, and the old one's grants are recalled like those of any released page.
+//
+// A page loses its memory only once its backup is complete, and its backup only once all pages are awake.
+// test/core/host_memory.cpp checks that.
 #pragma once
 
 #include <list>

@@ -91,10 +91,12 @@ struct channel_end {
 
   unique_fd socket;
 
+  /// Guards the start of the links.
   std::mutex sending;
   std::optional<background::kept_from_children> kept;  ///< An unused channel may be inherited.
   std::shared_ptr<export_link> outgoing;
 
+  /// Keeps the incoming messages in their order. It comes before `sending`.
   std::mutex receiving;
   std::shared_ptr<import_link> incoming;
   std::exception_ptr failure;

@@ -3,6 +3,8 @@
 //
 // It keeps neither the page nor its pool. The receiver's mapping keeps only the physical memory, until the
 // grant is recalled.
+//
+// So a trim, exhaustion and `charge` recall the grants of released pages, and wait for the answers.
 #pragma once
 
 #include <list>

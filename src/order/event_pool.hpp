@@ -1,4 +1,7 @@
 // What a pool keeps in each regular context that it serves: spare events, and a stream of its own.
+//
+// Events belong to a stream's regular context, so they outlive a green context as its work does. A busy
+// stream can use one for each segment that it gets.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,7 @@
 // The memory that graphs own, and its reuse inside a capture.
+//
+// Graph memory nodes would rule out cloning, and do not work for pinned or managed pools. So a capture gets
+// ordinary segments, which a user object ties to its graph.
 #pragma once
 
 #include <algorithm>

@@ -57,6 +57,7 @@ class heap_set {
   void note_loose_free() noexcept CUPOOL_LOCKED { has_loose_frees_ = true; }
 
   /// Whether a block was freed off its stream, and could not go back at once since its birth had no fence.
+  /// From then on, every new segment is fenced.
   [[nodiscard]] bool has_missed_a_birth() const noexcept CUPOOL_LOCKED { return has_missed_a_birth_; }
   void note_missed_birth() noexcept CUPOOL_LOCKED { has_missed_a_birth_ = true; }
 

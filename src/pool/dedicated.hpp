@@ -291,6 +291,8 @@ class dedicated_blocks final : public reclaimer, public std::enable_shared_from_
   service_context& service_;
   std::atomic<bool> was_used_{false};
 
+  /// It comes before the pool's mutex. It is held during a call that can block only at the first use, and to
+  /// let a peer in.
   mutex mutex_;
   dedicated_table table_ CUPOOL_GUARDED_BY(mutex_);
   std::vector<context_ref> contexts_ CUPOOL_GUARDED_BY(mutex_);

@@ -118,6 +118,7 @@ class pool_state : public pool_front {
   bool free_checked_dedicated(void* pointer, CUstream stream);
 
   void (*const after_last_handle_)(pool_state*) noexcept;
+  /// Held for the whole of a change of the limit.
   mutex setting_limit_;
 };
 

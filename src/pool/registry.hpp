@@ -29,6 +29,7 @@ struct pool_registry {
     std::size_t users = 0;  ///< First handles whose last copies have not been through `leave_wrapped_pool`.
   };
 
+  /// It is held during a call that can block only while a pool is first wrapped.
   mutex lock;
   std::set<pool_state*> in_use CUPOOL_GUARDED_BY(lock);  ///< Those that have not ended, wrapped or not.
   std::list<std::unique_ptr<pool_state>> ended CUPOOL_GUARDED_BY(lock);

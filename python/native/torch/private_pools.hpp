@@ -326,7 +326,8 @@ class private_pools final : public private_memory {
   std::uint64_t captures_ = 0;
   regions regions_;
   std::map<pool_id, graph_end> foreign_graphs_;
-  /// The ordinary tensors that have a tag or need fixed segments are in one with no name and no reference.
+  /// The ordinary tensors that have a tag or need fixed segments are in one with no name and no reference. So
+  /// are CuPy's arrays that have a tag, outside a capture.
   std::map<pool_id, private_pool> pools_;
 };
 

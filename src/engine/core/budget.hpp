@@ -74,7 +74,8 @@ inline std::size_t allowance_for(std::size_t kept) noexcept {
 }
 
 /// Counts bytes that the heap's stream has got from the source or given back, and says whether a fence must
-/// follow. Without one, a full pool could only wait for the whole device to get them.
+/// follow. Without one, a full pool could only wait for the whole device to get them. Within its allowance
+/// the heap skips it, since with many threads each record waits for the driver's lock.
 inline bool traffic_needs_fence(const cache_core& cache, stream_heap& item,
                                 std::size_t bytes) noexcept CUPOOL_LOCKED {
   item.unfenced_traffic += bytes;

@@ -3,6 +3,9 @@
 // A call that queues anything on a stream blocks while that stream's launch queue is full. So does, on every
 // other thread meanwhile, a call that creates or destroys a stream or an event. Queries do not, nor do the
 // calls on graphs and on the stack of contexts.
+//
+// All this is of driver 580. Allocating and freeing on a stream count as queueing, and so does one query:
+// that of the stream itself. Queueing a host function blocks as creating an event does.
 #pragma once
 
 #include <optional>

@@ -1,5 +1,7 @@
 // The old addresses of pages that have moved. The driver unmaps at once, whatever still runs, so each stays
 // until the work that may name it has ended.
+//
+// Such an address is an *alias*. A later miss or trim unmaps it.
 #pragma once
 
 #include <algorithm>

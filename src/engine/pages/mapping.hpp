@@ -1,4 +1,7 @@
 // Filling a hole with free pages that move there, and with new ones.
+//
+// This relies on two facts about driver 580, which test/core/pages.cpp pins on a GPU: mapping and unmapping
+// do not wait for running work, and one stream can use a page through two addresses in turn.
 #pragma once
 
 #include <list>

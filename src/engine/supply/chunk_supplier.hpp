@@ -1,5 +1,9 @@
 // Supply from a source that takes memory back in a stream's order, as the driver's pool does. Each segment is
 // one allocation there, and goes back whole.
+//
+// A miss first looks in a few other heaps, for a finished idle segment or for a gap whose stream seems to be
+// gone. Otherwise it grows. If that would make a new peak, its heap first returns its idle medium and large
+// segments, which the driver can remap into the new one.
 #pragma once
 
 #include <algorithm>

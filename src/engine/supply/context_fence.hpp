@@ -4,6 +4,10 @@
 // stream still uses, and order the two streams only before the first allocates again, or never. No fence on
 // either stream covers that. A context fence follows all streams. But it invalidates any capture that was not
 // announced, so one is recorded only when much memory depends on it.
+//
+// That is before the pool would run short, before an announced capture begins, and when the old addresses of
+// pages pile up. test/torch/late_order.cpp checks that nothing else lets a loose heap's memory go early, and
+// that no announced capture is broken.
 #pragma once
 
 #include <algorithm>

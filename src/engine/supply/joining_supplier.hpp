@@ -6,6 +6,10 @@
 //
 // One live block keeps all of its allocation. So a joined one is only a few times its request, and a small
 // block stays out of a large one's for as long as the pool is near its live peak.
+//
+// The frameworks' pinned allocations can be joined, because they are shared mappings whose memory can be
+// mapped a second time. Registering neighbours would not do, since a copy may not span two registrations. Nor
+// would freeing and allocating again, since unregistering waits for the device.
 #pragma once
 
 #include <algorithm>

@@ -1,5 +1,7 @@
 // Supply from plain allocations. Each is a run: free memory joins only within one, one live block keeps all
 // of it, and freeing it waits for the whole device.
+//
+// No run may span two allocations, which the simulated driver checks.
 #pragma once
 
 #include <algorithm>

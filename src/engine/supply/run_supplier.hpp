@@ -1,5 +1,8 @@
 // Supply from runs. In order of cost: the commons, other heaps' finished memory, new memory within the slack,
 // unfinished memory that the stream follows, and whatever else the source can do. No step waits for the GPU.
+//
+// Idle small segments are dissolved before any unfinished memory is taken. A *sweep* moves a heap's finished
+// free memory to the commons.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,8 @@
 // How large a heap's next segment is.
+//
+// Medium blocks share segments, so that a cached one can serve other sizes. While the gaps between live
+// blocks are far beyond the budget, a new segment has room for just one block, since one live block keeps all
+// of it from the source.
 #pragma once
 
 #include <algorithm>
