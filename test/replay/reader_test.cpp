@@ -187,6 +187,30 @@ TEST_CASE("a file that is no trace is refused with the reason") {
   CHECK_THROWS_WITH(read_trace(folder.path()), ContainsSubstring("cannot read it"));
 }
 
+TEST_CASE("a snapshot or a profiler's JSON is named, with what to do") {
+  const auto [text, format, advice] = GENERATE(table<std::string, std::string, std::string>({
+      {"\x80\x04\x95\0\0\1segments"s, "memory snapshot", "cupool convert SNAPSHOT"},
+      {"\x80\x02}q\n\0"s, "memory snapshot", "cupool convert SNAPSHOT"},
+      {"\n{\n  \"schemaVersion\": 1,\n" + std::string(2000, '\n'), "profiler's JSON", "cupool run --trace"},
+      {R"([{"ph": "X", "name": ")" + std::string(9000, 'x'), "profiler's JSON", "cupool run --trace"},
+      {R"({"version": 1})", "this is JSON", "cupool run --trace"},
+  }));
+  CHECK_THROWS_WITH(read_text(text), ContainsSubstring("t.csv: this is") && ContainsSubstring(format) &&
+                                         ContainsSubstring(advice));
+}
+
+TEST_CASE("a title that looks like JSON hides neither the trace nor its faults") {
+  const std::string title = "{\"run\": 7}\n";
+  CHECK(read_text(title + clean).events.size() == read_text(clean).events.size());
+  CHECK_THROWS_WITH(read_text(title + clean + "1,10:00:03,grow,0x1,8,0x0\n"), ContainsSubstring("Action is"));
+}
+
+TEST_CASE("deallocate is another word for free") {
+  const trace trace = read_text("Action,Pointer,Size\nallocate,0x1,8\nDeallocate,0x1,8\nallocate,0x1,4\n");
+  CHECK(trace.events.size() == 3);
+  CHECK(trace.live_peak == 8);
+}
+
 TEST_CASE("a line may hold 4096 bytes and no more") {
   const std::string longest = "#" + std::string(max_line_bytes - 1, 'x');
   CHECK(read_text(clean + longest + "\r\n").events.size() == 4);

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "reader/last_row.hpp"
+#include "reader/other_formats.hpp"
 #include "reader/scope_tree.hpp"
 #include "reader/table.hpp"
 
@@ -215,9 +216,8 @@ std::string last_row_warning(column last, std::string_view text, std::uint32_t l
          ". If it is whole, end it with a newline";
 }
 
-trace read_rows(byte_source& bytes, line_source& lines, const read_options& options) {
+trace read_rows(byte_source& bytes, line_source& lines, table& rows, const read_options& options) {
   constexpr std::uint32_t rows_between_reports = 1U << 16U;
-  table rows{lines};
   trace_builder builder{options.retry_failures};
   last_row_judge judge;
   verdict last_row = verdict::whole;
@@ -263,9 +263,13 @@ trace read_trace(const std::string& path, const read_options& options) {
   try {
     byte_source bytes{path};
     line_source lines{bytes};
+    std::optional<std::string> advice = advice_on_format(lines.start());
     try {
-      return read_rows(bytes, lines, options);
+      table rows{lines};
+      advice.reset();  // It was only a title.
+      return read_rows(bytes, lines, rows, options);
     } catch (const bad_input&) {
+      if (advice) throw bad_input(*advice);
       if (lines.number() <= 1 && bytes.damaged())
         throw bad_input("its compressed data is cut short or damaged");
       if (lines.number() != 0) place += ":" + std::to_string(lines.number());

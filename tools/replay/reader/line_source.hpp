@@ -37,6 +37,12 @@ class line_source {
     return rest.substr(0, length);
   }
 
+  /// The first text. Only before `next`.
+  std::string start() {
+    available(max_line_bytes);
+    return text_;
+  }
+
   /// The most bytes that a line may hold.
   [[nodiscard]] std::size_t limit() const { return limit_; }
   void set_limit(std::size_t bytes) { limit_ = bytes; }

@@ -194,7 +194,7 @@ class table {
 
   static action parse_action(std::string_view text) {
     if (is_word(text, "allocate")) return action::allocate;
-    if (is_word(text, "free")) return action::free;
+    if (is_word(text, "free") || is_word(text, "deallocate")) return action::free;
     if (is_word(text, "allocate failure")) return action::failure;
     throw bad_input("Action is " + cite(text) + ": expected allocate, free or allocate failure");
   }
