@@ -58,3 +58,9 @@ def run_script(source, **options):
     ended = subprocess.run(command, capture_output=True, text=True, timeout=SECONDS_ALLOWED, **options)
     assert (ended.returncode, ended.stderr) == (0, "")
     return ended.stdout
+
+
+def command_line(*arguments, text=True, **options):
+    """Runs the command `cupool`."""
+    command = [sys.executable, "-m", "cupool", *arguments]
+    return subprocess.run(command, capture_output=True, text=text, timeout=SECONDS_ALLOWED, **options)

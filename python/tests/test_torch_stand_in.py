@@ -9,6 +9,7 @@ import warnings
 import pytest
 
 import cupool
+from _cupool_startup.imports import Watcher
 from cupool import _torch_receiving, _torch_settings
 
 STAND_IN = """
@@ -58,6 +59,13 @@ def test_a_choice_lasts_through_other_settings_and_the_environment_counts_until_
     assert given[-1] == "per_process_memory_fraction:0.5,expandable_segments:True"
 
 
+def test_settings_that_the_job_puts_in_the_environment_before_cuda_starts_count():
+    _, given, at_start = settings_over_stand_in()
+    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:False,per_process_memory_fraction:0.5"
+    at_start[0]()
+    assert given[-1] == "expandable_segments:False,per_process_memory_fraction:0.5"
+
+
 def test_each_ignored_key_warns_once_and_pytorch_never_sees_the_backend():
     text = "backend:native,roundup_power2_divisions:[256:1,>:4]"
     with warnings.catch_warnings(record=True) as caught:
@@ -101,7 +109,7 @@ def test_importing_cupool_lets_pytorchs_allocator_open_its_handles(first, tmp_pa
     (tmp_path / "torch.py").write_text(STAND_IN)
     monkeypatch.syspath_prepend(tmp_path)
     sys.modules.pop("torch", None)
-    sys.meta_path[:] = [one for one in sys.meta_path if not isinstance(one, _torch_receiving._TeachAtImport)]
+    sys.meta_path[:] = [one for one in sys.meta_path if not isinstance(one, Watcher)]
     if first == "torch":
         importlib.import_module("torch")
     importlib.reload(sys.modules["cupool"])
@@ -115,6 +123,6 @@ def test_a_missing_pytorch_is_an_import_error_beside_a_finder_of_the_old_kind(mo
     old = types.SimpleNamespace(find_module=lambda name, path=None: None)
     with monkeypatch.context() as patch, warnings.catch_warnings():
         warnings.simplefilter("ignore", ImportWarning)
-        patch.setattr(sys, "meta_path", [_torch_receiving._TeachAtImport(), old])
+        patch.setattr(sys, "meta_path", [Watcher("torch", print), old])
         with pytest.raises(ModuleNotFoundError):
             importlib.import_module("torch")

@@ -78,6 +78,18 @@ inline void bind_framework_pools(nb::module_& module) {
         return as_tuple(pool != nullptr ? pool->statistics() : pool_statistics{});
       },
       unlocked{});
+  module.def(
+      "lifetime_peaks",
+      [] {
+        std::vector<std::tuple<int, std::size_t, std::size_t>> all;
+        if (!detail::driver_usable()) return all;  // A forked child has only copies of its parent's pools.
+        pools().for_each(memory_kind::device, [&](framework_pool& pool) {
+          const peak_bytes most = pool.lifetime_peaks();
+          all.emplace_back(pool.device(), most.live, most.reserved);
+        });
+        return all;
+      },
+      unlocked{});
   module.def("backing", [](std::optional<int> device) -> std::optional<std::string> {
     const framework_pool* const pool = find_pool(memory_kind::device, device);
     if (pool == nullptr) return std::nullopt;

@@ -38,6 +38,7 @@ inline void bind_pools(nb::module_& module) {
   for (const backing each : detail::all_backings) backings.value(detail::name_of(each), each);
 
   module.def("parse_percentage", [](const std::string& text) { return detail::parse_percentage(text); });
+  module.def("parse_size", [](const std::string& text) { return detail::parse_size(text); });
   module.def("has_managed_pools", &managed_memory_pool::is_supported, unlocked{});
   module.def(
       "resolve_device",

@@ -15,6 +15,10 @@ struct absent_bytes {
   std::size_t on_host = 0;  ///< Of the live bytes.
 };
 
+struct peak_bytes {
+  std::size_t live = 0, reserved = 0;
+};
+
 /// Keeps memory beside the cache, which a trim or a shortage should get back.
 struct memory_keeper {
   /// Says whether it gave any. It may wait for the device, unless it knows of an open capture.
@@ -57,7 +61,7 @@ class framework_pool {
   [[nodiscard]] loose_blocks& loose() noexcept { return loose_; }
   [[nodiscard]] capture_log& captures() noexcept { return captures_; }
 
-  /// With the private pools, except in the live peak.
+  /// With the private pools.
   pool_statistics statistics() {
     pool_statistics now = pool_.statistics();
     if (!detail::driver_usable()) return now;
@@ -75,8 +79,17 @@ class framework_pool {
                  now.reserved_bytes -
                      std::min(now.reserved_bytes, detail::saturating_minus(now.live_bytes, live_elsewhere)));
     now.peak_reserved_bytes = std::max({now.peak_reserved_bytes, now.reserved_bytes, all.peak_on_device});
+    now.peak_live_bytes = all.live.peak + dedicated.peak_live_bytes;
     now.allocations = all.allocations + dedicated.allocations;
     return now;
+  }
+
+  /// Since the pool was made, provided that this is also called before each reset of its peaks.
+  peak_bytes lifetime_peaks() {
+    const pool_statistics now = statistics();
+    const std::lock_guard lock{peaks_mutex_};
+    peaks_ = {std::max(peaks_.live, now.peak_live_bytes), std::max(peaks_.reserved, now.peak_reserved_bytes)};
+    return peaks_;
   }
 
   /// What to ask of the pool. Both frameworks' own allocators give multiples of 512 bytes, so aligned, and
@@ -206,6 +219,8 @@ class framework_pool {
   capture_log& captures_;
   inventory books_;
   loose_blocks loose_{pool_, books_, captures_};
+  std::mutex peaks_mutex_;
+  peak_bytes peaks_;
 };
 
 }  // namespace cupool::python

@@ -30,6 +30,7 @@ class reporting : public Interface {
 
   void reset_peaks() override {
     catch_up();
+    pool_.lifetime_peaks();
     pool_.pool().set_attribute(attributes::reserved_mem_high, 0);
     reset([](counter& item) { item.peak = item.current; });
   }

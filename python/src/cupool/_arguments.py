@@ -1,4 +1,4 @@
-"""Checks whose errors name the argument."""
+"""Checks whose errors name the argument, and sizes as people write them."""
 
 import operator
 import sys
@@ -30,6 +30,24 @@ def size_limit(value: SupportsIndex | str | None, name: str = "max_pool_size") -
             f'such as "80%", not {value!r}'
         )
     return percent
+
+
+def written_size(text: str, name: str) -> int | str:
+    """Of a flag or a variable, as the C++ library reads one. Gives what `size_limit` takes."""
+    if text == "max":
+        return sys.maxsize
+    if text.isascii() and (size := _native.parse_size(text)) is not None:
+        return min(size, sys.maxsize)
+    if text.isascii() and _native.parse_percentage(text) is not None:
+        return text
+    raise ValueError(
+        f"cupool: {name} must be max, a size such as 512MiB or 1.5GiB, or a percentage above 0 and up to "
+        f"100, such as 80%, not {text!r}"
+    )
+
+
+def size_text(size: int) -> str:
+    return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
 
 
 def ordinal(name: str, value: SupportsIndex) -> int:

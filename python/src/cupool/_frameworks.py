@@ -51,11 +51,16 @@ def trim(keep_bytes: int = 0) -> None:
     _native.trim(in_range("keep_bytes", keep_bytes))
 
 
+def require_pages_for(setting: str) -> None:
+    if (chosen := os.environ.get("CUPOOL_BACKING")) in ("driver_pool", "plain"):
+        raise ValueError(f"cupool: {setting} needs the backing pages, but CUPOOL_BACKING is {chosen}")
+
+
 def set_sizes(max_pool_size: int | str | None, overflow_size: int | str | None) -> None:
     """None leaves one as it is."""
     limit, overflow = size_limit(max_pool_size), size_limit(overflow_size, "overflow_size")
-    if overflow and (chosen := os.environ.get("CUPOOL_BACKING")) in ("driver_pool", "plain"):
-        raise ValueError(f"cupool: overflow_size needs the backing pages, but CUPOOL_BACKING is {chosen}")
+    if overflow:
+        require_pages_for("overflow_size")
     if max_pool_size is not None:
         _native.set_max_pool_size(limit)
     if overflow_size is not None:

@@ -2,12 +2,11 @@
 
 import contextlib
 import fcntl
-import importlib.abc
 import os
-import sys
 import weakref
 from typing import Any
 
+from _cupool_startup.imports import after_import
 from cupool import _native
 
 _PAGES_HANDLE = b"\x7fcupool"
@@ -54,26 +53,6 @@ def _teach(torch: Any) -> None:
     torch.UntypedStorage._new_shared_cuda = staticmethod(open_storage)
 
 
-class _TeachAtImport(importlib.abc.MetaPathFinder):
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        if name != "torch":
-            return None
-        # Old copies of six install a finder that has only `find_module`.
-        later = [one for one in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(one, "find_spec")]
-        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
-        if spec is None or not hasattr(spec.loader, "exec_module"):
-            return spec
-        run = spec.loader.exec_module
-
-        def run_and_teach(module: Any) -> None:
-            run(module)
-            if module.__name__ == "torch":  # A loader can serve many.
-                _teach(module)
-
-        spec.loader.exec_module = run_and_teach
-        return spec
-
-
 def _make_room_for_descriptors() -> None:
     """Pages come as descriptors. Once a process has threads, Linux takes milliseconds to grow its table."""
     with contextlib.suppress(OSError), open(os.devnull, "rb", buffering=0) as file:
@@ -83,7 +62,4 @@ def _make_room_for_descriptors() -> None:
 def install() -> None:
     _make_room_for_descriptors()
     os.register_at_fork(after_in_child=_make_room_for_descriptors)
-    if "torch" in sys.modules:
-        _teach(sys.modules["torch"])
-    else:
-        sys.meta_path.insert(0, _TeachAtImport())
+    after_import("torch", _teach)

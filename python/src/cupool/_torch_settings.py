@@ -90,6 +90,13 @@ def install(torch: Any, latest: str) -> None:
         settings.change(env)
 
     torch._C._accelerator_setAllocatorSettings = change
-    torch.cuda._lazy_call(settings.refresh)  # The environment can still change until CUDA starts.
+    at_first = from_environment()
+
+    def read_environment_again() -> None:
+        """It can change until CUDA starts: under `cupool run`, a job's first lines come after this."""
+        now = from_environment()
+        settings.change(_spell(now)) if now != at_first else settings.refresh()
+
+    torch.cuda._lazy_call(read_environment_again)
     _refresh_before_groups(torch, settings)
-    settings.change(_spell({**from_environment(), **parse(latest)}))
+    settings.change(_spell({**at_first, **parse(latest)}))
