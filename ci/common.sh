@@ -17,6 +17,7 @@ have() { command -v "$1" > /dev/null; }
 step() { printf '\n== %s\n' "$*"; }
 die() { echo "error: $*" >&2; exit 1; }
 have_gpu() { nvidia-smi -L 2> /dev/null | grep -q '^GPU'; }
+quiet_pip() { PIP_ROOT_USER_ACTION=ignore python3 -m pip --quiet --disable-pip-version-check "$@"; }
 
 # pip_install <folder> <pip argument>...: unpacks wheels into $CUPOOL_DEPS/<folder>, once.
 pip_install() {
@@ -24,8 +25,7 @@ pip_install() {
   shift
   [[ -f $target/.installed && $(< "$target/.installed") == "$*" ]] && return
   rm -rf "$target"
-  PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --disable-pip-version-check --no-deps \
-    --target "$target" "$@" || return
+  quiet_pip install --no-deps --target "$target" "$@" || return
   echo "$*" > "$target/.installed"
 }
 
@@ -37,18 +37,20 @@ pip_program() {
   hash -r
 }
 
-# conda_install <folder> <spec>...: unpacks conda-forge packages into $CUPOOL_DEPS/<folder>, once.
-conda_install() {
+# conda_create <folder> <spec>...: installs conda-forge packages into $CUPOOL_DEPS/<folder>, once.
+conda_create() {
   local target=$CUPOOL_DEPS/$1 client
   compgen -G "$target/conda-meta/*.json" > /dev/null && return
   for client in micromamba mamba conda; do
     have $client || continue
-    $client create --quiet --yes --prefix "$target" --override-channels -c conda-forge --no-deps "${@:2}" \
-      > /dev/null && return
+    $client create --quiet --yes --prefix "$target" --override-channels -c conda-forge "${@:2}" > /dev/null && return
     rm -rf "$target"
   done
   return 1
 }
+
+# The same, without what they depend on.
+conda_install() { conda_create "$1" --no-deps "${@:2}"; }
 
 # source_install <folder> <GitHub repository> <tag> <folder of its CMakeLists.txt> <cmake argument>...: builds a
 # static library, and adds it to $CUPOOL_DEPS/<folder>.
@@ -104,15 +106,18 @@ need_benchmark() {
 }
 
 # The libraries of cupool-replay and of its trace reader, which the benchmarks use too.
+conda_cli11=cli11=2.6.2
+conda_json=nlohmann_json=3.12.0
+conda_unpackers=(libarchive=3.8.9 liblzma-static=5.8.3 zstd-static=1.5.7 zlib=1.3.2)
 need_replay_libraries() {
-  [[ -d $CUPOOL_DEPS/cli11/include ]] || system_has CLI11 2.1 || conda_install cli11 cli11=2.6.2 ||
+  [[ -d $CUPOOL_DEPS/cli11/include ]] || system_has CLI11 2.1 || conda_install cli11 $conda_cli11 ||
     source_install cli11 CLIUtils/CLI11 v2.6.2 . -DCLI11_BUILD_{TESTS,EXAMPLES,DOCS}=OFF ||
     die "cannot install CLI11: see docs/install.md"
-  [[ -d $CUPOOL_DEPS/json/include ]] || system_has nlohmann_json 3.9 || conda_install json nlohmann_json=3.12.0 ||
+  [[ -d $CUPOOL_DEPS/json/include ]] || system_has nlohmann_json 3.9 || conda_install json $conda_json ||
     source_install json nlohmann/json v3.12.0 . -DJSON_BuildTests=OFF ||
     die "cannot install nlohmann/json: see docs/install.md"
   [[ -f $CUPOOL_DEPS/libarchive/lib/libarchive.a ]] || system_has_static archive lzma zstd z ||
-    conda_install libarchive libarchive=3.8.9 liblzma-static=5.8.3 zstd-static=1.5.7 zlib=1.3.2 ||
+    conda_install libarchive "${conda_unpackers[@]}" ||
     build_libarchive || die "cannot install libarchive: see docs/install.md"
 }
 build_libarchive() {
@@ -134,21 +139,35 @@ need_cuco() { pip_install cuco --python-version 3.12 --only-binary=:all: libraft
 # The Python package's binding library.
 nanobind=nanobind==3.1.0
 
-# The two ends of what the PyTorch backend supports.
-torch_versions=(2.11.0 2.16.0)
+# What builds, checks and tests that package, for the python3 in PATH.
+need_python_tools() {
+  local tools=(auditwheel==6.8.2 build==1.6.1 mypy==2.5.0 "$nanobind" patchelf==0.19.3.0 pytest==9.2.0 ruff==0.17.8
+    scikit-build-core==1.2.1 wheel==0.48.0)
+  python_tools=$CUPOOL_DEPS/python-$(python3 -c 'import sys; print(sys.implementation.cache_tag)')
+  if [[ ! -f $python_tools/.installed || $(< "$python_tools/.installed") != "${tools[*]}" ]]; then
+    rm -rf "$python_tools"
+    quiet_pip install --target "$python_tools" "${tools[@]}"
+    echo "${tools[*]}" > "$python_tools/.installed"
+  fi
+  export PYTHONPATH=$python_tools${PYTHONPATH:+:$PYTHONPATH} PATH=$python_tools/bin:$PATH
+  if have ccache; then export CMAKE_CXX_COMPILER_LAUNCHER=ccache; fi
+}
+
+# PyPI's releases of PyTorch that the backend supports, the oldest first.
+torch_versions=(2.11.0 2.12.0 2.12.1 2.13.0 2.14.0 2.14.1 2.15.0 2.16.0)
 
 # need_torch <version>: the headers and libraries that the backend is built against, in $CUPOOL_DEPS/torch-<version>.
 need_torch() (
   target=$CUPOOL_DEPS/torch-$1
   mkdir -p "$target"
   exec 9> "$target/.lock" && flock 9
-  [[ -f $target/.installed ]] && exit
-  python3 -m pip download --quiet --disable-pip-version-check --no-deps --no-cache-dir --python-version 3.12 \
-    --only-binary=:all: --dest "$target" "torch==$1" || die "cannot download PyTorch $1"
+  [[ -f $target/.installed && -f $target/torch/version.py ]] && exit
+  quiet_pip download --no-deps --no-cache-dir --python-version 3.12 --only-binary=:all: --dest "$target" "torch==$1" ||
+    die "cannot download PyTorch $1"
   python3 - "$target" "$target"/*.whl << 'END'
 import re, sys, zipfile
 with zipfile.ZipFile(sys.argv[2]) as wheel:
-    wanted = re.compile(r"torch/(include/(?!ATen/ops/)|lib/lib(c10|c10_cuda|torch_cpu)\.so$)")
+    wanted = re.compile(r"torch/(include/(?!ATen/ops/)|lib/lib(c10|c10_cuda|torch_cpu)\.so$|version\.py$)")
     wheel.extractall(sys.argv[1], filter(wanted.match, wheel.namelist()))
 END
   rm "$target"/*.whl

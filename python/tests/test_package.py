@@ -22,8 +22,9 @@ def test_using_the_package_loads_no_framework_and_no_driver(tmp_path):
     assert run_script(script, cwd=tmp_path) == "set() False\n"
 
 
-def test_the_wheel_is_typed_and_needs_no_other_package():
-    assert not metadata.requires("cupool")
+def test_the_wheel_is_typed_and_needs_no_other_package_but_nanobinds_own_code():
+    on_stable_abi = cupool._native.__file__.endswith(".abi3.so")
+    assert metadata.requires("cupool") == (["nanobind-backend>=1.0"] if on_stable_abi else None)
     assert all((resources.files("cupool") / name).is_file() for name in ("py.typed", "_native.pyi"))
 
 

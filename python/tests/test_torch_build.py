@@ -90,6 +90,14 @@ def test_a_cached_file_that_is_damaged_or_another_versions_is_built_again(torch)
     assert (torch.load(), torch.compilations()) == (2, 4)
 
 
+def test_the_wheels_backend_serves_only_the_pytorch_that_it_was_built_for(torch, tmp_path, monkeypatch):
+    monkeypatch.setattr(build, "BUILT", tmp_path)
+    build.compile_backend(torch.target, tmp_path / torch.target.file_name(torch.target.key()))
+    assert (torch.load(), torch.compilations(), torch.cache.exists()) == (1, 1, False)
+    torch.write(torch.folder / "include/c10/cuda/CUDACachingAllocator.h", "#define INTERFACE 2\n")
+    assert (torch.load(), torch.compilations()) == (2, 2)
+
+
 def test_a_cache_that_cannot_be_written_costs_only_a_compilation(torch):
     torch.cache.write_text("not a folder")
     assert (torch.load(), torch.cache.read_text()) == (1, "not a folder")

@@ -7,6 +7,7 @@ import pytest
 
 import cupool
 from both import block
+from cupool import _torch_build
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.gpu
@@ -14,6 +15,7 @@ pytestmark = pytest.mark.gpu
 
 def test_without_a_compiler_pytorch_works_on_its_own_allocator_after_one_warning(tmp_path):
     os.environ.update(CUPOOL_BUILD_DIR=str(tmp_path / "builds"), CXX=str(tmp_path / "no-compiler"))
+    _torch_build.BUILT = tmp_path / "not in the wheel"
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         cupool.torch.install()

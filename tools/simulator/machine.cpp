@@ -154,7 +154,7 @@ CUcontext machine::create_green_context() {
 
 void machine::set_context(CUcontext handle) {
   const std::lock_guard lock{world_->mutex};
-  world_->this_thread().contexts = {reinterpret_cast<context*>(handle)};
+  world_->this_thread().contexts.assign(1, reinterpret_cast<context*>(handle));
 }
 
 void machine::destroy_context(CUcontext handle) {

@@ -4,6 +4,7 @@
 #include <nanobind/ndarray.h>
 
 #include "bound_block.hpp"
+#include "exporter.hpp"
 #include "pools.hpp"
 
 namespace cupool::python {
@@ -42,23 +43,6 @@ inline std::optional<bound_block> try_allocate_block(bound_pool& pool, std::size
       return pending_frees::all().has_room(pool->id()) ? pool->try_allocate(stream, bytes) : nullptr;
     });
   });
-}
-
-/// The base of `Buffer`, which Python before 3.12 cannot give the buffer protocol itself.
-inline nb::object make_exporter_type() {
-  const getbufferproc get = [](PyObject* self, Py_buffer* view, int flags) {
-    view->obj = nullptr;
-    const nb::object memory = nb::steal(PyObject_CallMethod(self, "_host_view", "i", flags));
-    return memory.is_valid() ? PyObject_GetBuffer(memory.ptr(), view, flags) : -1;
-  };
-  // It is never called. Without it, NumPy would keep the buffer and not the view.
-  const releasebufferproc release = [](PyObject*, Py_buffer*) {};
-  PyType_Slot slots[]{{Py_bf_getbuffer, reinterpret_cast<void*>(get)},
-                      {Py_bf_releasebuffer, reinterpret_cast<void*>(release)},
-                      {0, nullptr}};
-  PyType_Spec spec{"cupool._native.Exporter", sizeof(PyObject), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
-                   slots};
-  return nb::steal(PyType_FromSpec(&spec));
 }
 
 inline void bind_blocks(nb::module_& module) {

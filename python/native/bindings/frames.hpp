@@ -1,8 +1,6 @@
 // Python's frames, for the stacks that checks take.
 #pragma once
 
-#include <frameobject.h>
-
 #include <map>
 #include <src/checks/stack.hpp>
 
@@ -18,10 +16,9 @@ class frame_reader {
   void read(detail::call_stack::interpreted_frames& lines) {
     nb::object frame = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
     for (const char*& line : lines) {
-      if (!frame.is_valid()) return;
-      auto* const raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
-      line = line_of(raw);
-      frame = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetBack(raw)));
+      if (!frame.is_valid() || frame.is_none()) return;
+      line = line_of(frame);
+      frame = nb::getattr(frame, caller_name_);
     }
   }
 
@@ -36,14 +33,6 @@ class frame_reader {
 
   static constexpr unsigned recent_bits = 12;
 
-  static std::size_t instruction_of(PyFrameObject* frame) noexcept {
-#if PY_VERSION_HEX >= 0x030b0000
-    return PyFrame_GetLasti(frame);
-#else
-    return frame->f_lasti;
-#endif
-  }
-
   /// A path can hold any bytes.
   static std::string text_in(const nb::object& code, const char* name) {
     const nb::object bytes =
@@ -51,9 +40,10 @@ class frame_reader {
     return bytes.is_valid() ? std::string{view_of(nb::borrow<nb::bytes>(bytes))} : "??";
   }
 
-  const char* line_of(PyFrameObject* frame) {
+  const char* line_of(nb::handle object) {
+    auto* const frame = reinterpret_cast<PyFrameObject*>(object.ptr());
     const nb::object code = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
-    const place wanted{code.ptr(), instruction_of(frame)};
+    const place wanted{code.ptr(), nb::cast<int>(nb::getattr(object, instruction_name_))};
     const std::size_t hash = (address_of(wanted.first) + wanted.second) * detail::fibonacci_hash;
     auto& [recent, text] = recent_[hash >> (64 - recent_bits)];
     if (recent != wanted) {
@@ -70,6 +60,9 @@ class frame_reader {
     return lines_.emplace(wanted, std::move(made)).first->second.text.c_str();
   }
 
+  // The stable ABI has no function for either.
+  nb::object caller_name_ = nb::steal(PyUnicode_InternFromString("f_back"));
+  nb::object instruction_name_ = nb::steal(PyUnicode_InternFromString("f_lasti"));
   std::map<place, known_line> lines_;
   std::array<std::pair<place, const char*>, std::size_t{1} << recent_bits> recent_{};
 };

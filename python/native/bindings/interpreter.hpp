@@ -8,6 +8,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cupool/errors.hpp>
@@ -84,7 +85,7 @@ class ending_unlocked {
 
 /// Lets Ctrl-C end a wait that is outside the GIL.
 inline void handle_signals() {
-  if (::gettid() != ::getpid()) return;
+  if (::syscall(SYS_gettid) != ::getpid()) return;  // glibc has gettid only from 2.30.
   const nb::gil_scoped_acquire locked;
   if (PyErr_CheckSignals() != 0) throw nb::python_error{};
 }

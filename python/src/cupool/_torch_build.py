@@ -1,4 +1,4 @@
-"""Compiles the backend for the installed PyTorch, and keeps the result."""
+"""Finds the backend for the installed PyTorch in the wheel, or else compiles it and keeps the result."""
 
 import contextlib
 import ctypes
@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 SOURCES = Path(__file__).parent / "_backend"
+BUILT = SOURCES / "built"
 TOOLKIT = "/usr/local/cuda"
 OLDEST, NEWEST = (2, 11), (2, 16)
 
@@ -49,10 +50,17 @@ class Target:
     def release(self) -> tuple[int, ...]:
         return tuple(map(int, re.findall(r"\d+", self.version)[:2]))
 
+    def require_supported(self) -> None:
+        if not OLDEST <= self.release <= NEWEST:
+            known = " to ".join(".".join(map(str, end)) for end in (OLDEST, NEWEST))
+            raise UnavailableError(f"it is made for PyTorch {known}, and this is {self.version}")
+
+    def file_name(self, key: str) -> str:
+        return f"torch-{re.sub(r'[^0-9A-Za-z.+]', '_', self.version)}-{key}.so"
+
     def key(self) -> str:
-        """Changes with anything that the compiled backend depends on."""
+        """Changes with anything that the compiled backend depends on, but the C library."""
         digest = hashlib.sha256(repr((self.version, self.revision, platform.machine())).encode())
-        digest.update(repr(platform.libc_ver()).encode())
         for file in [*(self.folder / name for name in _INTERFACE), *sorted(SOURCES.glob("*.?pp"))]:
             digest.update(file.read_bytes())
         for name in _LIBRARIES:
@@ -127,12 +135,13 @@ def _build_in(folder: Path, target: Target, name: str, key: str) -> ctypes.CDLL:
 
 def load(target: Target) -> ctypes.CDLL:
     """Raises `UnavailableError`."""
-    if not OLDEST <= target.release <= NEWEST:
-        known = " to ".join(".".join(map(str, end)) for end in (OLDEST, NEWEST))
-        raise UnavailableError(f"it is made for PyTorch {known}, and this is {target.version}")
+    target.require_supported()
     try:
         key = target.key()
-        name = f"torch-{re.sub(r'[^0-9A-Za-z.+]', '_', target.version)}-{key}.so"
+        if library := _load_if_built_for(key, BUILT / target.file_name(key)):
+            return library
+        # Machines with other C libraries can share a cache.
+        name = target.file_name(f"{key}-{''.join(platform.libc_ver())}")
         cache = _cache_folder().absolute()
         with contextlib.suppress(OSError):
             return _load_if_built_for(key, cache / name) or _build_in(cache, target, name, key)
