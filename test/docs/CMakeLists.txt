@@ -1,5 +1,5 @@
 # The target cupool_docs compiles every ```cpp block of the manual with the host compiler, and every ```cuda
-# block with nvcc. Each block is a whole translation unit.
+# block with nvcc. Each block is a whole translation unit. Those of the C++ guide are programs, and run as GPU tests.
 file(GLOB pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/docs/*.md)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${pages})
 
@@ -29,6 +29,23 @@ foreach(page IN LISTS pages)
   extract_blocks(${page} cpp cpp)
   extract_blocks(${page} cuda cu)
 endforeach()
+
+set(programs ${sources})
+list(FILTER programs INCLUDE REGEX "/guide-cpp_[0-9]+[.]cu$")
+list(REMOVE_ITEM sources ${programs})
+foreach(source IN LISTS programs)
+  cmake_path(GET source STEM name)
+  cupool_add_executable(${name} SOURCES ${source})
+  add_test(NAME "manual: ${name}" COMMAND ${PROJECT_SOURCE_DIR}/test/support/run-on-gpu.sh $<TARGET_FILE:${name}>)
+  set_tests_properties("manual: ${name}" PROPERTIES LABELS gpu SKIP_RETURN_CODE 4 TIMEOUT 120)
+endforeach()
+
+find_package(Python3 QUIET COMPONENTS Interpreter)
+if(Python3_FOUND)
+  add_test(NAME "manual: every link leads somewhere"
+           COMMAND ${Python3_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/links.py ${PROJECT_SOURCE_DIR})
+  set_tests_properties("manual: every link leads somewhere" PROPERTIES LABELS host)
+endif()
 
 if(sources)
   add_library(cupool_docs OBJECT EXCLUDE_FROM_ALL ${sources})
