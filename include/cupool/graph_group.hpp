@@ -15,6 +15,9 @@ class scratch_group;
 /// that their captures allocate from the pool and free again. A block that outlives its capture shares
 /// nothing.
 ///
+/// Shared memory is on pages of 2 MiB whatever the pool's backing, so capturing is slower, and it has their
+/// limits. It counts as cached and towards `max_pool_size`, and does not appear in snapshots.
+///
 /// Copies refer to the same group, and keep the pool alive. The graphs do not need it once they have joined.
 class graph_group {
  public:
@@ -30,7 +33,8 @@ class graph_group {
     join_on(meaning.resolve(stream.get()));
   }
 
-  /// False for a pool that cannot have pages. Each graph then keeps its own memory, as it does with no group.
+  /// False for a pool that cannot have pages: one that is not of device memory, or is plain, uncached,
+  /// shareable or from `from_native_handle`. Each graph then keeps its own memory, as it does with no group.
   [[nodiscard]] bool shares_memory() const noexcept { return shared_ != nullptr; }
 
  private:

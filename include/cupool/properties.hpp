@@ -88,6 +88,9 @@ struct location {
   friend constexpr bool operator!=(location a, location b) noexcept { return !(a == b); }
 };
 
+/// `peak_live_bytes` can miss a brief peak if several threads' calls overlap, or if memory passes between
+/// threads over a thousand times a second. Both peaks add that of the blocks from `cupool::malloc`, which may
+/// have come at another time.
 struct pool_statistics {
   std::size_t live_bytes = 0;           ///< Allocated and not freed.
   std::size_t cached_bytes = 0;         ///< Taken from the driver but not live.
@@ -129,6 +132,8 @@ struct pool_attribute {
 }  // namespace detail
 
 /// The driver pool's attributes, with any pages added to its sizes. Cached bytes count as used.
+/// `reuse_allow_internal_dependencies` is off by default, since it lets the driver make streams wait for each
+/// other. `from_native_handle` switches it off too.
 namespace attributes {
 
 inline constexpr detail::pool_attribute<cudaMemPoolReuseFollowEventDependencies, bool, true>

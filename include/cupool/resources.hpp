@@ -29,6 +29,7 @@ class basic_resource {
   }
 
   /// No new owner touches the memory before the work now queued on `stream` has ended.
+  /// On a thread with no context, a default stream stands for that of every active device.
   void deallocate(cuda::stream_ref stream, void* pointer, std::size_t bytes,
                   std::size_t /*alignment*/ = default_alignment) const noexcept {
     ref().deallocate(stream_of(*this, stream), pointer, bytes);
@@ -82,7 +83,8 @@ class basic_resource {
 
   /// Like `record_use`, but for what `other` has queued at the block's free. `other` must live until then,
   /// and cannot be a per-thread default stream. No other thread may begin or end a capture on it during that
-  /// free.
+  /// free. If cupool notices one in time, it keeps the block until the next free on `other` or wait for the
+  /// whole device, and that stream's graphs do not keep it alive.
   void record_stream(const void* pointer, cuda::stream_ref other) const {
     record_stream_in_pool(ref(), pointer, stream_of(*this, other));
   }

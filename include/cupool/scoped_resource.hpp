@@ -14,7 +14,8 @@ CUPOOL_BEGIN_NAMESPACE
 template <class Resource = device_memory_resource>
 class scoped_resource : public Resource {
  public:
-  /// `upstream` is a pool, a resource or another scope. `SIZE_MAX` is no limit.
+  /// `upstream` is a pool, a resource or another scope. `SIZE_MAX` is no limit. Names need not differ,
+  /// and an empty one becomes `unnamed`. A request that waits for the pool already takes its room here.
   scoped_resource(const std::common_type_t<Resource>& upstream, std::string_view name,
                   std::size_t limit = SIZE_MAX)
       : Resource{upstream} {

@@ -15,6 +15,15 @@ CUPOOL_BEGIN_NAMESPACE
 /// Uninitialised elements from any resource, freed in the order of the buffer's stream. That
 /// stream must exist until then. The buffer keeps its pool alive.
 ///
+/// With a resource that is not cupool's, `record_use` and `record_stream` make the buffer's stream wait for
+/// the other. If that resource has no stream-ordered methods, a free synchronises, and cannot be captured.
+///
+/// If a change of capacity throws, the elements are intact, but `data()` may have changed. On pages, a buffer
+/// above 1 MiB is copied only if:
+/// - its stream is capturing, or has cached other memory that fits while the adjacent memory does not;
+/// - it must move, and whole pages make up less than 16 MiB or less than half of it;
+/// - it must move or shrink while a recorded stream may use it, or grow while its earlier stream may.
+///
 /// As a contiguous range, it converts to `cuda::std::span`.
 template <class T>
 class unique_buffer {

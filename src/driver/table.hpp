@@ -1,6 +1,6 @@
 // The table of driver entry points, which is private to this folder. The simulated driver replaces it.
 //
-// The core uses the driver's API, whose calls cost a third of the runtime's and leave no last error.
+// The core uses the driver's API, whose calls are cheaper than the runtime's and leave no last error.
 #pragma once
 
 #include <cuda.h>

@@ -38,8 +38,8 @@ def install(
 ) -> None:
     """Makes cupool allocate every CUDA and pinned tensor, for the rest of the process.
 
-    The first call for a PyTorch installation compiles the backend. If it cannot, it warns and leaves
-    PyTorch's own allocator in place. A second call in a process is harmless.
+    Unless the wheel has a backend for this PyTorch, the first call compiles one. If it cannot, it warns and
+    leaves PyTorch's own allocator in place. A second call in a process is harmless.
 
     `max_pool_size` limits each device's pool, in bytes or as a percentage such as "80%". 0 is no limit, and
     None leaves it as it is. `overflow_size` is given in the same way: the most host memory that may stand in

@@ -76,7 +76,8 @@ class byte_source {
     ::gzerror(self.file_.get(), &status);
     if (status == Z_ERRNO && self.read_error_ == 0) self.read_error_ = errno;
     if (status != Z_OK) self.damaged_ = true;
-    // zlib stops without an error where something else follows gzip's data.
+    // zlib stops without an error where something else follows gzip's data. Up to 16 KiB of that, which
+    // it has read ahead, go unnoticed.
     if (count == 0 && ::gzdirect(self.file_.get()) == 0 &&
         ::read(self.descriptor_, self.buffer_.data(), 1) > 0) {
       self.damaged_ = true;

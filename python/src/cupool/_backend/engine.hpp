@@ -1,5 +1,5 @@
 // What the package's library offers the PyTorch backend. The library knows nothing of PyTorch's headers, and
-// the backend, which is compiled on the user's machine, nothing of cupool's. So this uses only standard types
+// the backend, which may be built on the user's machine, nothing of cupool's. So this uses only standard types
 // whose layout no compiler flag changes.
 #pragma once
 
