@@ -2,10 +2,11 @@
 // do, and pass on what cupool cannot serve or did not allocate.
 // Any other address inside a pool gives `cudaErrorInvalidValue`.
 //
-// Of the whole allocations that are freed, a default pool keeps as much as their live peak plus 64 MiB, within
-// its `release_threshold`. Of device memory it keeps at most 1/32 of the GPU's, and none while a GPU that could
-// be a peer is in use without `enable_access_from`: only cudaFree knows whether to wait for that one. It keeps
-// no managed memory, whose advice would stay. To wait as cudaFree does, each context keeps a page of 2 MiB.
+// Of the whole allocations that are freed, a default pool keeps as much as their live peak plus 64 MiB,
+// within its `release_threshold`. Of device memory it keeps at most 1/32 of the GPU's, and none while a GPU
+// that could be a peer is in use without `enable_access_from`: only cudaFree knows whether to wait for that
+// one. It keeps no managed memory, whose advice would stay. To wait as cudaFree does, each context keeps a
+// page of 2 MiB.
 #pragma once
 
 #include <cuda_runtime_api.h>

@@ -6,6 +6,7 @@ import json
 import lzma
 import os
 import pickle
+import select
 import shutil
 import subprocess
 import sys
@@ -166,6 +167,15 @@ def test_a_file_that_cannot_be_read_or_written_is_an_error():
     assert "cannot write the trace" in ended.stderr
 
 
+def test_its_worker_ends_with_it():
+    """The worker has the pipes open, and waits for more input."""
+    command, pipe = [sys.executable, "-m", "cupool", "convert", "-"], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0) as running:
+        running.stdin.write(b"\x80\x04" + b"N0" * MIB)  # More than a pipe holds, so the worker has begun.
+        running.terminate()
+        assert select.select([running.stdout], [], [], 20)[0]
+
+
 class Intruder:
     def __reduce__(self):
         return os.mkdir, ("intruder",)
@@ -185,8 +195,9 @@ def test_a_pickle_with_code_runs_none(protocol):
         b"\x80\x04}N" + b"2\x86" * 60 + b"Ns.",  # A key of 2^60 parts.
         b"\x80\x04}N" + b"\x85" * 10**6 + b"Ns.",  # A key that is deeper than the stack.
         pickle.dumps({"segments": [], "device_traces": [[{"action": ""}] * 10**5] * 10**5}),
+        bz2.compress(b"\x80\x04") + bz2.compress(b"}" * 10**6) * 40,
     ],
-    ids=["memory", "time", "stack", "repeats"],
+    ids=["memory", "time", "stack", "repeats", "compressed"],
 )
 def test_a_small_pickle_that_asks_for_too_much_is_stopped(data):
     assert "far more memory or time" in refusal(data)

@@ -113,7 +113,7 @@ def test_a_job_without_a_framework_imports_nothing_more():
     source = "import sys; print(*sys.modules)"
     added = set(job(source, "--peaks").stdout.split())
     added -= set(subprocess.run([sys.executable, "job.py"], capture_output=True, text=True).stdout.split())
-    assert {name.partition(".")[0] for name in added} <= {"_cupool_startup", "__future__"}
+    assert {name.partition(".")[0] for name in added} <= {"_cupool_startup", "__future__", "atexit"}
 
 
 def test_the_users_sitecustomize_runs_once_and_keeps_its_name(folder):
@@ -134,20 +134,76 @@ def test_a_framework_that_cannot_be_served_says_so_and_the_job_goes_on(folder):
     assert ended.stderr.startswith(f"cupool: CuPy keeps its own allocator in {sys.executable}. ")
 
 
-@pytest.mark.parametrize("filters", ["error", "ignore"])
-def test_a_pytorch_without_a_backend_is_reported_whatever_the_jobs_filters(folder, filters):
-    (folder / "torch.py").write_text(
+def write_torch(backend="native"):
+    """Of a release for which cupool has no backend."""
+    Path("torch.py").write_text(
         "from types import SimpleNamespace as S\n__version__ = '2.10.0'\n"
-        "version, cuda = S(cuda='13.0', git_version='', debug=False), S(is_initialized=bool)\n"
+        "version = S(cuda='13.0', git_version='', debug=False)\n"
+        f"cuda = S(is_initialized=bool, get_allocator_backend=lambda: {backend!r})\n"
     )
+
+
+@pytest.mark.parametrize("filters", ["error", "ignore"])
+def test_a_pytorch_without_a_backend_is_reported_whatever_the_jobs_filters(filters):
+    write_torch()
     source = f"import warnings; warnings.simplefilter({filters!r}); import torch"
     [line] = job(source, "--max-pool-size=1G", errors=None).stderr.splitlines()
-    assert "keeps its own allocator, which max_pool_size does not limit" in line
+    assert line.startswith("cupool: PyTorch keeps its own allocator, which max_pool_size does not limit")
+
+
+def test_the_limit_waits_for_a_framework_that_can_be_served():
+    write_torch()
+    Path("cupy.py").touch()
+    assert "which max_pool_size" in job("import cupy, torch", "--max-pool-size=1G", errors=None).stderr
+
+
+def test_a_pytorch_that_is_told_to_use_the_drivers_pool_is_left_alone():
+    write_torch("cudaMallocAsync")
+    ended = job("import sys, torch; print('cupool' in sys.modules)", errors=None)
+    assert (ended.stdout, "backend:cudaMallocAsync" in ended.stderr) == ("False\n", True)
+
+
+def test_a_lazy_framework_stays_lazy_and_is_served_when_it_loads():
+    write_torch()
+    source = """
+        import importlib.util as util, sys
+        spec = util.find_spec("torch")
+        spec.loader = util.LazyLoader(spec.loader)
+        spec.loader.exec_module(torch := sys.modules.setdefault("torch", util.module_from_spec(spec)))
+        import cupool
+        print("before", file=sys.stderr)
+        torch.version
+    """
+    assert job(source, errors=None).stderr.startswith(
+        "before\ncupool: PyTorch keeps its own allocator. There"
+    )
+
+
+def test_a_framework_whose_import_was_hidden_is_reported_at_exit():
+    write_torch()
+    source = "import sys, importlib.machinery as m; sys.meta_path.insert(0, m.PathFinder); import torch"
+    assert "another import hook hid the import of torch" in job(source, errors=None).stderr
+
+
+def test_the_command_gets_only_cupools_variables_beyond_those_given():
+    given = {"PYTHONPATH": os.environ["PYTHONPATH"], "ODD": "a=b\udcff"}
+    output = command_line("run", "/usr/bin/env", env=given, text=False).stdout
+    found = dict(line.split("=", 1) for line in os.fsdecode(output).splitlines())
+    assert found == given | {"CUPOOL_RUN": "1", "PYTHONPATH": found["PYTHONPATH"]}
+
+
+def test_a_script_without_an_interpreter_runs_as_in_a_shell():
+    Path("job").write_text('echo "$1"')
+    Path("job").chmod(0o700)
+    assert command_line("run", "./job", "a  b").stdout == "a  b\n"
 
 
 def test_a_pytorch_without_cuda_is_left_alone(folder):
     (folder / "torch.py").write_text("class version: cuda = None")
-    assert job("import sys, torch; print('cupool' in sys.modules)").stdout == "False\n"
+    assert (
+        job("import pickle, sys, torch; pickle.dumps(torch.__spec__); print('cupool' in sys.modules)").stdout
+        == "False\n"
+    )
 
 
 @simulated
@@ -214,7 +270,12 @@ class TestOnCuPy:
         assert job_on_cupy(source, "--max-pool-size", "64MiB").stdout == "refused\n"
 
     def test_a_block_beyond_the_limit_overflows(self):
-        source = "memory = allocate(200); print(sys.modules['cupool'].statistics().host_bytes > 0)"
+        source = """
+            import warnings
+            warnings.simplefilter("error", RuntimeWarning)
+            memory = allocate(200)
+            print(sys.modules["cupool"].statistics().host_bytes > 0)
+        """
         assert (
             job_on_cupy(source, "--max-pool-size=64M", "--overflow-size=1G", errors=None).stdout == "True\n"
         )

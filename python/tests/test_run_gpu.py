@@ -1,5 +1,6 @@
 """`cupool run` with the real frameworks and launchers."""
 
+import os
 import re
 import sys
 import textwrap
@@ -67,6 +68,14 @@ def test_a_job_can_still_choose_its_device_and_its_settings_after_the_import(tmp
         print(os.wait()[1], [segment["is_expandable"] for segment in torch.cuda.memory_snapshot()])
     """
     assert run(tmp_path, source) == ("0 [False]\n", [4])
+
+
+@pytest.mark.parametrize("setting", ["expandable_segments:true", "max_split_size_mb:16", "no_such_key:1"])
+def test_a_bad_setting_does_not_end_the_import(setting):
+    variables = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": setting}
+    ended = command_line("run", sys.executable, "-c", "import torch", env=variables)
+    assert ended.returncode == 0
+    assert "PyTorch refuses its allocator settings" in ended.stderr
 
 
 def test_a_job_that_brings_its_own_allocator_keeps_it(tmp_path):

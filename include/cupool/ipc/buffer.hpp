@@ -69,8 +69,8 @@ class buffer {
 
   /// What the destructor does. While `stream()` is being captured, nothing can tell when the graph is done
   /// with the block, so the block then stays lent until this process ends. The legacy stream counts as
-  /// captured while any blocking stream is. If the stream's green context has ended, reuse waits for the whole
-  /// device's queued work, which invalidates an open capture, and the block then stays lent too.
+  /// captured while any blocking stream is. If the stream's green context has ended, reuse waits for the
+  /// whole device's queued work, which invalidates an open capture, and the block then stays lent too.
   void release() noexcept { state_.reset(); }
 
  private:

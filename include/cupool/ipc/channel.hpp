@@ -47,8 +47,8 @@ class channel {
   /// leaves them. The block may be freed at once. Waits only if the peer is far behind. With zero bytes,
   /// the receiving stream still waits for `stream`.
   ///
-  /// Each new page travels as a descriptor, and it also waits while half as many are unreceived as the process
-  /// may open. If it then fails, the peer's `fd()` can be readable with no buffer to receive.
+  /// Each new page travels as a descriptor, and it also waits while half as many are unreceived as the
+  /// process may open. If it then fails, the peer's `fd()` can be readable with no buffer to receive.
   template <class Resource>
   void send(const Resource& resource, const void* pointer, std::size_t bytes, cuda::stream_ref stream,
             std::string_view metadata = {}, std::chrono::milliseconds timeout = forever) {

@@ -12,11 +12,14 @@ inline void warn_of_overflow() noexcept {
   static std::atomic<bool> has_warned{false};
   if (is_finalizing() || has_warned.exchange(true)) return;
   const auto warn = [](void* /*unused*/) {
-    return PyErr_WarnEx(
-        PyExc_RuntimeWarning,
+    const nb::object errors = nb::steal(PyImport_ImportModule("cupool._errors"));
+    const char* const message =
         "cupool: an allocation did not fit on the GPU, and has overflowed into host memory, which is "
-        "much slower; host_bytes in the statistics says how much is there. This is said once.",
-        1);
+        "much slower; host_bytes in the statistics says how much is there. This is said once.";
+    return errors.is_valid() &&
+                   nb::steal(PyObject_CallMethod(errors.ptr(), "warn", "si", message, 1)).is_valid()
+               ? 0
+               : -1;
   };
   if (Py_AddPendingCall(warn, nullptr) != 0) has_warned = false;
 }

@@ -29,23 +29,32 @@ class Watcher:
             spec: Any = next(filter(None, (one.find_spec(name, path, target) for one in finders)), None)
         finally:
             self._searching.remove(get_ident())
-        if spec is None or not hasattr(spec.loader, "exec_module"):
-            return spec
-        run = spec.loader.exec_module
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            self.watch(spec.loader)
+        return spec
+
+    def watch(self, loader: Any) -> None:
+        run = loader.exec_module
 
         def run_and_act(module: Any) -> None:
+            if module.__name__ != self._name:  # A loader can serve many.
+                run(module)
+                return
+            loader.exec_module = run  # It may be pickled.
             run(module)
-            if module.__name__ == name and not self._has_acted:  # A loader can serve many.
+            if not self._has_acted:
                 self._has_acted = True
                 self._action(module)
 
-        spec.loader.exec_module = run_and_act
-        return spec
+        loader.exec_module = run_and_act
 
 
 def after_import(name: str, action: Callable[[Any], object]) -> None:
     """Calls `action` once with the module: now if it has been imported, or else at the end of its import."""
-    if sys.modules.get(name) is not None:
-        action(sys.modules[name])
-    else:
+    module = sys.modules.get(name)
+    if module is None:
         sys.meta_path.insert(0, Watcher(name, action))
+    elif type(module).__name__ == "_LazyModule":  # Of importlib's LazyLoader. Any attribute would load it.
+        Watcher(name, action).watch(object.__getattribute__(module, "__spec__").loader)
+    else:
+        action(module)

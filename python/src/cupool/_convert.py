@@ -2,16 +2,18 @@
 
 import argparse
 import bz2
-import concurrent.futures.process
 import gzip
 import io
 import lzma
 import multiprocessing
+import os
 import pickle
 import reprlib
 import resource
 import signal
 import sys
+import threading
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from typing import Any, NoReturn
 
 from cupool import _snapshot
@@ -21,6 +23,8 @@ SUMMARY = "Turn a PyTorch memory snapshot into a trace for cupool-replay, on sta
 
 _PICKLE = b"\x80"
 _UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ": lzma.open, b"BZh": bz2.open}
+# What a compressed byte counts as. The rations are generous enough for a file that is 500 times as small.
+_PACKED_WEIGHT = 20
 _OTHER_FORMATS = {
     (b"{", b"["): f"it is JSON, such as a profiler's trace, and no snapshot. {_snapshot.HOW_TO_RECORD}",
     (
@@ -48,15 +52,15 @@ class _Rationed(io.RawIOBase):
     Even without globals, a pickle of a few bytes can ask for any amount of either, or overflow the stack.
     """
 
-    def __init__(self, file: Any) -> None:
-        self._file, self._total = file, 0
+    def __init__(self, file: Any, weight: int) -> None:
+        self._file, self._weight, self._total = file, weight, 0
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
         count: int = self._file.readinto(buffer)
-        self._total += count
+        self._total += count * self._weight
         for kind, most in (
             (resource.RLIMIT_AS, 2**30 + 100 * self._total),
             (resource.RLIMIT_CPU, 3 + self._total // 2**20),
@@ -69,14 +73,15 @@ class _Rationed(io.RawIOBase):
 
 def _load(file: io.BufferedReader) -> object:
     unpack = next((opener for mark, opener in _UNPACKERS.items() if file.peek().startswith(mark)), None)
-    data = io.BufferedReader(_Rationed(unpack(file) if unpack else file), 2**20)
+    data: Any = io.BufferedReader(_Rationed(file, _PACKED_WEIGHT if unpack else 1), 2**20)
+    data = unpack(data) if unpack else data
     try:
-        start = data.peek()[:64].lstrip(b"\xef\xbb\xbf \t\r\n")
+        start = data.peek(64)[:64].lstrip(b"\xef\xbb\xbf \t\r\n")
         if not start.startswith(_PICKLE):
             known = (text for marks, text in _OTHER_FORMATS.items() if start.startswith(marks))
             raise SnapshotError(next(known, "it is not a binary pickle" if start else "it is empty"))
         snapshot = _DataUnpickler(data).load()
-        data.peek()  # A compressed file's checksum comes last.
+        data.read(1)  # A compressed file's checksum comes last.
         return snapshot
     except (SnapshotError, MemoryError):
         raise
@@ -95,16 +100,26 @@ def _convert(path: str, device: int | None) -> _snapshot.Conversion:
         raise SnapshotError(_TOO_COSTLY) from None
 
 
+def _end_with_parent() -> None:
+    def wait() -> None:
+        parent: Any = multiprocessing.parent_process()
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=wait, daemon=True).start()
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("snapshot", help="from torch.cuda.memory._dump_snapshot, or - for standard input")
     parser.add_argument("--device", type=int, metavar="N", help="which GPU, if several have a history")
 
 
 def main(options: argparse.Namespace) -> int:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
-        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as apart:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), _end_with_parent) as apart:
             result = apart.submit(_convert, options.snapshot, options.device).result()
-    except (SnapshotError, concurrent.futures.process.BrokenProcessPool) as error:
+    except (SnapshotError, BrokenProcessPool) as error:
         cause = error if isinstance(error, SnapshotError) else _TOO_COSTLY
         print(f"cupool: cannot convert {options.snapshot!r}: {cause}.", file=sys.stderr)
         return 1

@@ -1,9 +1,10 @@
 """What the allocators of native/bindings/cupy.hpp need of CuPy."""
 
 import os
-import warnings
 
 import cupy
+
+from cupool._errors import warn
 
 current_stream = cupy.cuda.get_current_stream
 set_device = cupy.cuda.runtime.setDevice
@@ -34,10 +35,9 @@ def limit_from_environment() -> int:
 
 
 def warn_of_copies(first: int, second: int) -> None:
-    warnings.warn(
+    warn(
         f"cupool: CuPy may fail to copy between devices {first} and {second}, which have no peer access, "
         "unless their memory is plain: call cupool.cupy.install() before any allocation and leave "
         "CUPOOL_BACKING unset, or set it to plain",
-        RuntimeWarning,
         stacklevel=2,
     )

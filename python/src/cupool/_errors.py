@@ -1,4 +1,8 @@
-"""The package's own exceptions. Each can be pickled, and so can cross from a worker process."""
+"""The package's own warnings and exceptions. Those can be pickled, and so can cross from a worker process."""
+
+import os
+import sys
+import warnings
 
 # In the order of C++'s `ipc::errc`, from 1.
 _SHARING_CODES = (
@@ -41,6 +45,16 @@ class SharingError(RuntimeError):
 
 class SharingTimeoutError(SharingError, TimeoutError):
     """Nothing was sent or received, and the call can be repeated."""
+
+
+def warn(message: str, stacklevel: int) -> None:
+    """A job under `cupool run` has not chosen its filters with cupool in mind. So they must neither hide this
+    nor make an error of it.
+    """
+    if os.environ.get("CUPOOL_RUN") == "1":
+        print(message, file=sys.stderr)
+    else:
+        warnings.warn(message, RuntimeWarning, stacklevel=stacklevel + 1)
 
 
 def sharing_error(message: str, number: int) -> SharingError:

@@ -6,13 +6,12 @@ import importlib
 import multiprocessing.util
 import os
 import sys
-import warnings
 
 from cupool import _native
 from cupool._arguments import size_text, written_size
 from cupool._errors import CudaError
 
-_has_begun = False
+_has_begun = _has_limit = False
 _reported_by = 0
 
 
@@ -42,19 +41,12 @@ def _print_peaks_at_exit() -> None:
 
 
 def install(framework: str) -> None:
-    """Only the first sets the limit, since the job may move it."""
-    global _has_begun
+    """The limit is set only once, since the job may move it."""
+    global _has_begun, _has_limit
     adapter = importlib.import_module(f"cupool.{framework}")
-    limit = None
-    if not _has_begun:
-        if text := os.environ.get("CUPOOL_MAX_POOL_SIZE"):
-            limit = written_size(text, "CUPOOL_MAX_POOL_SIZE")
-        if os.environ.get("CUPOOL_PEAKS") == "1":
-            _print_peaks_at_exit()
-        _has_begun = True
-    # The job's filters are for its own warnings. They must neither hide these nor make errors of them.
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", RuntimeWarning)
-        adapter.install(max_pool_size=limit)
-    for warning in caught:
-        print(warning.message, file=sys.stderr)
+    if not _has_begun and os.environ.get("CUPOOL_PEAKS") == "1":
+        _print_peaks_at_exit()
+    _has_begun = True
+    text = None if _has_limit else os.environ.get("CUPOOL_MAX_POOL_SIZE")
+    adapter.install(max_pool_size=written_size(text, "CUPOOL_MAX_POOL_SIZE") if text else None)
+    _has_limit = True

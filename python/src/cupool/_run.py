@@ -1,6 +1,7 @@
 """`cupool run`: becomes the command, in an environment that gives cupool to each of its Python processes."""
 
 import argparse
+import errno
 import os
 import shlex
 import signal
@@ -54,17 +55,26 @@ def _settings(options: argparse.Namespace) -> dict[str, str]:
     return settings
 
 
+def _environment_as_given() -> dict[str, str]:
+    """Python adds to its own, as it does LC_CTYPE."""
+    entries = map(os.fsdecode, Path("/proc/self/environ").read_bytes().split(b"\0"))
+    return {name: value for name, _, value in (entry.partition("=") for entry in entries) if name}
+
+
 def main(options: argparse.Namespace) -> int:
     """Returns only if the command cannot be run, with the status that a shell would give."""
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
     if not command or not command[0]:
         raise ValueError("cupool: name a command, as in: cupool run python train.py")
-    environment = os.environ | _settings(options)
+    environment = _environment_as_given() | _settings(options)
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:
         os.execvpe(command[0], command, environment)
     except OSError as error:
-        advice = f". Try: cupool run python {shlex.join(command)}" if command[0].endswith(".py") else ""
+        is_python = command[0].endswith(".py")
+        if error.errno == errno.ENOEXEC and not is_python:  # A script with no #! line.
+            os.execve("/bin/sh", ["sh", "-c", 'exec "$@"', "sh", *command], environment)
+        advice = f". Try: cupool run python {shlex.join(command)}" if is_python else ""
         print(f"cupool: cannot run {command[0]!r}: {error.strerror}{advice}", file=sys.stderr)
         return 127 if isinstance(error, FileNotFoundError) else 126

@@ -3,8 +3,9 @@
 import functools
 import os
 import re
-import warnings
 from typing import Any
+
+from cupool._errors import warn
 
 _HONOURED = {"expandable_segments", "graph_capture_record_stream_reuse", "per_process_memory_fraction"}
 # The first that is set counts.
@@ -47,10 +48,9 @@ class Settings:
         self._chosen_segments = wanted.get("expandable_segments", self._chosen_segments)
         if ignored := sorted(wanted.keys() - _HONOURED - self._warned):
             self._warned.update(ignored)
-            warnings.warn(
+            warn(
                 f"cupool: ignoring {', '.join(ignored)} in PyTorch's allocator settings, "
                 "since cupool is the allocator and has no such setting",
-                RuntimeWarning,
                 stacklevel=3,
             )
 

@@ -3,10 +3,10 @@
 import ctypes
 import os
 import threading
-import warnings
 from typing import Any
 
 from cupool import _checks, _frameworks, _native
+from cupool._errors import warn
 
 __all__ = ["install"]
 
@@ -22,6 +22,10 @@ _settled = False
 def _replace_allocator(torch: Any, backend: ctypes.CDLL) -> None:
     from cupool import _torch_graphs, _torch_sharing
 
+    backend.cupool_backend_read_settings.restype = ctypes.c_char_p
+    if (fault := backend.cupool_backend_read_settings()) is not None:
+        cause = os.fsdecode(fault).partition("\n")[0]
+        raise RuntimeError(f"cupool: PyTorch refuses its allocator settings: {cause}")
     backend.cupool_backend_install.restype = ctypes.c_bool
     if not backend.cupool_backend_install(ctypes.c_void_p(_native.torch_engine())):
         raise RuntimeError(_TOO_LATE)
@@ -70,9 +74,8 @@ def install(
         except _torch_build.UnavailableError as reason:
             limit = ", which max_pool_size does not limit" if max_pool_size else ""
             limit += ", and nothing is checked" if checks else ""
-            warnings.warn(
+            warn(
                 f"cupool: PyTorch keeps its own allocator{limit}. There is no backend, because {reason}.",
-                RuntimeWarning,
                 stacklevel=2,
             )
             _settled = True

@@ -27,13 +27,24 @@ CUPOOL_EXPORT const char* cupool_backend_settings() {
   return latest.c_str();
 }
 
+/// PyTorch reads its settings at their first use, and asserts then that `backend` names the allocator. So
+/// this comes before the two other functions, which then cannot throw. Null, or what is wrong with the
+/// settings.
+CUPOOL_EXPORT const char* cupool_backend_read_settings() try {
+  cupool::python::theirs::CUDAAllocatorConfig::instance();
+  cupool_backend_settings();
+  return nullptr;
+} catch (const std::exception& error) {
+  thread_local std::string cause;
+  cause = error.what();
+  return cause.c_str();
+}
+
 /// False if PyTorch has started CUDA.
 CUPOOL_EXPORT bool cupool_backend_install(cupool::python::engine* memory) {
   using namespace cupool::python;
   theirs::CUDAAllocator& stock = *theirs::get();
   if (stock.initialized()) return false;
-  // PyTorch reads its settings at their first use, and asserts then that `backend` names the allocator.
-  theirs::CUDAAllocatorConfig::instance();
   memory->start({&collect_sent_tensors, &current_stream, std::make_shared<runtime_source>()});
   if (runtime_source::is_interposed()) memory->fix_graph_memory();
   auto* const shared = new backend{*memory};

@@ -1,6 +1,6 @@
 // What the package's library offers the PyTorch backend. The library knows nothing of PyTorch's headers, and
-// the backend, which may be built on the user's machine, nothing of cupool's. So this uses only standard types
-// whose layout no compiler flag changes.
+// the backend, which may be built on the user's machine, nothing of cupool's. So this uses only standard
+// types whose layout no compiler flag changes.
 #pragma once
 
 #include <algorithm>
