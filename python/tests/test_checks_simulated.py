@@ -103,6 +103,7 @@ def test_checks_cannot_be_switched_on_after_the_first_array():
 @pytest.mark.needs("cupy")
 def test_at_exit_only_what_nothing_frees_is_a_leak_and_a_last_overrun_is_printed_once():
     script = """if True:
+        import functools
         import cupool, simulated_gpu, test_cupy_simulated
         from cupool import _native
 
@@ -110,11 +111,12 @@ def test_at_exit_only_what_nothing_frees_is_a_leak_and_a_last_overrun_is_printed
         cupy, pool = test_cupy_simulated.cupy_on_cupool(), cupool.DeviceMemoryPool()
         array, pinned, buffer = cupy.cuda.alloc(100), cupy.cuda.alloc_pinned_memory(100), pool.allocate(100)
 
-        def lose_some():
-            for size in (1000, 24):
-                gpu.fill(1, _native.allocate(0, size, 0), size + 1, 1)
+        def lose_some(size):
+            gpu.fill(1, _native.allocate(0, size, 0), size + 1, 1)
 
-        lose_some()
+        # The two differ only in the interpreter's own frames, which no report shows.
+        for call, size in ((lose_some, 1000), (functools.partial(lose_some), 24)):
+            call(size)
     """
     environment = os.environ | {"CUPOOL_CHECKS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     ended = subprocess.run(
@@ -133,6 +135,7 @@ def test_at_exit_only_what_nothing_frees_is_a_leak_and_a_last_overrun_is_printed
         "cupool: a leak of 1024 bytes in 2 blocks, the first",
     ], ended.stderr
     assert ended.stderr.count("lose_some (<string>:") == 2
+    assert "_nb_backend" not in ended.stderr
 
 
 @pytest.mark.needs("cupy")

@@ -6,6 +6,8 @@ import json
 import lzma
 import os
 import pickle
+import re
+import resource
 import select
 import shutil
 import subprocess
@@ -200,7 +202,9 @@ def test_a_pickle_with_code_runs_none(protocol):
     ids=["memory", "time", "stack", "repeats", "compressed"],
 )
 def test_a_small_pickle_that_asks_for_too_much_is_stopped(data):
-    assert "far more memory or time" in refusal(data)
+    """To the newest Pythons, the first two are cheap, and only no snapshots."""
+    assert re.search("far more memory or time|not a PyTorch memory snapshot", refusal(data))
+    assert resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 < 1200 * MIB
 
 
 @with_replay

@@ -72,11 +72,10 @@ def test_a_signal_reaches_the_command():
         assert running.wait(20) == 7
 
 
-def test_the_command_ignores_no_signal_that_it_would_not_by_itself():
-    command = ["grep", "SigIgn", "/proc/self/status"]
-    assert (
-        command_line("run", *command).stdout == subprocess.run(command, capture_output=True, text=True).stdout
-    )
+@pytest.mark.parametrize("number", [signal.SIGPIPE, signal.SIGXFSZ])
+def test_the_command_does_not_inherit_the_signals_that_python_ignores(number):
+    ended = command_line("run", "sh", "-c", f"ulimit -c 0; kill -{number:d} $$")
+    assert ended.returncode == -number
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import pickle
 import select
 import signal
 import socket
+import sys
 import threading
 from multiprocessing.reduction import ForkingPickler
 
@@ -266,5 +267,5 @@ def test_a_program_ends_cleanly_with_buffers_views_offers_and_a_waiting_thread()
         received = queue.get()
         print(received.size)
     """
-    folders = [os.path.dirname(__file__), os.environ["PYTHONPATH"]]
+    folders = [os.path.dirname(__file__), *sys.path]
     assert run_script(script, env=os.environ | {"PYTHONPATH": os.pathsep.join(folders)}) == "8\n"

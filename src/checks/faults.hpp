@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "checked_block.hpp"
@@ -32,20 +33,25 @@ inline memory_fault bad_write_to(const block_origin& block, std::uintptr_t addre
   return fault;
 }
 
-/// The largest first.
+/// The largest first. Stacks count as one if they read the same: they can differ in the frames that are left
+/// out, as when an interpreter has specialised a call.
 inline std::vector<memory_fault> leaks_among(std::vector<block_origin> blocks) {
-  const auto origin = [](const block_origin& block) { return std::tie(block.allocated_by, block.scope); };
-  std::sort(blocks.begin(), blocks.end(), [&](const block_origin& a, const block_origin& b) {
-    return std::pair{origin(a), a.serial} < std::pair{origin(b), b.serial};
-  });
+  std::sort(blocks.begin(), blocks.end(), [](auto& a, auto& b) { return a.serial < b.serial; });
   std::vector<memory_fault> leaks;
-  for (auto first = blocks.begin(); first != blocks.end();) {
-    memory_fault& leak = leaks.emplace_back(fault_in(*first, fault_kind::leak));
-    const auto shared = origin(*first);
-    for (++first; first != blocks.end() && !(shared < origin(*first)); ++first) {
-      leak.bytes += first->bytes;
-      ++leak.blocks;
+  std::map<std::pair<call_stack, std::string>, std::size_t> by_stack;
+  std::map<std::pair<std::vector<std::string>, std::string>, std::size_t> by_text;
+  for (const block_origin& block : blocks) {
+    const auto [known, is_new_stack] = by_stack.try_emplace({block.allocated_by, block.scope});
+    if (is_new_stack) {
+      memory_fault leak = fault_in(block, fault_kind::leak);
+      leak.bytes = leak.blocks = 0;
+      const auto [named, is_new_text] =
+          by_text.try_emplace({leak.allocation_stack, leak.scope}, leaks.size());
+      if (is_new_text) leaks.push_back(std::move(leak));
+      known->second = named->second;
     }
+    leaks[known->second].bytes += block.bytes;
+    ++leaks[known->second].blocks;
   }
   std::stable_sort(leaks.begin(), leaks.end(), [](auto& a, auto& b) { return a.bytes > b.bytes; });
   return leaks;

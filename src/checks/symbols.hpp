@@ -72,6 +72,7 @@ class symbol_table {
       if (address == 0) break;
       for (const function& one : known_[address]) {
         if (interpreted != 0 && one.name.rfind("_PyEval_", 0) == 0) return lines;
+        if (one.place.rfind("_nb_backend", 0) == 0) continue;  // The wheel's bindings, which have no symbols.
         lines.push_back(one.name + " (" + one.place + ")");
         if (one.is_cupools) lines.resize(interpreted);
       }
