@@ -133,12 +133,12 @@ def test_a_framework_that_cannot_be_served_says_so_and_the_job_goes_on(folder):
     assert ended.stderr.startswith(f"cupool: CuPy keeps its own allocator in {sys.executable}. ")
 
 
-def write_torch(backend="native"):
+def write_torch(more=""):
     """Of a release for which cupool has no backend."""
     Path("torch.py").write_text(
         "from types import SimpleNamespace as S\n__version__ = '2.10.0'\n"
         "version = S(cuda='13.0', git_version='', debug=False)\n"
-        f"cuda = S(is_initialized=bool, get_allocator_backend=lambda: {backend!r})\n"
+        f"cuda = S(is_initialized=bool)\n{more}"
     )
 
 
@@ -157,7 +157,7 @@ def test_the_limit_waits_for_a_framework_that_can_be_served():
 
 
 def test_a_pytorch_that_is_told_to_use_the_drivers_pool_is_left_alone():
-    write_torch("cudaMallocAsync")
+    write_torch("cuda.get_allocator_backend = lambda: 'cudaMallocAsync'")
     ended = job("import sys, torch; print('cupool' in sys.modules)", errors=None)
     assert (ended.stdout, "backend:cudaMallocAsync" in ended.stderr) == ("False\n", True)
 

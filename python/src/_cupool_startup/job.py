@@ -40,7 +40,7 @@ def _serve_torch(torch: Any) -> None:
     if not getattr(getattr(torch, "version", None), "cuda", None):
         return
     # Reading that setting starts CUDA, which the job may still want to fork or to choose a device before.
-    if torch.cuda.get_allocator_backend() == "cudaMallocAsync":
+    if getattr(torch.cuda, "get_allocator_backend", str)() == "cudaMallocAsync":
         _decline("torch", "Its allocator settings ask for backend:cudaMallocAsync.")
     else:
         _install("torch")
@@ -64,7 +64,8 @@ def _serve_numba(_: object) -> None:
 @atexit.register
 def _report_the_missed() -> None:
     for name in _TITLES.keys() - _seen:
-        if type(sys.modules.get(name)) is type(sys):  # A lazy module that was never used is of another type.
+        module = sys.modules.get(name)
+        if type(module) is type(sys) and module.__spec__:  # Neither still lazy, nor a test's mock.
             cause = f"another import hook hid the import of {name}, which so needs its own call of install()"
             print(f"cupool: {cause}", file=sys.stderr)
 

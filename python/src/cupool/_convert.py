@@ -1,10 +1,8 @@
 """`cupool convert`: reads a snapshot that anyone may have written, and prints its trace."""
 
 import argparse
-import bz2
-import gzip
+import importlib
 import io
-import lzma
 import multiprocessing
 import os
 import pickle
@@ -22,14 +20,13 @@ from cupool._snapshot import SnapshotError
 SUMMARY = "Turn a PyTorch memory snapshot into a trace for cupool-replay, on standard output."
 
 _PICKLE = b"\x80"
-_UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ": lzma.open, b"BZh": bz2.open}
+# Modules, which many builds of Python lack.
+_UNPACKERS = {b"\x1f\x8b": "gzip", b"\xfd7zXZ": "lzma", b"BZh": "bz2"}
 # What a compressed byte counts as. The rations are generous enough for a file that is 500 times as small.
 _PACKED_WEIGHT = 20
 _OTHER_FORMATS = {
     (b"{", b"["): f"it is JSON, such as a profiler's trace, and no snapshot. {_snapshot.HOW_TO_RECORD}",
-    (
-        b"PK",
-    ): "it is a zip archive, such as torch.save writes. Save a snapshot with pickle.dump, or unpack it",
+    (b"PK",): "it is a zip archive, as from torch.save. Unpack it, or save the snapshot with pickle.dump",
     (b"\x28\xb5\x2f\xfd",): "it is compressed with zstd. Try: zstd -dc FILE | cupool convert -",
     (b"Thread",): "it is a trace already, which cupool-replay reads",
 }
@@ -72,9 +69,9 @@ class _Rationed(io.RawIOBase):
 
 
 def _load(file: io.BufferedReader) -> object:
-    unpack = next((opener for mark, opener in _UNPACKERS.items() if file.peek().startswith(mark)), None)
-    data: Any = io.BufferedReader(_Rationed(file, _PACKED_WEIGHT if unpack else 1), 2**20)
-    data = unpack(data) if unpack else data
+    packer = next((name for mark, name in _UNPACKERS.items() if file.peek().startswith(mark)), None)
+    data: Any = io.BufferedReader(_Rationed(file, _PACKED_WEIGHT if packer else 1), 2**20)
+    data = importlib.import_module(packer).open(data) if packer else data
     try:
         start = data.peek(64)[:64].lstrip(b"\xef\xbb\xbf \t\r\n")
         if not start.startswith(_PICKLE):
@@ -96,6 +93,8 @@ def _convert(path: str, device: int | None) -> _snapshot.Conversion:
             return _snapshot.convert(_load(file), device)
     except OSError as error:
         raise SnapshotError(f"cannot read it: {error.strerror}") from None
+    except ImportError as error:
+        raise SnapshotError(f"this Python cannot unpack it: {error}") from None
     except MemoryError:
         raise SnapshotError(_TOO_COSTLY) from None
 
