@@ -66,6 +66,18 @@ def test_settings_that_the_job_puts_in_the_environment_before_cuda_starts_count(
     assert given[-1] == "expandable_segments:False,per_process_memory_fraction:0.5"
 
 
+@pytest.mark.parametrize("setter_is_first", [False, True])
+def test_the_setter_wins_over_an_environment_that_changed_before_cuda_starts(setter_is_first):
+    change, given, at_start = settings_over_stand_in()
+    if setter_is_first:
+        change("expandable_segments:False")
+    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    if not setter_is_first:
+        change("expandable_segments:False")
+    at_start[0]()
+    assert given[-1] == "expandable_segments:False"
+
+
 def test_each_ignored_key_warns_once_and_pytorch_never_sees_the_backend():
     text = "backend:native,roundup_power2_divisions:[256:1,>:4]"
     with warnings.catch_warnings(record=True) as caught:

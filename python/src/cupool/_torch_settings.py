@@ -84,19 +84,26 @@ def _refresh_before_groups(torch: Any, settings: Settings) -> None:
 def install(torch: Any, latest: str) -> None:
     """`latest` is what PyTorch was last given."""
     settings = Settings(torch)
+    at_first = from_environment()
+
+    @functools.cache
+    def read_environment_again() -> None:
+        """PyTorch reads it once, at the first use of its settings. Under `cupool run`, a job's first lines
+        come between this installation and that use.
+        """
+        if (now := from_environment()) != at_first:
+            settings.change(_spell(now))
 
     @functools.wraps(torch._C._accelerator_setAllocatorSettings)
     def change(env: str) -> None:
+        read_environment_again()
         settings.change(env)
 
+    def start() -> None:
+        read_environment_again()
+        settings.refresh()
+
     torch._C._accelerator_setAllocatorSettings = change
-    at_first = from_environment()
-
-    def read_environment_again() -> None:
-        """It can change until CUDA starts: under `cupool run`, a job's first lines come after this."""
-        now = from_environment()
-        settings.change(_spell(now)) if now != at_first else settings.refresh()
-
-    torch.cuda._lazy_call(read_environment_again)
+    torch.cuda._lazy_call(start)
     _refresh_before_groups(torch, settings)
     settings.change(_spell({**at_first, **parse(latest)}))
